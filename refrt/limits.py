@@ -55,7 +55,7 @@ MAX_EXPANDED_BYTES: int = 1 << 30
 MAX_NESTING: int = 64
 """The depth of subgraphs and function calls within one another."""
 
-MOST_AXES = 64  # NumPy's own limit, which cannot be raised.
+MAX_AXES = 64  # NumPy's own limit, which cannot be raised.
 
 _cap: ContextVar[float] = ContextVar("tensor_size_cap", default=math.inf)
 
@@ -73,8 +73,8 @@ def tensor_size_cap(size: int) -> Iterator[None]:
 def check_tensor_size(shape: Iterable[int], itemsize: int) -> None:
     """Refuse a tensor before it is allocated. Call it wherever data, not an input's size, decides a shape."""
     dims = [int(d) for d in shape]
-    if len(dims) > MOST_AXES:
-        raise LimitError(f"a tensor cannot have {len(dims):,} axes; the most is {MOST_AXES}.")
+    if len(dims) > MAX_AXES:
+        raise LimitError(f"a tensor cannot have {len(dims):,} axes; the most is {MAX_AXES}.")
     size, limit = math.prod(dims) * itemsize, min(MAX_TENSOR_BYTES, _cap.get())
     if size > limit:
         setting = "refrt.limits.MAX_TENSOR_BYTES" if limit == MAX_TENSOR_BYTES else "the session's memory_limit"

@@ -122,7 +122,7 @@ def read_tensor(proto: TensorProto) -> Array:
 
 
 def _shape(dims: Sequence[int]) -> tuple[int, ...]:
-    if len(dims) > limits.MOST_AXES or any(d < 0 for d in dims) or math.prod(d for d in dims if d) >= 1 << 58:
+    if len(dims) > limits.MAX_AXES or any(d < 0 for d in dims) or math.prod(d for d in dims if d) >= 1 << 58:
         raise InvalidModelError(f"no tensor can have the shape {list(dims[:16])}.")
     return tuple(dims)
 

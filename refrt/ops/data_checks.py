@@ -41,8 +41,8 @@ def whole(value: float, name: str) -> int:
 def per_axis(values: Array | Sequence[int], name: str) -> tuple[int, ...]:
     """`ints` for a list with at most one entry an axis. A longer one is refused before it is multiplied or shown."""
     entries = ints(values)
-    if len(entries) > limits.MOST_AXES:
-        raise InvalidInputError(f"{name} has {len(entries):,} entries, but no tensor has over {limits.MOST_AXES} axes.")
+    if len(entries) > limits.MAX_AXES:
+        raise InvalidInputError(f"{name} has {len(entries):,} entries, but no tensor has over {limits.MAX_AXES} axes.")
     return entries
 
 
