@@ -17,24 +17,25 @@ if TYPE_CHECKING:
     from refrt._cache import CacheStats
     from refrt.ops.registry import OperatorRegistry, op
     from refrt.passes.pipeline import OptimizationLevel
-    from refrt.session.binding import DeviceBindingTransferStats, DeviceIoBinding
     from refrt.session.builder import SessionBuilder, load
+    from refrt.session.calls.binding import DeviceBindingTransferStats, DeviceIoBinding
     from refrt.session.cancellation import CancellationToken, RunCancelledError
-    from refrt.session.capture import CapturedRun
-    from refrt.session.devices import DevicePreference, ExecutionProviderFallbackReport
-    from refrt.session.ep_context import (
-        EpContextDumpConfig,
+    from refrt.session.capture.captured_run import CapturedRun
+    from refrt.session.capture.seams import CaptureDecline, CaptureDeclineReport, CapturePathKind, SeamReason
+    from refrt.session.devices import DevicePreference
+    from refrt.session.ep_context.api import (
         EpContextPlacement,
         RestoredContext,
         dump_session_ep_context,
         load_ep_context_nodes,
     )
+    from refrt.session.ep_context.writer import EpContextDumpConfig
     from refrt.session.meta import IoMeta, ModelMetadata, Quantization
     from refrt.session.options import DecodePrecision, PassInfo, list_passes
-    from refrt.session.placement import ExecutionProviderDecline, NodePlacement
-    from refrt.session.planner import ControlFlowStats
+    from refrt.session.planning.fallback import ExecutionProviderFallbackReport
+    from refrt.session.planning.placement import ExecutionProviderDecline, NodePlacement
+    from refrt.session.planning.planner import ControlFlowStats
     from refrt.session.profile import NodeTime, PhaseTime, Profile, print_exec_phase_profile
-    from refrt.session.seams import CaptureDecline, CaptureDeclineReport, CapturePathKind, SeamReason
     from refrt.session.session import InferenceSession, SessionCounters
     from refrt.session.warmup import WarmupShape
     from refrt.values.allocator import Allocator, DeviceAllocationCounts, cpu_allocator
@@ -46,13 +47,14 @@ _HOMES = {
     "refrt._cache": ("CacheStats",),
     "refrt.ops.registry": ("OperatorRegistry", "op"),
     "refrt.passes.pipeline": ("OptimizationLevel",),
-    "refrt.session.binding": ("DeviceBindingTransferStats", "DeviceIoBinding"),
+    "refrt.session.calls.binding": ("DeviceBindingTransferStats", "DeviceIoBinding"),
     "refrt.session.builder": ("SessionBuilder", "load"),
     "refrt.session.cancellation": ("CancellationToken", "RunCancelledError"),
-    "refrt.session.capture": ("CapturedRun",),
-    "refrt.session.devices": ("DevicePreference", "ExecutionProviderFallbackReport"),
-    "refrt.session.ep_context": (
-        "EpContextDumpConfig",
+    "refrt.session.capture.captured_run": ("CapturedRun",),
+    "refrt.session.devices": ("DevicePreference",),
+    "refrt.session.planning.fallback": ("ExecutionProviderFallbackReport",),
+    "refrt.session.ep_context.writer": ("EpContextDumpConfig",),
+    "refrt.session.ep_context.api": (
         "EpContextPlacement",
         "RestoredContext",
         "dump_session_ep_context",
@@ -60,10 +62,10 @@ _HOMES = {
     ),
     "refrt.session.meta": ("IoMeta", "ModelMetadata", "Quantization"),
     "refrt.session.options": ("DecodePrecision", "PassInfo", "list_passes"),
-    "refrt.session.placement": ("ExecutionProviderDecline", "NodePlacement"),
-    "refrt.session.planner": ("ControlFlowStats",),
+    "refrt.session.planning.placement": ("ExecutionProviderDecline", "NodePlacement"),
+    "refrt.session.planning.planner": ("ControlFlowStats",),
     "refrt.session.profile": ("NodeTime", "PhaseTime", "Profile", "print_exec_phase_profile"),
-    "refrt.session.seams": ("CaptureDecline", "CaptureDeclineReport", "CapturePathKind", "SeamReason"),
+    "refrt.session.capture.seams": ("CaptureDecline", "CaptureDeclineReport", "CapturePathKind", "SeamReason"),
     "refrt.session.session": ("InferenceSession", "SessionCounters"),
     "refrt.session.warmup": ("WarmupShape",),
     "refrt.values.allocator": ("Allocator", "DeviceAllocationCounts", "cpu_allocator"),

@@ -10,7 +10,7 @@ from refrt.compat._options import GraphOptimizationLevel, SessionOptions
 from refrt.compat._providers import Choice
 from refrt.errors import quoted
 from refrt.passes.pipeline import PASSES
-from refrt.session.ep_context import EpContextDumpConfig
+from refrt.session.ep_context.writer import EpContextDumpConfig
 
 _LEVELS = {GraphOptimizationLevel.ORT_DISABLE_ALL: "none", GraphOptimizationLevel.ORT_ENABLE_BASIC: "basic"}
 

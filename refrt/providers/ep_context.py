@@ -8,7 +8,7 @@ from typing import Any, Protocol, runtime_checkable
 
 import onnx_ir as ir
 
-from refrt.errors import InvalidModelError, quoted
+from refrt.errors import InvalidModelError, UnsupportedError, quoted
 from refrt.model import graphs
 from refrt.model.storage import file_beside
 
@@ -92,6 +92,18 @@ def read_payload(node: ir.Node, model: ir.Model, model_path: Path | None) -> byt
         return path.read_bytes()
     except OSError as error:
         raise InvalidModelError(f"{graphs.describe_node(main)}: {quoted(path)} is unreadable: {error}.") from error
+
+
+def check_nodes(model: ir.Model, model_path: Path | None, allow_native_code: bool) -> None:
+    """Refuse EPContext nodes that are malformed or not trusted, before any provider sees them."""
+    for node in filter(is_context_node, model.graph.all_nodes()):
+        main_node(node, model)
+        payload_file(node, model_path)
+        if not allow_native_code:
+            raise UnsupportedError(
+                f"{graphs.describe_node(node)} holds compiled code of {quoted(source_of(node))}, which would "
+                "run with all the rights of this process.\nIf you trust the file, load it with allow_native_code=True."
+            )
 
 
 def _flag(node: ir.Node, name: str) -> bool:

@@ -9,7 +9,7 @@ from refrt.model.source import ModelLike
 from refrt.ops.registry import GLOBAL, OperatorRegistry
 from refrt.passes.pipeline import OptimizationLevel
 from refrt.session.devices import DevicePreference
-from refrt.session.ep_context import EpContextDumpConfig
+from refrt.session.ep_context.writer import EpContextDumpConfig
 from refrt.session.options import DecodePrecision, Options, ProviderChoice, Strictness, checked_option, parse_option
 from refrt.session.session import InferenceSession
 from refrt.session.warmup import WarmupShape

@@ -19,7 +19,7 @@ from refrt.passes.precision import DoubleSemantics
 from refrt.providers.context import MemoryBudget
 from refrt.providers.protocol import ProviderSettings
 from refrt.session.devices import DevicePreference
-from refrt.session.ep_context import EpContextDumpConfig
+from refrt.session.ep_context.writer import EpContextDumpConfig
 from refrt.session.warmup import WarmupShape
 from refrt.values import dtypes
 from refrt.values.dtypes import DType
@@ -28,7 +28,7 @@ ProviderChoice: TypeAlias = str | tuple[str, Mapping[str, Any]]
 Strictness: TypeAlias = bool | Literal["first_provider"]
 _Check: TypeAlias = Callable[[str, Any], Any]
 
-_MOST_THREADS = 1024
+_MAX_THREADS = 1024
 
 
 class DecodePrecision(enum.StrEnum):
@@ -220,7 +220,7 @@ _CHECKS: dict[str, _Check] = {
     "strict": _one_of(False, True, "first_provider"),
     "optimization": _one_of(*OptimizationLevel),
     "disabled_passes": _passes,
-    "threads": _optional(_count(_MOST_THREADS)),
+    "threads": _optional(_count(_MAX_THREADS)),
     "precision": _one_of("model", "float64"),
     "decode_precision": _one_of(*DecodePrecision),
     "operators": _instance(OperatorRegistry),

@@ -15,7 +15,7 @@ from refrt.errors import InvalidInputError, quoted
 if TYPE_CHECKING:
     from refrt.session.session import InferenceSession
 
-_MOST_EVENTS = 500_000  # The totals go on beyond it; only the trace stops.
+_MAX_EVENTS = 500_000  # The totals go on beyond it; only the trace stops.
 
 
 @dataclass(frozen=True)
@@ -101,7 +101,7 @@ class Profile:
             self._add_event(node, "node", start, end, {"operator": operator, "provider": provider})
 
     def _add_event(self, name: str, category: str, start: int, end: int, details: dict[str, str]) -> None:
-        if len(self._events) < _MOST_EVENTS or (category == "phase" and len(self._events) < 2 * _MOST_EVENTS):
+        if len(self._events) < _MAX_EVENTS or (category == "phase" and len(self._events) < 2 * _MAX_EVENTS):
             self._events.append((name, category, start, end, threading.get_native_id(), details))
         else:
             self._dropped += 1

@@ -19,22 +19,23 @@ from refrt.model.source import ModelLike, rereadable
 from refrt.model.write import save_model
 from refrt.passes import pipeline
 from refrt.passes.inference import infer_shapes
+from refrt.providers import ep_context
 from refrt.providers.registry import create_provider
-from refrt.session import ep_context
-from refrt.session.binding import DeviceIoBinding
-from refrt.session.buffers import Buffers
+from refrt.session.calls.binding import DeviceIoBinding
+from refrt.session.calls.buffers import Buffers
+from refrt.session.calls.feeds import Interface, converted
+from refrt.session.calls.runner import Request, Runner
 from refrt.session.cancellation import CancellationToken, Check, make_check
-from refrt.session.capture import CapturedRun
-from refrt.session.devices import ExecutionProviderFallbackReport
-from refrt.session.feeds import Interface, converted
+from refrt.session.capture.captured_run import CapturedRun
+from refrt.session.ep_context import writer
 from refrt.session.loading import load_model
 from refrt.session.meta import IoMeta, ModelMetadata
 from refrt.session.options import Options
-from refrt.session.placement import NodePlacement
-from refrt.session.planner import ControlFlowStats, PlannedModel, Workshop
-from refrt.session.plans import Plans
+from refrt.session.planning.cache import PlanCache
+from refrt.session.planning.fallback import ExecutionProviderFallbackReport
+from refrt.session.planning.placement import NodePlacement
+from refrt.session.planning.planner import ControlFlowStats, PlannedModel, SessionResources
 from refrt.session.profile import Profile, phase
-from refrt.session.runner import Request, Runner
 from refrt.session.warmup import WarmupShape
 from refrt.tflite import LoweredModel
 from refrt.values.allocator import Allocator, DeviceAllocationCounts
@@ -75,21 +76,26 @@ class InferenceSession:
         self._stateful = bool(self._loaded.state)
         self._state: dict[str, Value] = {}
         self._state_lock = threading.Lock()
-        self._shop = shop = Workshop(options, options.settings(), self._loaded.source.path, self.profile)
-        release = weakref.finalize(self, shop.release)
+        self._resources = resources = SessionResources(
+            options, options.settings(), self._loaded.source.path, self.profile
+        )
+        release = weakref.finalize(self, resources.release)
         try:
             for name, own in options.provider_list():
-                shop.providers.append(create_provider(name, dataclasses.replace(shop.settings, options=own)))
-            options.device._check(shop.providers)
-            ep_context.prepare(built, shop.path, shop.providers, options.ep_context, options.allow_native_code)
-            self._plans = Plans(self._loaded.source, built, self._interface, shop)
+                resources.providers.append(create_provider(name, dataclasses.replace(resources.settings, options=own)))
+            options.device._check(resources.providers)
+            dump = options.ep_context if options.ep_context and options.ep_context.enable else None
+            if dump is not None:
+                writer.prepare_to_save(built, resources.path, resources.providers, dump)
+            ep_context.check_nodes(built, resources.path, options.allow_native_code)
+            self._plans = PlanCache(self._loaded.source, built, self._interface, resources)
             self._runner, self._buffers = Runner(self._plans, release), Buffers(self._plans)
             if options.optimized_model_path is not None:
                 self.save_optimized_model(options.optimized_model_path)
             for shape in options.warmup:
                 self.warmup(shape)
-            if options.ep_context is not None:
-                ep_context.dump_session_ep_context(self, options.ep_context)
+            if dump is not None:
+                self._save_ep_context(dump)
         except BaseException:
             release()
             raise
@@ -245,7 +251,7 @@ class InferenceSession:
 
     def allocator(self, device: Device | str | None = None) -> Allocator:
         """The allocator for one of the providers' devices; by default that of the first provider."""
-        return self._buffers.allocator(self._shop.providers[0].memory.device if device is None else device)
+        return self._buffers.allocator(self._resources.providers[0].memory.device if device is None else device)
 
     def save_optimized_model(self, path: str | os.PathLike[str]) -> None:
         """Write the graph as the passes left it. Fusions happen within providers, so it runs anywhere."""
@@ -253,9 +259,18 @@ class InferenceSession:
             raise UnsupportedError(
                 "the optimized model would freeze the state of a stateful TFLite model.\nUse `refrt convert`."
             )
-        if self._shop.path is not None and Path(path).resolve() == self._shop.path.resolve():
+        if self._resources.path is not None and Path(path).resolve() == self._resources.path.resolve():
             raise InvalidInputError(f"the optimized model would replace the original {quoted(path)}.\nGive a new path.")
         save_model(self._planned_model().model, path)
+
+    def _save_ep_context(self, config: writer.EpContextDumpConfig) -> Path:
+        if self._stateful:
+            raise UnsupportedError(
+                "compiling would freeze the state of a stateful TFLite model.\nLoad the .tflite file itself."
+            )
+        with self._runner:
+            planned = self._plans.main
+            return writer.save(planned.model, planned.path, planned.steps, config)
 
     def _planned_model(self) -> PlannedModel:
         with self._runner:
@@ -277,16 +292,16 @@ class InferenceSession:
         """The outputs in graph order, with inferred types and shapes where the model declares none."""
         model = self._loaded.source.build()
         if any(value.type is None or value.shape is None for value in model.graph.outputs):
-            pipeline.normalize(model, self._shop.settings.semantics)
+            pipeline.normalize(model, self._resources.settings.semantics)
             infer_shapes(model)
         values = {value.name: value for value in model.graph.outputs}
         metas = (IoMeta._of(values[name], self._loaded.quantization.get(name)) for name in self._output_names)
-        return tuple(converted(meta, self._shop.options.conversions) for meta in metas)
+        return tuple(converted(meta, self._resources.options.conversions) for meta in metas)
 
     @property
     def providers(self) -> tuple[str, ...]:
         """The providers' names, in the order in which they choose."""
-        return tuple(provider.name for provider in self._shop.providers)
+        return tuple(provider.name for provider in self._resources.providers)
 
     @property
     def placements(self) -> tuple[NodePlacement, ...]:
@@ -300,18 +315,18 @@ class InferenceSession:
 
     @property
     def control_flow_stats(self) -> ControlFlowStats:
-        return ControlFlowStats(self._shop.body_builds, self._shop.body_runs)
+        return ControlFlowStats(self._resources.body_builds, self._resources.body_runs)
 
     @property
     def cache_stats(self) -> CacheStats:
         """The providers' caches of what they prepare for given input shapes, added up."""
-        return sum((provider.stats().kernels for provider in self._shop.providers), CacheStats())
+        return sum((provider.stats().kernels for provider in self._resources.providers), CacheStats())
 
     @property
     def counters(self) -> SessionCounters:
-        stats, budget = [provider.stats() for provider in self._shop.providers], self._shop.settings.budget
+        stats, budget = [provider.stats() for provider in self._resources.providers], self._resources.settings.budget
         return SessionCounters(
-            plans_built=self._shop.plans_built,
+            plans_built=self._resources.plans_built,
             compilations=sum(item.compilations for item in stats),
             arena_growths=sum(item.arena_growths for item in stats),
             reference_fallbacks=sum(item.fallbacks for item in stats),

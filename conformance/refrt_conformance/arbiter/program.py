@@ -12,11 +12,12 @@ import onnx_ir as ir
 from refrt.errors import InvalidInputError, listed, quoted
 from refrt.model import graphs
 from refrt.model.source import ModelLike
-from refrt.ops.kernel import Kernel, located
+from refrt.ops.failures import located
+from refrt.ops.kernel import Kernel
 from refrt.passes import pipeline
 from refrt.passes.inference import infer_shapes
 from refrt.passes.nodes import Semantics
-from refrt.session.feeds import InputChecker
+from refrt.session.calls.feeds import InputChecker
 from refrt.session.loading import load_model
 from refrt.values.arrays import Value
 from refrt.values.dtypes import DType

@@ -25,7 +25,7 @@ def load(model, target=None, **options):
 
 
 def machine_of(session):
-    return session._runner.plans.shop.providers[0].machine
+    return session._runner.plans.resources.providers[0].machine
 
 
 def traces_of(session):

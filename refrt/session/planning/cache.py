@@ -8,24 +8,24 @@ import onnx_ir as ir
 from refrt._cache import LruCache
 from refrt.model.source import ModelSource
 from refrt.providers.protocol import Provider
-from refrt.session.bound_plan import BoundPlan, Layout
-from refrt.session.feeds import Interface
-from refrt.session.planner import PlannedModel, Workshop
+from refrt.session.calls.feeds import Interface
+from refrt.session.planning.destinations import BoundPlan, Layout
+from refrt.session.planning.planner import PlannedModel, SessionResources
 from refrt.values.device import HOST, Device
 
-_MOST_PLANS = 16
+_MAX_PLANS = 16
 
 
-class Plans:
-    def __init__(self, source: ModelSource, built: ir.Model, interface: Interface, shop: Workshop) -> None:
-        self.interface, self.shop, self._source = interface, shop, source
-        self.main = PlannedModel(built, shop)
+class PlanCache:
+    def __init__(self, source: ModelSource, built: ir.Model, interface: Interface, resources: SessionResources) -> None:
+        self.interface, self.resources, self._source = interface, resources, source
+        self.main = PlannedModel(built, resources)
         self.on_eviction: Callable[[], None] = lambda: None
         self._main_outputs = frozenset(self.main.output_names)
         self._lock = threading.RLock()
-        self._others: LruCache[tuple[frozenset[str] | None, frozenset[str]], PlannedModel] = LruCache(_MOST_PLANS)
-        self._bound: LruCache[tuple[PlannedModel, Layout], BoundPlan] = LruCache(_MOST_PLANS)
-        self._devices = {p.memory.device: p for p in reversed(shop.providers) if p.memory is not HOST}
+        self._others: LruCache[tuple[frozenset[str] | None, frozenset[str]], PlannedModel] = LruCache(_MAX_PLANS)
+        self._bound: LruCache[tuple[PlannedModel, Layout], BoundPlan] = LruCache(_MAX_PLANS)
+        self._devices = {p.memory.device: p for p in reversed(resources.providers) if p.memory is not HOST}
 
     def get(self, names: tuple[str, ...], overridden: frozenset[str]) -> PlannedModel:
         """The plan that computes the values `names`, with the `overridden` initializers as inputs."""
@@ -36,8 +36,8 @@ class Plans:
             planned = self._others.get((selected, overridden))
             if planned is None:
                 outputs = None if selected is None else tuple(dict.fromkeys(names))
-                planned = PlannedModel(self._source.build(), self.shop, outputs, overridden)
-                evicts = self._others.stats.entries == _MOST_PLANS
+                planned = PlannedModel(self._source.build(), self.resources, outputs, overridden)
+                evicts = self._others.stats.entries == _MAX_PLANS
                 self._others.put((selected, overridden), planned)
                 if evicts:  # Nothing may keep the evicted plan, and its weights, alive.
                     self._bound.clear()
@@ -46,8 +46,8 @@ class Plans:
 
     def bound(self, planned: PlannedModel, layout: Layout) -> BoundPlan:
         def build() -> BoundPlan:
-            self.shop.plans_built += 1
-            return BoundPlan(planned, layout, self.shop.settings.semantics)
+            self.resources.plans_built += 1
+            return BoundPlan(planned, layout, self.resources.settings.semantics)
 
         return self._bound.get_or_build((planned, layout), build)
 

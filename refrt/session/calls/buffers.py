@@ -10,7 +10,7 @@ import numpy as np
 
 from refrt.errors import InvalidInputError, UnsupportedError, listed, quoted
 from refrt.session.meta import IoMeta
-from refrt.session.plans import Plans
+from refrt.session.planning.cache import PlanCache
 from refrt.values import dtypes
 from refrt.values.allocator import Allocator, DeviceAllocationCounts, checked_dtype, checked_shape
 from refrt.values.device import CPU, HOST, Device
@@ -20,9 +20,9 @@ from refrt.values.tensor import Tensor
 
 
 class Buffers:
-    def __init__(self, plans: Plans) -> None:
+    def __init__(self, plans: PlanCache) -> None:
         self._plans = plans
-        memories = [HOST, *(provider.memory for provider in reversed(plans.shop.providers))]
+        memories = [HOST, *(provider.memory for provider in reversed(plans.resources.providers))]
         self._allocators = {str(memory.device): Allocator(memory) for memory in memories}
 
     @property
@@ -77,7 +77,7 @@ class Buffers:
         return CPU if provider is None else provider.memory.device
 
     def _allocate(self, allocator: Allocator, shape: tuple[int, ...], dtype: DType) -> Tensor:
-        budget, size = self._plans.shop.settings.budget, math.prod(shape) * dtype.itemsize
+        budget, size = self._plans.resources.settings.budget, math.prod(shape) * dtype.itemsize
         budget.reserve(size)
         try:
             tensor = allocator.allocate(shape, dtype)

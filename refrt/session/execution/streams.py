@@ -9,7 +9,7 @@ from typing import Any, Protocol, runtime_checkable
 from refrt.providers.context import RunContext
 from refrt.providers.protocol import Destination, Provider
 from refrt.providers.streams import Notification, Stream
-from refrt.session.plan import Copy, Plan, Step
+from refrt.session.execution.plan import Copy, Plan, Step
 from refrt.values.arrays import Array, Value
 
 Lane = tuple[Provider, int]

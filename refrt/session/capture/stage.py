@@ -8,12 +8,12 @@ from refrt.errors import LimitError
 from refrt.providers.context import RunContext
 from refrt.providers.protocol import Destination, NotCapturableError, Program, Recording
 from refrt.providers.reference import ReferenceProvider
-from refrt.session.plan import Step
-from refrt.session.seams import (
+from refrt.session.capture.seams import (
     CapturePathKind,
     Seam,
     SeamReason,
 )
+from refrt.session.execution.plan import Step
 from refrt.values.arrays import Value, read_only
 from refrt.values.device import HOST
 from refrt.values.memory import copy_into, location

@@ -9,9 +9,8 @@ import onnx_ir as ir
 
 from refrt.errors import UnsupportedError, quoted
 from refrt.model import graphs
-from refrt.providers.ep_context import is_context_node
+from refrt.providers.ep_context import is_context_node, source_of
 from refrt.providers.protocol import GraphContext, Partition, Provider
-from refrt.session.ep_context import unknown_source
 
 
 @dataclass(frozen=True)
@@ -80,12 +79,20 @@ def _names(node: ir.Node) -> tuple[str, str]:
 
 def _unsupported(nodes: list[ir.Node], declines: list[ExecutionProviderDecline]) -> UnsupportedError:
     if is_context_node(nodes[0]):
-        return unknown_source(nodes[0], {decline.provider: decline.reason for decline in declines})
+        return _unrestorable(nodes[0], declines)
     lines = [f"{graphs.describe_node(nodes[0])}: {declines[-1].reason}"]
     lines.append(f"Providers tried: {', '.join(decline.provider for decline in declines)}.")
     if others := sorted({graphs.operator_name(node) for node in nodes} - {graphs.operator_name(nodes[0])}):
         lines.append(f"Also without a provider: {', '.join(map(quoted, others[:8]))}.")
     return UnsupportedError("\n".join(lines))
+
+
+def _unrestorable(node: ir.Node, declines: list[ExecutionProviderDecline]) -> UnsupportedError:
+    reasons = "".join(f"{item.provider}: {item.reason}\n" for item in declines if item.provider != "reference")
+    return UnsupportedError(
+        f"{graphs.describe_node(node)} was compiled by {quoted(source_of(node))}, and no provider here "
+        f"restores it.\n{reasons}Add the provider that wrote it, or load the original model."
+    )
 
 
 def _with_weights_late(stretches: list[tuple[int, list[ir.Node]]]) -> Iterator[tuple[int, list[ir.Node]]]:

@@ -9,17 +9,17 @@ from numpy import ndarray
 
 from refrt.errors import InvalidInputError
 from refrt.providers.context import RunContext
-from refrt.session.binding import DeviceIoBinding
-from refrt.session.call import Call
+from refrt.session.calls.binding import DeviceIoBinding
+from refrt.session.calls.call import Call
+from refrt.session.calls.feeds import hand_over
 from refrt.session.cancellation import Check
-from refrt.session.executor import Executor
-from refrt.session.feeds import hand_over
-from refrt.session.observer import Observer
-from refrt.session.plans import Plans
+from refrt.session.execution.executor import Executor
+from refrt.session.execution.observer import Observer
+from refrt.session.planning.cache import PlanCache
 from refrt.session.profile import Profile, phase
 from refrt.values.arrays import Value, read_only
 
-_MOST_ROUTES = 1024
+_MAX_ROUTES = 1024
 _Run = Callable[[Sequence[Value], RunContext], Sequence[Value]]
 
 
@@ -44,7 +44,7 @@ class _Route(NamedTuple):
 
 
 class Runner:
-    def __init__(self, plans: Plans, release: Callable[[], object]) -> None:
+    def __init__(self, plans: PlanCache, release: Callable[[], object]) -> None:
         """`release` frees the providers. It is called once the runner is closed and its last run has ended."""
         self.plans, self._release = plans, release
         self.closed = False
@@ -118,7 +118,7 @@ class Runner:
 
     def execute(self, call: Call, request: Request, executor: Executor) -> tuple[list[Value], dict[str, list[Value]]]:
         """The plan's results, and the values fetched from within bodies."""
-        context, budget = RunContext(), self.plans.shop.settings.budget
+        context, budget = RunContext(), self.plans.resources.settings.budget
         context.check = request.check
         observer = Observer(request.profile, budget)
         if request.profile is not None or budget.limit is not None or call.planned.inner_values:
@@ -136,7 +136,7 @@ class Runner:
             return call.finish(results, fetched)
 
     def _remember(self, call: Call, request: Request) -> None:
-        planned, settings, checkers = call.planned, self.plans.shop.settings, self.plans.interface.checkers
+        planned, settings, checkers = call.planned, self.plans.resources.settings, self.plans.interface.checkers
         if planned.inner_values or settings.budget.limit is not None or settings.semantics.double:
             return
         if len(request.feeds) != len(planned.input_names):
@@ -148,7 +148,7 @@ class Runner:
             key += name, x.dtype, x.shape
         run = planned.executor.shortest_path(len(planned.input_names))
         picks = tuple((name, planned.output_names.index(name)) for name in dict.fromkeys(call.names))
-        if len(self._routes) >= _MOST_ROUTES:
+        if len(self._routes) >= _MAX_ROUTES:
             self._routes.clear()
         self._routes[tuple(key)] = _Route(_guarded(run) if planned.uses_numpy else run, planned.input_names, picks)
 

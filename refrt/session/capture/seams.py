@@ -10,7 +10,7 @@ import onnx_ir as ir
 
 from refrt.errors import quoted
 from refrt.model import graphs
-from refrt.session.plan import Step
+from refrt.session.execution.plan import Step
 
 _DATA_DEPENDENT = frozenset({"Compress", "ImageDecoder", "NonMaxSuppression", "NonZero", "StringSplit", "Unique"})
 _SHAPE_OPERANDS = {
@@ -26,7 +26,7 @@ _SHAPE_OPERANDS = {
     "Tile": (1,),
     "TopK": (1,),
 }
-_MOST_SHOWN = 6
+_MAX_SHOWN = 6
 
 
 class CapturePathKind(enum.StrEnum):
@@ -82,11 +82,11 @@ class CaptureDeclineReport:
         groups = Counter((decline.reason, decline.detail) for decline in self.declines)
         examples = {(decline.reason, decline.detail): decline for decline in reversed(self.declines)}
         lines = [f"Nodes that are not recorded: {len(self.declines)}."]
-        for key, count in groups.most_common(_MOST_SHOWN):
+        for key, count in groups.most_common(_MAX_SHOWN):
             first, more = examples[key], f" and {count - 1} more" * (count > 1)
             lines.append(f"  {quoted(first.node)} ({quoted(first.operator)[1:-1]}){more}, {key[0]}: {key[1]}")
-        if len(groups) > _MOST_SHOWN:
-            lines.append(f"  and {len(groups) - _MOST_SHOWN} more kinds.")
+        if len(groups) > _MAX_SHOWN:
+            lines.append(f"  and {len(groups) - _MAX_SHOWN} more kinds.")
         return "\n".join(lines)
 
 

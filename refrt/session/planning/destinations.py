@@ -12,8 +12,8 @@ from refrt.passes.nodes import Semantics
 from refrt.providers.context import RunContext
 from refrt.providers.protocol import Destination, Partition, Program, Provider, Recording
 from refrt.providers.reference import ReferenceProvider
-from refrt.session.plan import Copy, Step, lower
-from refrt.session.planner import PlannedModel
+from refrt.session.execution.plan import Copy, Step, lower
+from refrt.session.planning.planner import PlannedModel
 from refrt.values.arrays import Value
 from refrt.values.memory import corner, fits
 

@@ -15,12 +15,13 @@ from refrt.passes.inference import infer_shapes
 from refrt.providers.context import RunContext
 from refrt.providers.protocol import GraphContext, Partition, Program, Provider, ProviderSettings, SubgraphPlan
 from refrt.providers.reference import ReferenceProvider
-from refrt.session import blas, selection
-from refrt.session.devices import fallback_report, requested_providers
-from refrt.session.executor import Executor, StreamPool, has_run_hooks
+from refrt.session.execution import blas
+from refrt.session.execution.executor import Executor, StreamPool, has_run_hooks
+from refrt.session.execution.plan import Step, lower
 from refrt.session.options import DecodePrecision, Options
-from refrt.session.placement import NodePlacement, place
-from refrt.session.plan import lower
+from refrt.session.planning import selection
+from refrt.session.planning.fallback import fallback_report, requested_providers
+from refrt.session.planning.placement import NodePlacement, place
 from refrt.session.profile import Profile, phase
 from refrt.values.arrays import Value
 from refrt.values.dtypes import DType
@@ -37,7 +38,7 @@ class ControlFlowStats:
 
 
 @dataclass
-class Workshop:
+class SessionResources:
     """What all plans of one session share."""
 
     options: Options
@@ -63,49 +64,56 @@ class PlannedModel:
     """One way to run a model: for given outputs, and with given initializers fed instead."""
 
     def __init__(
-        self, model: ir.Model, shop: Workshop, outputs: Sequence[str] | None = None, overridden: Collection[str] = ()
+        self,
+        model: ir.Model,
+        resources: SessionResources,
+        outputs: Sequence[str] | None = None,
+        overridden: Collection[str] = (),
     ) -> None:
         """`model` is freshly built, and is changed."""
-        self.model, self.path, self._shop = model, shop.path, shop
+        self.model, self.path, self._resources = model, resources.path, resources
         self.placements: list[NodePlacement] = []
-        self.executors: list[Executor] = []
-        with phase(shop.profile, "optimize"):
+        self.steps: list[Step] = []
+        """Those of the bodies too."""
+        with phase(resources.profile, "optimize"):
             selection.settle_inputs(model.graph, overridden)
             self.inner_values = [] if outputs is None else selection.select_outputs(model.graph, outputs)
             self._rewrite(prune=outputs is not None)
         self.input_names = tuple(str(value.name) for value in model.graph.inputs)
         self.output_names = tuple(str(value.name) for value in model.graph.outputs)
-        with phase(shop.profile, "place and compile"):
+        with phase(resources.profile, "place and compile"):
             self.compiled = self._compile(model.graph)
             plan = lower(self.compiled, list(model.graph.inputs), list(model.graph.outputs))
-        self.executor = Executor(plan, shop.streams, list(filter(has_run_hooks, shop.providers)))
-        self.executors.append(self.executor)
-        self.uses_numpy = any(isinstance(s.provider, ReferenceProvider) for e in self.executors for s in e.plan.steps)
-        self.fallback = fallback_report(self.placements, requested_providers(shop.providers, shop.options.strict))
-        if self.fallback is not None and shop.options.strict:
+        self.executor = Executor(plan, resources.streams, list(filter(has_run_hooks, resources.providers)))
+        self.steps += plan.steps
+        self.uses_numpy = any(isinstance(step.provider, ReferenceProvider) for step in self.steps)
+        self.fallback = fallback_report(
+            self.placements, requested_providers(resources.providers, resources.options.strict)
+        )
+        if self.fallback is not None and resources.options.strict:
             raise UnsupportedError(f"{self.fallback}\nLoad without strict to let them run there.")
-        shop.plans_built += 1
+        resources.plans_built += 1
 
     def _rewrite(self, prune: bool) -> None:
-        model, shop = self.model, self._shop
-        semantics = shop.settings.semantics
+        model, resources = self.model, self._resources
+        semantics = resources.settings.semantics
         if prune:
             cleanup.remove_dead_nodes(model.graph, semantics)
         pipeline.normalize(model, semantics)
         if semantics.double:
             precision.compute_in_double(model, semantics)
-        pipeline.optimize(model, semantics, shop.settings.fusions)
-        if shop.options.decode_precision == DecodePrecision.FP16:
+        pipeline.optimize(model, semantics, resources.settings.fusions)
+        if resources.options.decode_precision == DecodePrecision.FP16:
             precision.compute_in_half(model, semantics)
         # The shapes of a loop's results after no iteration can only be inferred.
         loops = any(node.op_type in ("Loop", "Scan") for node in model.graph.all_nodes())
-        if loops or any(provider.needs_shapes for provider in shop.providers):
+        if loops or any(provider.needs_shapes for provider in resources.providers):
             infer_shapes(model)
 
     def _compile(self, graph: ir.Graph) -> Compiled:
-        settings = self._shop.settings
+        settings = self._resources.settings
         partitions, placements = place(
-            GraphContext(self.model, graph, self.path, self._plan_body), self._shop.providers
+            GraphContext(self.model, graph, self.path, self._plan_body), self._resources.providers
         )
         self.placements += placements
         compiled = []
@@ -117,16 +125,18 @@ class PlannedModel:
         return compiled
 
     def _plan_body(self, graph: ir.Graph) -> SubgraphPlan:
-        self._shop.body_builds += 1
+        self._resources.body_builds += 1
         captures = graphs.captures(graph)
         plan = lower(self._compile(graph), [*graph.inputs, *captures], list(graph.outputs))
-        self.executors.append(Executor(plan, self._shop.streams))
-        return _Body(graph, captures, self.executors[-1], self._shop)
+        self.steps += plan.steps
+        return _Body(graph, captures, Executor(plan, self._resources.streams), self._resources)
 
 
 class _Body(SubgraphPlan):
-    def __init__(self, graph: ir.Graph, captures: list[ir.Value], executor: Executor, shop: Workshop) -> None:
-        self.captures, self.executor, self.shop = captures, executor, shop
+    def __init__(
+        self, graph: ir.Graph, captures: list[ir.Value], executor: Executor, resources: SessionResources
+    ) -> None:
+        self.captures, self.executor, self.resources = captures, executor, resources
         self.input_count = len(graph.inputs)
         self.extras = selection.extra_outputs(graph)
         own_outputs = list(graph.outputs)[: len(graph.outputs) - len(self.extras)]
@@ -152,8 +162,8 @@ class _BoundBody:
             raise InvalidModelError(f"its body has {body.input_count} inputs, but must have {len(inputs)}.")
         if context.check is not None:
             context.check()
-        with body.shop.counter_lock:
-            body.shop.body_runs += 1
+        with body.resources.counter_lock:
+            body.resources.body_runs += 1
         results = body.executor.run([*inputs, *self.captured], context)
         for name in reversed(body.extras):
             value = results.pop()

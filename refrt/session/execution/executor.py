@@ -5,8 +5,8 @@ from collections.abc import Callable, Iterator, Sequence
 
 from refrt.providers.context import RunContext
 from refrt.providers.protocol import Provider
-from refrt.session.plan import Plan, Step
-from refrt.session.streams import RunStreams, StreamSchedule
+from refrt.session.execution.plan import Plan, Step
+from refrt.session.execution.streams import RunStreams, StreamSchedule
 from refrt.values.arrays import Value
 
 

@@ -12,7 +12,7 @@ import numpy as np
 from refrt import limits
 from refrt.model import graphs
 from refrt.providers.context import MemoryBudget, RunContext
-from refrt.session.plan import Copy, Step
+from refrt.session.execution.plan import Copy, Step
 from refrt.session.profile import Profile
 from refrt.values.arrays import Value
 from refrt.values.memory import byte_size, owner

@@ -7,10 +7,10 @@ import numpy as np
 
 from refrt.errors import InvalidInputError, quoted
 from refrt.providers.protocol import Provider
-from refrt.session.binding import DeviceIoBinding, commit, overlap
-from refrt.session.bound_plan import Layout
-from refrt.session.feeds import Symbols, hand_over
-from refrt.session.plans import Plans
+from refrt.session.calls.binding import DeviceIoBinding, commit, overlap
+from refrt.session.calls.feeds import Symbols, hand_over
+from refrt.session.planning.cache import PlanCache
+from refrt.session.planning.destinations import Layout
 from refrt.values.arrays import Value, read_only
 from refrt.values.device import HOST
 from refrt.values.memory import byte_size, has_views
@@ -21,7 +21,7 @@ from refrt.values.tensor import Tensor
 class Call:
     def __init__(
         self,
-        plans: Plans,
+        plans: PlanCache,
         feeds: Mapping[str, Any],
         names: Sequence[str],
         bindings: Sequence[DeviceIoBinding] = (),
@@ -36,7 +36,7 @@ class Call:
         self.planned = plans.get((*self.names, *self.bound_outputs), overridden)
         self._device_inputs: dict[str, Provider] = {}
         self._device_outputs = self._place_outputs()
-        symbols: Symbols | None = None if plans.shop.options.independent_dimensions else {}
+        symbols: Symbols | None = None if plans.resources.options.independent_dimensions else {}
         self.inputs = [self._admit(name, feeds.get(name), symbols) for name in self.planned.input_names]
         self.executor, self._bound = self.planned.executor, None
         if bindings or self._device_inputs or self._device_outputs:
@@ -96,7 +96,7 @@ class Call:
             found = fetched.get(inner.name, [])
             values[inner.name] = TensorSequence(found) if inner.repeated else next(reversed(found), None)
         wanted = [values[name] for name in self.names]
-        if self._plans.shop.settings.semantics.double:
+        if self._plans.resources.settings.semantics.double:
             wanted = [self._plans.interface.widened(value) for value in wanted]
         buffers = [binding._buffer for binding in self.bound_outputs.values()]
         owned = dict(zip(self.names, hand_over(wanted, [*self.inputs, *buffers]), strict=True))

@@ -1,12 +1,12 @@
-"""Saves a session's compiled partitions as EPContext nodes, and loads models that hold such nodes."""
+"""Writes a model in which each compiled partition is an EPContext node."""
 
 import contextlib
 import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import onnx
 import onnx_ir as ir
@@ -14,15 +14,12 @@ import onnx_ir as ir
 from refrt._files import atomic_writer
 from refrt.errors import InvalidInputError, LimitError, UnsupportedError, listed, quoted
 from refrt.model import graphs, write
-from refrt.model.source import ModelLike, ModelSource
+from refrt.model.source import ModelSource
 from refrt.providers import ep_context as contexts
 from refrt.providers.protocol import Partition, Provider
-from refrt.session.plan import Step
+from refrt.session.execution.plan import Step
 
-if TYPE_CHECKING:
-    from refrt.session.session import InferenceSession
-
-_MOST_EMBEDDED = (2 << 30) - (128 << 20)  # A protobuf message ends at 2 GiB.
+_MAX_EMBEDDED = (2 << 30) - (128 << 20)  # A protobuf message ends at 2 GiB.
 
 
 @dataclass(frozen=True)
@@ -57,50 +54,23 @@ class EpContextDumpConfig:
         return path
 
 
-@dataclass(frozen=True)
-class RestoredContext:
-    """One EPContext node, and who restored it."""
-
-    node: str
-    source: str
-    partition_name: str
-    provider: str
-    main_node: str
-    """The node that holds its payload: itself, unless it shares another's."""
-    file: Path | None
-    """Where that payload is, unless it is embedded."""
-
-
-@dataclass(frozen=True)
-class EpContextPlacement:
-    """A session on a compiled model, and its EPContext nodes in the order in which they run."""
-
-    session: "InferenceSession"
-    nodes: tuple[RestoredContext, ...]
+def prepare_to_save(
+    model: ir.Model, model_path: Path | None, providers: Sequence[Provider], config: EpContextDumpConfig
+) -> Path:
+    """Check that the model can be saved, tell the providers that it will be, and return where."""
+    if any(map(contexts.is_context_node, model.graph.all_nodes())):
+        raise InvalidInputError("the model is compiled already: it has EPContext nodes.\nCompile the original model.")
+    path = config._target(model_path)
+    for provider in providers:
+        if isinstance(provider, contexts.PreparesToSave):
+            provider.prepare_to_save(path.name, bool(config.embed_mode))
+    return path
 
 
-def dump_session_ep_context(session: "InferenceSession", config: EpContextDumpConfig | None = None) -> Path | None:
-    """Write the session's model with one EPContext node for each partition that can be saved, and return its path.
-
-    Nothing is written if `config` is not enabled.
-    """
-    from refrt.session.session import InferenceSession  # It imports this module.
-
-    if not (isinstance(session, InferenceSession) and isinstance(config, EpContextDumpConfig | None)):
-        raise InvalidInputError(
-            f"it takes a session and an EpContextDumpConfig, not {type(session).__name__} and {type(config).__name__}."
-        )
-    config = config or EpContextDumpConfig()
-    if not config.enable:
-        return None
-    if session._stateful:
-        raise UnsupportedError(
-            "compiling would freeze the state of a stateful TFLite model.\nLoad the .tflite file itself."
-        )
-    model, model_path, steps = _planned(session)
-    _refuse_compiled(model)
-    path, providers = config._target(model_path), list(dict.fromkeys(step.provider for step in steps))
-    _announce(providers, path, config)
+def save(model: ir.Model, model_path: Path | None, steps: Sequence[Step], config: EpContextDumpConfig) -> Path:
+    """Write the model with one EPContext node for each of its `steps` that can be saved."""
+    providers = list(dict.fromkeys(step.provider for step in steps))
+    path = prepare_to_save(model, model_path, providers, config)
     writer = _ContextWriter(path, bool(config.embed_mode))
     for step in steps:
         if step.partition is not None and (saved := step.program.save()) is not None:
@@ -112,68 +82,6 @@ def dump_session_ep_context(session: "InferenceSession", config: EpContextDumpCo
         )
     writer.write(model)
     return path
-
-
-def load_ep_context_nodes(model: ModelLike, **options: Any) -> EpContextPlacement:
-    """Load a compiled model, with the options of `refrt.load`. Its native code will run: load only what you trust."""
-    from refrt.session.builder import load  # The builder imports this module.
-
-    session = load(model, **{"allow_native_code": True, **options})
-    planned, path, steps = _planned(session)
-    restored = []
-    for step in steps:
-        for node in filter(contexts.is_context_node, step.partition.nodes if step.partition else ()):
-            main = contexts.main_node(node, planned)
-            source, partition = (contexts.text_attribute(node, name) for name in ("source", "partition_name"))
-            names = graphs.node_name(node), source, partition, step.provider.name, graphs.node_name(main)
-            restored.append(RestoredContext(*names, contexts.payload_file(main, path)))
-    return EpContextPlacement(session, tuple(restored))
-
-
-def prepare(
-    model: ir.Model,
-    model_path: Path | None,
-    providers: Sequence[Provider],
-    config: EpContextDumpConfig | None,
-    allow_native_code: bool,
-) -> None:
-    """Before planning: check the model's EPContext nodes, and tell the providers if their work will be saved."""
-    if config is not None and config.enable:
-        _refuse_compiled(model)
-        _announce(providers, config._target(model_path), config)
-    for node in filter(contexts.is_context_node, model.graph.all_nodes()):
-        contexts.main_node(node, model)
-        contexts.payload_file(node, model_path)
-        if not allow_native_code:
-            raise UnsupportedError(
-                f"{graphs.describe_node(node)} holds compiled code of {quoted(contexts.source_of(node))}, which would "
-                "run with all the rights of this process.\nIf you trust the file, load it with allow_native_code=True."
-            )
-
-
-def unknown_source(node: ir.Node, reasons: Mapping[str, str]) -> UnsupportedError:
-    """The error for an EPContext node that nobody claims, given each provider's reason."""
-    declines = "".join(f"{name}: {reason}\n" for name, reason in reasons.items() if name != "reference")
-    return UnsupportedError(
-        f"{graphs.describe_node(node)} was compiled by {quoted(contexts.source_of(node))}, and no provider here "
-        f"restores it.\n{declines}Add the provider that wrote it, or load the original model."
-    )
-
-
-def _planned(session: "InferenceSession") -> tuple[ir.Model, Path | None, list[Step]]:
-    planned = session._planned_model()
-    return planned.model, planned.path, [step for executor in planned.executors for step in executor.plan.steps]
-
-
-def _announce(providers: Sequence[Provider], path: Path, config: EpContextDumpConfig) -> None:
-    for provider in providers:
-        if isinstance(provider, contexts.PreparesToSave):
-            provider.prepare_to_save(path.name, bool(config.embed_mode))
-
-
-def _refuse_compiled(model: ir.Model) -> None:
-    if any(map(contexts.is_context_node, model.graph.all_nodes())):
-        raise InvalidInputError("the model is compiled already: it has EPContext nodes.\nCompile the original model.")
 
 
 class _ContextWriter:
@@ -197,7 +105,7 @@ class _ContextWriter:
             self._store_payload(saved, name)
         encoded = {k: v.encode(errors="surrogateescape") if isinstance(v, str) else v for k, v in saved.items()}
         self._embedded += len(encoded.get(contexts.PAYLOAD, b""))
-        if self._embedded > _MOST_EMBEDDED:
+        if self._embedded > _MAX_EMBEDDED:
             raise LimitError("the compiled code is too large for one model file.\nSave it with embed_mode=0.")
         node = onnx.helper.make_node(contexts.OPERATOR, inputs, outputs, name, domain=contexts.DOMAIN)
         node.attribute.extend(onnx.helper.make_attribute(key, value) for key, value in sorted(encoded.items()))

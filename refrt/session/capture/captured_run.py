@@ -11,13 +11,11 @@ import numpy as np
 from refrt.errors import UnsupportedError, quoted
 from refrt.model import graphs
 from refrt.providers.context import RunContext
-from refrt.session.binding import DeviceIoBinding, commit
-from refrt.session.call import Call
+from refrt.session.calls.binding import DeviceIoBinding, commit
+from refrt.session.calls.call import Call
+from refrt.session.calls.runner import Request
 from refrt.session.cancellation import CancellationToken, make_check
-from refrt.session.executor import Executor, has_run_hooks
-from refrt.session.profile import Profile
-from refrt.session.runner import Request
-from refrt.session.seams import (
+from refrt.session.capture.seams import (
     CaptureDecline,
     CaptureDeclineReport,
     CaptureSegment,
@@ -25,7 +23,9 @@ from refrt.session.seams import (
     SeamReason,
     structural_seams,
 )
-from refrt.session.stage import Stage
+from refrt.session.capture.stage import Stage
+from refrt.session.execution.executor import Executor, has_run_hooks
+from refrt.session.profile import Profile
 from refrt.values.arrays import Value
 from refrt.values.device import HOST
 

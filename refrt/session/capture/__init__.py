@@ -1,0 +1,1 @@
+"""Records a run's steps where their providers can, and replays them."""

@@ -1,0 +1,1 @@
+"""Models whose compiled partitions are saved as EPContext nodes."""

@@ -1,0 +1,1 @@
+"""PlanCache, and how their steps run. Nothing here knows of names, feeds or sessions."""
