@@ -21,7 +21,7 @@ from refrt_capi.api.allocators import HOST_POOL, Pool, aligned_bytes, pool_at
 from refrt_capi.api.devices import HOST_MEMORY, MemoryInfo
 from refrt_capi.api.types import TensorTypeAndShapeInfo, TypeInfo
 
-_MOST_AXES = 64
+_MAX_AXES = 64
 _KINDS = {dtype: ir.DataType(dtypes.to_code(dtype)) for dtype in dtypes.ALL}
 _CODES = {dtype: types.element_code(kind) for dtype, kind in _KINDS.items()}
 _BITS = {dtype: dtypes.bit_width(dtype) for dtype in dtypes.ALL}
@@ -95,7 +95,7 @@ def allocate(shape: Sequence[int], dtype: DType, pool: Pool = HOST_POOL, stream:
 
 
 def read_shape(sizes: c.Pointer, rank: int) -> list[int]:
-    if rank > _MOST_AXES or (rank and not sizes):
+    if rank > _MAX_AXES or (rank and not sizes):
         raise SlotError(f"got no valid shape, but one of {rank} axes")
     shape = [sizes[axis] for axis in range(rank)]
     if any(size < 0 for size in shape):
