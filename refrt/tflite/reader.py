@@ -14,7 +14,7 @@ from refrt.tflite.flatbuffer import Bytes, Table
 from refrt.values.arrays import Array
 
 _VERSION = 3
-_MOST_AXES = 32
+_MAX_AXES = 32
 _BLOCKWISE = 2
 _Item = TypeVar("_Item")
 
@@ -146,7 +146,7 @@ def _tensor_indices(table: Table, slot: int, name: str, tensors: Sequence[Tensor
 def _tensor(table: Table, siblings: Sequence[Table] | None, buffers: Sequence[Array | None]) -> Tensor:
     """Without `siblings`, the tensor is read as plain numbers."""
     name, shape = table.text(3, "name"), table.integers(0, "shape")
-    if len(shape) > _MOST_AXES or min(shape, default=0) < -1 or math.prod(abs(n) for n in shape if n) >= 1 << 58:
+    if len(shape) > _MAX_AXES or min(shape, default=0) < -1 or math.prod(abs(n) for n in shape if n) >= 1 << 58:
         raise InvalidModelError(f"{table.label} has the impossible shape {list(shape[:16])}.")
     if table.scalar(10, "I"):
         raise UnsupportedError(
