@@ -15,7 +15,7 @@ Operand: TypeAlias = "Term | float | Sequence[int] | None"
 END = 2**62
 """A slice bound beyond any axis."""
 
-_MOST_AXES = 12
+_MAX_AXES = 12
 _TYPE_SOURCES = {"Where": 1, "CastLike": 1, "OneHot": 2}
 
 
@@ -99,9 +99,9 @@ class Builder:
             axes = self.NonZero(self.Equal(aligned, 1)).reshape([-1])
             return self.with_axes("ReduceSum", x, axes, noop_with_empty_axes=1).reshape(shape)
         # The axes must be constants here, so each axis is split into a part that goes and a part that stays.
-        have, want = (self.join([1] * _MOST_AXES, s)[-_MOST_AXES:].reshape([-1, 1]) for s in (x.shape, shape))
+        have, want = (self.join([1] * _MAX_AXES, s)[-_MAX_AXES:].reshape([-1, 1]) for s in (x.shape, shape))
         split = self.Concat(self.Where(self.Equal(want, 1), have, 1), want, axis=1).reshape([-1])
-        return self.with_axes("ReduceSum", x.reshape(split), list(range(0, 2 * _MOST_AXES, 2))).reshape(shape)
+        return self.with_axes("ReduceSum", x.reshape(split), list(range(0, 2 * _MAX_AXES, 2))).reshape(shape)
 
     def scatter_sum(self, values: "Term", positions: "Term", size: "Term") -> "Term":
         """A vector of `size` elements, each the sum of the values at its position."""
