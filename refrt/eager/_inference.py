@@ -10,7 +10,7 @@ from onnx import AttributeProto, helper, numpy_helper
 from refrt.eager._operands import TensorSpec
 from refrt.errors import InvalidInputError, UnsupportedError
 from refrt.model.types import dimensions, read_type
-from refrt.ops.kernel import Kernel, check_presence, output_dtype
+from refrt.ops.kernel import Kernel, check_presence
 from refrt.ops.registry import LATEST_OPSETS
 from refrt.values import dtypes
 from refrt.values.device import HOST
@@ -38,14 +38,14 @@ def infer_outputs(kernel: Kernel, opset: int, given: dict[str, Any], inputs: Seq
 
 def _from_rules(kernel: Kernel, inputs: Sequence[Any]) -> list[TensorSpec]:
     signature, count, rule = kernel.signature, kernel.output_count, kernel.operator.shapes
-    bound = {signature.input(at).variable: x.dtype for at, x in enumerate(inputs) if x is not None and x.dtype}
+    types = signature.output_dtypes({at: x.dtype for at, x in enumerate(inputs) if x is not None}, count)
     shapes = [None] * count
     if rule is not None:
         attributes = {name: value for name, value in kernel.attributes.items() if value is not None}
         shapes = list(rule(*[None if x is None else x.shape for x in inputs], **attributes))
         if len(shapes) < count:
             raise InvalidInputError(f"its rule gives {len(shapes)} shapes for {count} outputs.")
-    return [TensorSpec(output_dtype(signature.output(at), bound), shapes[at]) for at in range(count)]
+    return [TensorSpec(types[at], shapes[at]) for at in range(count)]
 
 
 def _from_schema(kernel: Kernel, opset: int, given: dict[str, Any], inputs: Sequence[Any]) -> list[TensorSpec]:

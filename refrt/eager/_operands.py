@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from refrt.errors import InvalidInputError, InvalidModelError, RefrtError, quoted
-from refrt.ops.kernel import located
+from refrt.ops.failures import located
 from refrt.ops.signature import Parameter, Signature
 from refrt.values import dtypes
 from refrt.values.allocator import checked_dtype

@@ -6,9 +6,13 @@ from typing import Any, TypeVar
 import numpy as np
 
 from refrt.errors import InvalidInputError, InvalidModelError, listed, quoted
+from refrt.values import dtypes
 from refrt.values.arrays import Array
 
 T = TypeVar("T")
+
+STORAGE_FLOATS = frozenset({dtypes.FLOAT16, dtypes.BFLOAT16, dtypes.FLOAT32, dtypes.FLOAT64})
+"""The floats in which models hold ordinary values. Narrower ones are quantized levels."""
 
 
 def require(condition: object, message: str) -> None:

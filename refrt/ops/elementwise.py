@@ -175,6 +175,6 @@ def clip(x: Array, low: Array | None = None, high: Array | None = None) -> Array
 def clip_by_attributes(x: Array, *, min: float | None, max: float | None) -> Array:
     """The schema's defaults are float32's extremes, which stand for those of the input's type."""
     xp, largest = namespace(x), float(np.finfo(np.float32).max)
-    low = None if min in (None, -largest) else xp.asarray(min).astype(x.dtype)
-    high = None if max in (None, largest) else xp.asarray(max).astype(x.dtype)
+    low = None if min in (None, -largest) else xp.full((), min).astype(x.dtype)
+    high = None if max in (None, largest) else xp.full((), max).astype(x.dtype)
     return clip(x, low, high)

@@ -3,24 +3,29 @@
 import functools
 import inspect
 import numbers
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol, cast
 
 import numpy as np
 
-from refrt.errors import InvalidInputError, InvalidModelError, LimitError, RefrtError, listed, quoted, suggestion
+from refrt.errors import InvalidInputError, InvalidModelError, listed, quoted, suggestion
+from refrt.ops.checks import STORAGE_FLOATS
 from refrt.ops.registry import GLOBAL, OperatorRegistry
-from refrt.ops.signature import HINT_ATTRIBUTES, Attribute, Parameter, Signature, resolve
+from refrt.ops.signature import HINT_ATTRIBUTES, UNBOUNDED, Attribute, Parameter, Signature, resolve
 from refrt.values import dtypes
 from refrt.values.arrays import Value, describe
 from refrt.values.dtypes import DType
 from refrt.values.sequence import TensorSequence
 
-_STORAGE_FLOATS = frozenset({dtypes.FLOAT16, dtypes.BFLOAT16, dtypes.FLOAT32, dtypes.FLOAT64})
+_MAX_TYPES_SHOWN = 16
 
 
 class Subgraph(Protocol):
     """How a graph attribute reaches a kernel. Values from enclosing scopes are already bound."""
+
+    @property
+    def input_ranks(self) -> Sequence[int | None]:
+        """The rank that each input declares, if any. It may be cut short."""
 
     @property
     def declared_outputs(self) -> Sequence[tuple[DType | None, tuple[int | None, ...] | None]]:
@@ -58,7 +63,7 @@ class Kernel:
         self.operator, self.signature = resolve(domain, name, opset, operators)
         if output_count not in self.signature.output_counts:
             raise InvalidModelError(f"it gives {_count(self.signature.output_counts, 'output')}, not {output_count}.")
-        self.attributes = complete_attributes(self.signature, attributes)
+        self.attributes = _complete_attributes(self.signature, attributes)
         self.output_count = output_count
         self._double = double
         self._conversions: dict[tuple[object, ...], _Conversions] = {}
@@ -104,34 +109,46 @@ class Kernel:
 
     def _check(self, inputs: Sequence[Value]) -> _Conversions:
         check_presence(self.signature, [x is not None for x in inputs])
-        widened: list[tuple[int, DType]] = []
-        bound: dict[str, tuple[Parameter, DType]] = {}
-        can_widen = self.operator.widen and (self.signature.standard or self.operator.types is not None)
-        for position, x in enumerate(inputs):
-            parameter, dtype = self.signature.input(position), getattr(x, "dtype", None)
-            if x is not None and not self._allows(parameter, x):
+        given = {position: x for position, x in enumerate(inputs) if x is not None}
+        for position, x in given.items():
+            parameter = self.signature.input(position)
+            if not self._allows(parameter, x):
                 shown = dtypes.display_name(x.dtype) if isinstance(x, np.ndarray) else describe(x)
                 raise InvalidInputError(
                     f"input {quoted(parameter.name)} cannot be {shown}; it takes {_type_list(parameter)}."
                 )
-            if dtype is None:
+        actual = {position: getattr(x, "dtype", None) for position, x in given.items()}
+        meant = {position: self._meant(dtype) for position, dtype in actual.items()}
+        self._check_shared_types(meant)
+        working = {position: self._working(dtype) for position, dtype in meant.items() if dtype is not None}
+        return _Conversions(
+            tuple((position, dtype) for position, dtype in working.items() if dtype != actual[position]),
+            tuple(map(self._meant, self.signature.output_dtypes(meant, self.output_count))),
+        )
+
+    def _meant(self, dtype: DType | None) -> DType | None:
+        """The type that a value has in this session."""
+        return dtypes.FLOAT64 if self._double and dtype in STORAGE_FLOATS else dtype
+
+    def _working(self, dtype: DType) -> DType:
+        """The type in which the function gets a value. It is wider only if the results' types are known."""
+        can_widen = self.operator.widen and (self.signature.standard or self.operator.types is not None)
+        if can_widen and dtype in dtypes.NARROW_FLOATS:
+            return dtypes.FLOAT64 if self._double else dtypes.FLOAT32
+        return dtype
+
+    def _check_shared_types(self, types: Mapping[int, DType | None]) -> None:
+        bound: dict[str, tuple[Parameter, DType]] = {}
+        for position, dtype in types.items():
+            parameter = self.signature.input(position)
+            if dtype is None or parameter.mixed:
                 continue
-            if self._double and dtype in _STORAGE_FLOATS - {dtypes.FLOAT64}:
-                widened.append((position, dtype := dtypes.FLOAT64))
-            elif can_widen and dtype in dtypes.NARROW_FLOATS:
-                widened.append((position, dtypes.FLOAT64 if self._double else dtypes.FLOAT32))
-            if not parameter.mixed:
-                first, expected = bound.setdefault(parameter.variable, (parameter, dtype))
-                if expected != dtype:
-                    raise InvalidInputError(
-                        f"inputs {quoted(first.name)} and {quoted(parameter.name)} must have one type, but are "
-                        f"{dtypes.display_name(expected)} and {dtypes.display_name(dtype)}."
-                    )
-        types = {variable: dtype for variable, (_, dtype) in bound.items()}
-        outputs = [output_dtype(self.signature.output(position), types) for position in range(self.output_count)]
-        if self._double:
-            outputs = [dtypes.FLOAT64 if dtype in _STORAGE_FLOATS else dtype for dtype in outputs]
-        return _Conversions(tuple(widened), tuple(outputs))
+            first, expected = bound.setdefault(parameter.variable, (parameter, dtype))
+            if expected != dtype:
+                raise InvalidInputError(
+                    f"inputs {quoted(first.name)} and {quoted(parameter.name)} must have one type, but are "
+                    f"{dtypes.display_name(expected)} and {dtypes.display_name(dtype)}."
+                )
 
     def _allows(self, parameter: Parameter, x: Value) -> bool:
         if parameter.allowed is None:
@@ -140,25 +157,12 @@ class Kernel:
         if dtype is None:  # A map, or a sequence whose element type is not known.
             kind = "map(" if isinstance(x, dict) else "seq("
             return isinstance(x, dict | TensorSequence) and any(kind in name for name in parameter.allowed)
-        for candidate in _STORAGE_FLOATS if self._double and dtype in _STORAGE_FLOATS else (dtype,):
+        for candidate in STORAGE_FLOATS if self._double and dtype in STORAGE_FLOATS else (dtype,):
             name = f"tensor({dtypes.schema_name(candidate)})"
             name = f"seq({name})" if isinstance(x, TensorSequence) else name
             if name in parameter.allowed or f"optional({name})" in parameter.allowed:
                 return True
         return False
-
-
-def output_dtype(parameter: Parameter, bound: Mapping[str, DType]) -> DType | None:
-    """An output's element type, where the schema and the inputs' type variables settle it."""
-    if parameter.mixed:
-        return None
-    if parameter.variable in bound:
-        return bound[parameter.variable]
-    if parameter.allowed is not None and len(parameter.allowed) == 1:
-        (only,) = parameter.allowed
-        if only.startswith("tensor("):
-            return dtypes.from_schema_name(only[len("tensor(") : -1])
-    return None
 
 
 def check_presence(signature: Signature, present: Sequence[bool]) -> None:
@@ -174,7 +178,7 @@ def check_presence(signature: Signature, present: Sequence[bool]) -> None:
             raise InvalidModelError(f"its required input {quoted(parameter.name)} is missing.")
 
 
-def complete_attributes(signature: Signature, given: Mapping[str, Any]) -> dict[str, Any]:
+def _complete_attributes(signature: Signature, given: Mapping[str, Any]) -> dict[str, Any]:
     """Every attribute of `signature`: the given value, checked, or else the default, or else None."""
     for name in given:
         if name not in signature.attributes:
@@ -216,32 +220,6 @@ def _checked(attribute: Attribute, value: Any) -> Any:
     raise InvalidModelError(f"its attribute {quoted(attribute.name)} must be of type {kind}, but is {shown}.")
 
 
-def located(error: Exception, place: str, inputs: Iterable[Value] | None = None) -> RefrtError:
-    """The error to raise in place of a kernel's: it adds where the failure was, and is never a raw NumPy error."""
-    if getattr(error, "_located", False) and isinstance(error, RefrtError):
-        return error
-    cause = str(error).strip().split("\n", 1)[0][:300] or type(error).__name__
-    kind: type[RefrtError]
-    if isinstance(error, RefrtError):
-        kind, cause = type(error), "\n".join(map(_shortened, str(error).split("\n")))
-    elif isinstance(error, MemoryError):
-        kind, cause = LimitError, f"out of memory: {cause}"
-    else:
-        kind = InvalidModelError if inputs is None else InvalidInputError
-    message = f"{place}: {cause}"
-    if inputs is not None and (shown := [describe(x) for x in inputs]):
-        message += f"\nIts inputs are {', '.join(shown[:12])}{', ...' if len(shown) > 12 else ''}."
-    result = kind(message)
-    result._located = True  # type: ignore[attr-defined]
-    result.__cause__ = error
-    return result
-
-
-def _shortened(line: str) -> str:
-    """A kernel may quote an attribute or a shape, and a damaged model can make those endless."""
-    return line if len(line) <= 600 else f"{line[:400]} ... {line[-150:]}"
-
-
 def _type_key(x: Value) -> object:
     return type(x), getattr(x, "dtype", None)
 
@@ -269,7 +247,7 @@ def _count(counts: range, noun: str) -> str:
     least, most = counts[0], counts[-1]
     if least == most:
         return f"{least} {noun}{'s' * (least != 1)}"
-    return f"at least {least} {noun}{'s' * (least != 1)}" if most > 1000 else f"{least} to {most} {noun}s"
+    return f"at least {least} {noun}{'s' * (least != 1)}" if most == UNBOUNDED else f"{least} to {most} {noun}s"
 
 
 def _type_list(parameter: Parameter) -> str:
@@ -278,4 +256,5 @@ def _type_list(parameter: Parameter) -> str:
         return name if inner == name else dtypes.display_name(dtypes.from_schema_name(inner[:-1]))
 
     names = sorted(map(shown, parameter.allowed or ()), key=lambda name: ("(" in name, name))
-    return ", ".join(names[:16]) + (f" and {len(names) - 16} more" if len(names) > 16 else "")
+    rest = len(names) - _MAX_TYPES_SHOWN
+    return ", ".join(names[:_MAX_TYPES_SHOWN]) + (f" and {rest} more" if rest > 0 else "")

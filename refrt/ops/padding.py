@@ -79,7 +79,7 @@ def _sources(positions: Array, size: int, mode: str) -> Array:
 
 @op("Pad", since=2, until=10, widen=False)
 def pad_by_attributes(x: Array, *, pads: Sequence[int], mode: str, value: float) -> Array:
-    return pad(x, pads, namespace(x).asarray(value).astype(x.dtype), mode=mode, version=2)
+    return pad(x, pads, namespace(x).full((), value).astype(x.dtype), mode=mode, version=2)
 
 
 @op("Pad", until=1, widen=False)

@@ -101,7 +101,8 @@ class OperatorRegistry:
             widen: Pass floats narrower than 32 bits as float32, and round each result once to its type.
             pure: Equal inputs give equal results, so that the node may be folded or shared.
             device: The function works on CuPy arrays too.
-            types: For an operator without an ONNX schema, each output's type: an input's name, or a dtype.
+            types: For an operator without an ONNX schema, each output's type: an input's name, a dtype, or a pair of
+                the two, whose dtype holds when the node omits that input.
             shapes: For an operator without an ONNX schema, a function from the inputs' shapes (by position) and the
                 attributes (by keyword) to a list of the outputs' shapes.
         """

@@ -14,6 +14,7 @@ from refrt.errors import InvalidModelError, UnsupportedError, quoted, suggestion
 from refrt.ops import registry
 from refrt.ops.registry import GLOBAL, LATEST_OPSETS, Operator, OperatorRegistry, qualified_name
 from refrt.values import dtypes
+from refrt.values.dtypes import DType
 
 CONTEXT_KEYWORDS = frozenset({"version", "output_count", "double"})
 """Keywords that a kernel may ask for beside its attributes."""
@@ -21,7 +22,8 @@ CONTEXT_KEYWORDS = frozenset({"version", "output_count", "double"})
 HINT_ATTRIBUTES = frozenset({"consumed_inputs"})
 """Attributes of early opsets that advise on memory and have no bearing on a result."""
 
-_UNBOUNDED = 2**31 - 1
+UNBOUNDED = 2**31 - 1
+"""What schemas give as the greatest count of a variadic parameter."""
 
 
 @dataclass(frozen=True)
@@ -35,6 +37,8 @@ class Parameter:
     optional: bool = False
     variadic: bool = False
     mixed: bool = False
+    fallback: DType | None = None
+    """An output's type when the node omits the input that would give it."""
 
 
 @dataclass(frozen=True)
@@ -69,6 +73,19 @@ class Signature:
     def output(self, position: int) -> Parameter:
         return self.outputs[min(position, len(self.outputs) - 1)]
 
+    def output_dtypes(self, given: Mapping[int, DType | None], count: int) -> list[DType | None]:
+        """The element types of the first `count` outputs, where the inputs settle them.
+
+        Args:
+            given: By position, the type of each input that the node has, or None if that is not known.
+        """
+        bound: dict[str, DType | None] = {}
+        for position, dtype in given.items():
+            parameter = self.input(position)
+            if not parameter.mixed and bound.get(parameter.variable) is None:
+                bound[parameter.variable] = dtype
+        return [_output_dtype(self.output(position), bound) for position in range(count)]
+
     def __str__(self) -> str:
         def parameter(p: Parameter) -> str:
             return f"{p.name}{'?' * p.optional}{'...' * p.variadic}" + (f": {p.variable}" if self.standard else "")
@@ -82,6 +99,18 @@ class Signature:
         return f"{self.label}({', '.join(arguments)}) -> {', '.join(map(parameter, self.outputs))}"
 
 
+def _output_dtype(parameter: Parameter, bound: Mapping[str, DType | None]) -> DType | None:
+    if parameter.mixed:
+        return None
+    if (dtype := bound.get(parameter.variable, parameter.fallback)) is not None:
+        return dtype
+    if parameter.allowed is not None and len(parameter.allowed) == 1:
+        (only,) = parameter.allowed
+        if only.startswith("tensor("):
+            return dtypes.from_schema_name(only[len("tensor(") : -1])
+    return None
+
+
 def resolve(domain: str, name: str, opset: int, operators: OperatorRegistry = GLOBAL) -> tuple[Operator, Signature]:
     """The implementation and signature of an operator as a model that imports `opset` means it."""
     domain = registry.canonical_domain(domain)
@@ -93,7 +122,7 @@ def resolve(domain: str, name: str, opset: int, operators: OperatorRegistry = GL
     for operator in candidates:
         if schema is not None and (operator.covers(schema.version) or operator.covers(opset)):
             return operator, schema
-        if schema is None and operator.covers(opset) and _schema(domain, name, _UNBOUNDED) is None:
+        if schema is None and operator.covers(opset) and _schema(domain, name, UNBOUNDED) is None:
             return operator, _from_function(operator)
     where = _where(domain, opset)
     if candidates and schema is None and domain in LATEST_OPSETS:
@@ -137,7 +166,7 @@ def _installed_opset(domain: str) -> int:
 @functools.lru_cache(maxsize=8192)
 def _schema(domain: str, name: str, opset: int) -> Signature | None:
     try:
-        schema = defs.get_schema(name, min(max(opset, 0), _UNBOUNDED), domain)
+        schema = defs.get_schema(name, min(max(opset, 0), UNBOUNDED), domain)
     except (defs.SchemaError, TypeError):
         return None
     if schema.since_version != opset:
@@ -194,10 +223,13 @@ def _from_function(operator: Operator) -> Signature:
     names = {p.name for p in inputs}
 
     def output(position: int, rule: Any) -> Parameter:
+        name, optional = f"output_{position}", position > 0
+        if isinstance(rule, tuple):
+            return Parameter(name, rule[0], None, optional, fallback=np.dtype(rule[1]))
         if isinstance(rule, str) and rule in names:
-            return Parameter(f"output_{position}", rule, None, optional=position > 0)
+            return Parameter(name, rule, None, optional)
         fixed = f"tensor({dtypes.schema_name(np.dtype(rule))})"
-        return Parameter(f"output_{position}", fixed, frozenset({fixed}), optional=position > 0)
+        return Parameter(name, fixed, frozenset({fixed}), optional)
 
     def attribute(p: inspect.Parameter) -> Attribute:
         required = p.default is p.empty
@@ -207,7 +239,7 @@ def _from_function(operator: Operator) -> Signature:
         outputs: tuple[Parameter, ...] = (Parameter("outputs", "", None, variadic=True, mixed=True),)
     else:
         outputs = tuple(output(position, rule) for position, rule in enumerate(operator.types))
-    most_inputs = _UNBOUNDED if any(p.variadic for p in inputs) else len(inputs)
+    max_inputs = UNBOUNDED if any(p.variadic for p in inputs) else len(inputs)
     return Signature(
         operator.domain,
         operator.name,
@@ -215,7 +247,7 @@ def _from_function(operator: Operator) -> Signature:
         inputs,
         outputs,
         {name: attribute(p) for name, p in operator.keywords.items() if name not in names | CONTEXT_KEYWORDS},
-        range(sum(not (p.optional or p.variadic) for p in inputs), most_inputs + 1),
-        range(1, (_UNBOUNDED if operator.types is None else len(outputs)) + 1),
+        range(sum(not (p.optional or p.variadic) for p in inputs), max_inputs + 1),
+        range(1, (UNBOUNDED if operator.types is None else len(outputs)) + 1),
         standard=False,
     )

@@ -8,7 +8,8 @@ import onnx_ir as ir
 
 from refrt import limits
 from refrt.model import graphs, tensors, wire
-from refrt.ops.kernel import Kernel, located
+from refrt.ops.failures import located
+from refrt.ops.kernel import Kernel
 from refrt.passes.nodes import Semantics
 from refrt.values import dtypes
 from refrt.values.arrays import Array

@@ -9,7 +9,7 @@ from google.protobuf.message import DecodeError
 from refrt.errors import InvalidInputError, InvalidModelError, RefrtError, UnsupportedError
 from refrt.model import graphs, native, write
 from refrt.model.types import read_type
-from refrt.ops.kernel import Kernel, output_dtype
+from refrt.ops.kernel import Kernel
 from refrt.passes.nodes import Semantics
 from refrt.values import dtypes
 from refrt.values.dtypes import DType
@@ -96,9 +96,8 @@ def _output_types(node: ir.Node, semantics: Semantics) -> list[ir.TypeProtocol |
         return [first.type]
     if node.op_type in _MAKE_SEQUENCES:
         return [ir.SequenceType(ir.TensorType(first.dtype))] if first is not None and first.dtype else []
-    known = [(signature.input(position), graphs.dtype_of(value)) for position, value in enumerate(node.inputs)]
-    bound = {parameter.variable: dtype for parameter, dtype in known if dtype is not None and not parameter.mixed}
-    results = [output_dtype(signature.output(position), bound) for position in range(len(node.outputs))]
+    given = {position: graphs.dtype_of(value) for position, value in enumerate(node.inputs) if value is not None}
+    results = signature.output_dtypes(given, len(node.outputs))
     if results and results[0] is None and not node.domain:
         results[0] = _chosen_type(node)
     return [None if dtype is None else ir.TensorType(ir.DataType(dtypes.to_code(dtype))) for dtype in results]

@@ -6,7 +6,8 @@ import onnx_ir as ir
 
 from refrt.errors import RefrtError
 from refrt.model import graphs
-from refrt.ops.kernel import Kernel, check_presence, located
+from refrt.ops.failures import located
+from refrt.ops.kernel import Kernel, check_presence
 from refrt.ops.registry import GLOBAL, Operator, OperatorRegistry, is_builtin
 from refrt.ops.signature import Signature, resolve
 

@@ -6,7 +6,7 @@ import onnx_ir as ir
 
 from refrt.errors import RefrtError
 from refrt.model import graphs
-from refrt.ops.kernel import located
+from refrt.ops.failures import located
 from refrt.ops.signature import resolve
 from refrt.passes.nodes import Semantics
 from refrt.providers.context import RunContext

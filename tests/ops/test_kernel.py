@@ -5,7 +5,8 @@ import pytest
 
 from refrt import InvalidInputError, InvalidModelError, LimitError, UnsupportedError
 from refrt.ops import signature
-from refrt.ops.kernel import Kernel, located
+from refrt.ops.failures import located
+from refrt.ops.kernel import Kernel
 from refrt.ops.registry import LATEST_OPSETS
 from refrt.values import dtypes
 from tests.support import run_op

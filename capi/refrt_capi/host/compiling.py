@@ -11,7 +11,7 @@ from typing import Any
 import onnx_ir as ir
 
 from refrt.errors import ProviderError, RefrtError, quoted
-from refrt.ops.kernel import located
+from refrt.ops.failures import located
 from refrt.providers import ep_context
 from refrt.providers.protocol import Partition
 from refrt_capi.abi import c, handles

@@ -10,7 +10,7 @@ import onnx_ir as ir
 
 from refrt.errors import ProviderError, RefrtError, quoted
 from refrt.model import graphs
-from refrt.ops.kernel import located
+from refrt.ops.failures import located
 from refrt.providers.context import RunContext
 from refrt.providers.protocol import Destination, Partition, Program
 from refrt.values import arrays, dtypes

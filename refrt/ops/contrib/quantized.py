@@ -200,7 +200,7 @@ def dynamic_quantize_matmul(
     return matmul_integer_to_float(levels, b, a_scale.astype(a.dtype), b_scale, a_zero_point, b_zero_point, bias)
 
 
-@contrib_op("QGemm", types=["y_zero_point"])
+@contrib_op("QGemm", types=[("y_zero_point", np.float32)])
 def qgemm(
     a: Array,
     a_scale: Array,

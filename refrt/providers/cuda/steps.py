@@ -11,7 +11,8 @@ import onnx_ir as ir
 from refrt.model import graphs
 from refrt.ops.checks import normalize_axis
 from refrt.ops.data_checks import check_indices
-from refrt.ops.kernel import Kernel, located
+from refrt.ops.failures import located
+from refrt.ops.kernel import Kernel
 from refrt.ops.shape import checked_shape, select, without
 from refrt.providers.cuda import operations, sides
 from refrt.providers.cuda.chains import Chain

@@ -12,7 +12,7 @@ import onnx_ir as ir
 from refrt import limits
 from refrt.errors import LimitError
 from refrt.model import graphs
-from refrt.ops.kernel import located
+from refrt.ops.failures import located
 from refrt.providers.context import RunContext
 from refrt.providers.jit.codegen import compiler
 from refrt.providers.jit.kernels.frame import Status

@@ -8,7 +8,7 @@ import onnx_ir as ir
 
 from refrt._version import __version__
 from refrt.model import graphs
-from refrt.ops.kernel import located
+from refrt.ops.failures import located
 from refrt.providers import ep_context
 from refrt.providers.jit import saved
 from refrt.providers.jit.claims import claim_nodes
