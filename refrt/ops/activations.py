@@ -4,8 +4,9 @@ import math
 from collections.abc import Callable
 
 from refrt.errors import InvalidModelError
-from refrt.ops.broadcasting import require_broadcasts_to, require_same_shape
+from refrt.ops.broadcasting import require_same_shape
 from refrt.ops.checks import normalize_axis, one_of
+from refrt.ops.operands import require_broadcast
 from refrt.ops.registry import op
 from refrt.ops.shape import along, flatten
 from refrt.values import dtypes
@@ -27,7 +28,7 @@ def leaky_relu(x: Array, *, alpha: float) -> Array:
 
 @op("PRelu", since=7)
 def prelu(x: Array, slope: Array) -> Array:
-    require_broadcasts_to(slope, x.shape, "slope")
+    require_broadcast("slope", slope, x.shape)
     return namespace(x).where(x < 0, slope * x, x)
 
 
@@ -105,6 +106,14 @@ def swish(x: Array, *, alpha: float = 1.0) -> Array:
 def softplus(x: Array) -> Array:
     xp = namespace(x)
     return xp.maximum(x, 0) + xp.log1p(xp.exp(-xp.abs(x)))
+
+
+def parametric_softplus(x: Array, *, alpha: float, beta: float) -> Array:
+    return alpha * softplus(beta * x)
+
+
+def scaled_tanh(x: Array, *, alpha: float = 1.0, beta: float = 1.0) -> Array:
+    return alpha * namespace(x).tanh(beta * x)
 
 
 @op("Softsign")

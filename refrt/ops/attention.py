@@ -6,15 +6,11 @@ import numpy as np
 
 from refrt import limits
 from refrt.errors import InvalidModelError
-from refrt.ops.checks import one_of, require
+from refrt.ops.cast import at_precision
+from refrt.ops.checks import float_type, one_of, require
+from refrt.ops.data_checks import require_below
 from refrt.ops.kernel import Subgraph
-from refrt.ops.operands import (
-    at_precision,
-    precision_type,
-    require_broadcast,
-    require_indices,
-    require_shape,
-)
+from refrt.ops.operands import require_broadcast, require_shape
 from refrt.ops.registry import op
 from refrt.values import dtypes
 from refrt.values.arrays import Array, describe, namespace
@@ -115,7 +111,7 @@ def attention(
     read = values
     if valid is not None:  # The unused part of a cache may hold anything, NaN too.
         masked, read = xp.where(valid[:, None, None], masked, -math.inf), xp.where(valid[:, None, :, None], values, 0)
-    precision = q.dtype if softmax_precision is None else precision_type("softmax_precision", softmax_precision)
+    precision = q.dtype if softmax_precision is None else float_type("softmax_precision", softmax_precision)
     weights = at_precision(masked_softmax(at_precision(masked, precision)), precision).astype(q.dtype, copy=False)
     y = grouped_product(weights, read)
     return merge_heads(y) if packed else y, keys, values, (scores, capped, masked, weights)[qk_matmul_output_mode]
@@ -134,7 +130,7 @@ def _with_past(k: Array, v: Array, past_key: Array | None, past_value: Array | N
 def _valid_keys(lengths: Array, keys: Array) -> Array:
     """[batch, keys], on the host."""
     require_shape("nonpad_kv_seqlen", lengths, len(keys))
-    require_indices("nonpad_kv_seqlen", lengths, keys.shape[2] + 1)
+    require_below("nonpad_kv_seqlen", lengths, keys.shape[2] + 1)
     return np.arange(keys.shape[2]) < lengths[:, None]
 
 
@@ -146,8 +142,7 @@ def _with_mask(scores: Array, mask: Array, *, may_be_short: bool) -> Array:
         rest = xp.full((*mask.shape[:-1], missing), False if boolean else -math.inf, mask.dtype)
         mask = xp.concatenate([mask, rest], axis=-1)
     require_broadcast("attn_mask", mask, scores.shape)
-    masked: Array = xp.where(mask, scores, -math.inf) if boolean else scores + mask
-    return masked
+    return xp.where(mask, scores, -math.inf) if boolean else scores + mask
 
 
 def _within_window(scores: Array, offsets: Array, left: int, right: int) -> Array:
@@ -157,8 +152,7 @@ def _within_window(scores: Array, offsets: Array, left: int, right: int) -> Arra
     xp = namespace(scores)
     queries = xp.asarray(offsets)[:, None, None, None] + xp.arange(scores.shape[2])[:, None]
     ahead = xp.arange(scores.shape[3]) - queries
-    masked: Array = xp.where(((ahead >= -left) | (left < 0)) & ((ahead <= right) | (right < 0)), scores, -math.inf)
-    return masked
+    return xp.where(((ahead >= -left) | (left < 0)) & ((ahead <= right) | (right < 0)), scores, -math.inf)
 
 
 @op("FlexAttention", domain="ai.onnx.preview")
@@ -174,7 +168,7 @@ def flex_attention(
     double: bool = False,
 ) -> Array:
     check_heads(q, k, v)
-    precision = q.dtype if softmax_precision is None else precision_type("softmax_precision", softmax_precision)
+    precision = q.dtype if softmax_precision is None else float_type("softmax_precision", softmax_precision)
     precision = dtypes.FLOAT64 if double else precision
 
     def modified(name: str, modifier: Subgraph | None, x: Array) -> Array:
@@ -210,7 +204,7 @@ def rotary_embedding(
     if position_ids is not None:
         require_shape("with position_ids, cos_cache", cos_cache, "positions", half)
         require_shape("position_ids", position_ids, "batch", length)
-        require_indices("position_ids", position_ids, len(cos_cache))
+        require_below("position_ids", position_ids, len(cos_cache))
         cos_cache, sin_cache = cos_cache[position_ids], sin_cache[position_ids]
     require_shape("cos_cache", cos_cache, "batch", length, half)
     require(len(cos_cache) in (1, batch), f"the positions have a batch of {len(cos_cache)}, but X has {batch}.")

@@ -7,6 +7,7 @@ import numpy as np
 from refrt import limits
 from refrt.errors import InvalidInputError
 from refrt.ops.checks import require
+from refrt.ops.operands import require_broadcast
 from refrt.ops.registry import op
 from refrt.values.arrays import Array
 
@@ -29,14 +30,6 @@ def check_broadcast(*inputs: Array) -> None:
         limits.check_tensor_size(shape, inputs[-1].itemsize)
 
 
-def require_broadcasts_to(x: Array, shape: tuple[int, ...], name: str) -> None:
-    """Unidirectional broadcasting: `x` may grow, but `shape` may not."""
-    fits = x.ndim <= len(shape) and all(
-        have in (1, want) for have, want in zip(x.shape[::-1], shape[::-1], strict=False)
-    )
-    require(fits, f"{name} has shape {list(x.shape)}, which does not broadcast to {list(shape)}.")
-
-
 def require_same_shape(first: Array, *others: Array) -> None:
     for x in others:
         require(
@@ -45,7 +38,7 @@ def require_same_shape(first: Array, *others: Array) -> None:
         )
 
 
-def aligned(a: Array, b: Array, axis: int | None, broadcast: int) -> Array:
+def _aligned(a: Array, b: Array, axis: int | None, broadcast: int) -> Array:
     """`b`, reshaped so that NumPy lines it up with `a` as opsets 1 to 6 do: from `axis` on, or else at the end."""
     if not broadcast:
         require_same_shape(a, b)
@@ -57,7 +50,7 @@ def aligned(a: Array, b: Array, axis: int | None, broadcast: int) -> Array:
             f"the shape {list(b.shape)} does not fit into {list(a.shape)} from axis {axis} on.",
         )
         b = b.reshape(b.shape + (1,) * trailing)
-    require_broadcasts_to(b, a.shape, "the second input")
+    require_broadcast("the second input", b, a.shape)
     return b
 
 
@@ -72,7 +65,7 @@ def binary_op(name: str, *, since: int = 1) -> Callable[[Binary], Binary]:
             return function(a, b)
 
         def by_attributes(a: Array, b: Array, *, axis: int | None, broadcast: int) -> Array:
-            return function(a, aligned(a, b, axis, broadcast))
+            return function(a, _aligned(a, b, axis, broadcast))
 
         op(name, since=max(since, 7))(multidirectional)
         if since < 7:

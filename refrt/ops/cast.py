@@ -78,6 +78,32 @@ def convert(x: Array, dtype: DType, *, saturate: bool = True, round_mode: str = 
     return x.astype(dtype, copy=False)
 
 
+def at_precision(x: Array, precision: DType) -> Array:
+    """`x` rounded to `precision`, in a type of at least 32 bits to compute in. float64 data is never narrowed."""
+    if x.dtype == precision or x.dtype == dtypes.FLOAT64:
+        return x
+    rounded = x.astype(precision)
+    return rounded.astype(x.dtype) if precision in dtypes.NARROW_FLOATS else rounded
+
+
+def rounded_into(y: Array, dtype: DType) -> Array:
+    """A float result in the type of the data it came from. For integers, ties go to even and overflow saturates."""
+    if dtype.kind not in "iub":
+        return y.astype(dtype, copy=False)
+    xp = namespace(y)
+    least, most = extremes(dtype)
+    # The largest 64-bit integers round up, out of their type, as floats.
+    ceiling = float(most) if int(float(most)) == most else np.nextafter(float(most), 0)
+    return xp.clip(xp.rint(y), float(least), ceiling).astype(dtype)
+
+
+def extremes(dtype: DType) -> tuple[float, float]:
+    """The least and the greatest value of a type that NumPy computes in, infinities included."""
+    if dtype.kind == "f":
+        return -math.inf, math.inf
+    return (False, True) if dtype == dtypes.BOOL else finite_range(dtype)
+
+
 @functools.cache
 def finite_range(dtype: DType) -> tuple[float, float]:
     """The least and the greatest finite value of a numeric type, exactly."""

@@ -1,13 +1,16 @@
-"""Small readers and checks that operators of all families share."""
+"""Readers and checks for attributes, and for the inputs that are read as Python numbers."""
 
+import math
 from collections.abc import Collection, Iterable, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
 
+from refrt import limits
 from refrt.errors import InvalidInputError, InvalidModelError, listed, quoted
 from refrt.values import dtypes
 from refrt.values.arrays import Array
+from refrt.values.dtypes import DType
 
 T = TypeVar("T")
 
@@ -28,6 +31,21 @@ def one_of(name: str, value: T, choices: Collection[T]) -> T:
     return value
 
 
+def require_positive(name: str, value: float) -> None:
+    """Check an attribute that must be above 0."""
+    if not value > 0:
+        raise InvalidModelError(f'its attribute "{name}" must be positive, but is {value}.')
+
+
+def float_type(name: str, element_type: int) -> DType:
+    """The float type that an attribute such as `stash_type` names."""
+    dtype = dtypes.from_code(element_type)
+    if dtype not in STORAGE_FLOATS:
+        shown = dtypes.display_name(dtype)
+        raise InvalidModelError(f'its attribute "{name}" names {shown}, not a float of 16 bits or more.')
+    return dtype
+
+
 def ints(values: Array | Sequence[int]) -> tuple[int, ...]:
     """Python integers from a host input, or from the attribute that stood for it in an older opset."""
     if isinstance(values, np.ndarray):
@@ -38,10 +56,29 @@ def ints(values: Array | Sequence[int]) -> tuple[int, ...]:
 
 def scalar(value: Array | float, name: str) -> Any:
     """A Python number from a host input of one element, or from the attribute that stood for it."""
-    if not isinstance(value, np.ndarray):
-        return value
-    require(value.size == 1, f"{name} must hold one element, but has shape {list(value.shape)}.")
-    return value.item()
+    return single(name, value).item() if isinstance(value, np.ndarray) else value
+
+
+def single(name: str, x: Array) -> Array:
+    """An input of one element as a tensor of rank 0. Unlike `scalar`, it stays on its device."""
+    if x.size != 1:
+        raise InvalidInputError(f"{name} must hold one element, but has shape {list(x.shape)}.")
+    return x.reshape(())
+
+
+def whole(value: float, name: str) -> int:
+    """A count that a few operators take as a float."""
+    if not math.isfinite(value):
+        raise InvalidInputError(f"{name} must be a finite number, but is {value}.")
+    return int(value)
+
+
+def per_axis(values: Array | Sequence[int], name: str) -> tuple[int, ...]:
+    """`ints` for a list with at most one entry an axis. A longer one is refused before it is multiplied or shown."""
+    entries = ints(values)
+    if len(entries) > limits.MAX_AXES:
+        raise InvalidInputError(f"{name} has {len(entries):,} entries, but no tensor has over {limits.MAX_AXES} axes.")
+    return entries
 
 
 def normalize_axis(axis: int, rank: int) -> int:

@@ -8,6 +8,7 @@ import numpy as np
 from refrt.errors import InvalidInputError, InvalidModelError
 from refrt.ops.checks import normalize_axis, one_of, require, scalar
 from refrt.ops.kernel import Subgraph
+from refrt.ops.operands import blank
 from refrt.ops.registry import op
 from refrt.values import dtypes
 from refrt.values.arrays import Array, Value, describe, namespace, read_only
@@ -104,7 +105,7 @@ def scan_batched(
     results = [np.stack(column) for column in zip(*finals, strict=True)] if batch else list(state)
     for k, steps in enumerate(collected):
         flat = _stacked(steps, body, len(state) + k)
-        padded = np.full((batch, longest, *flat.shape[1:]), "" if flat.dtype == dtypes.STRING else 0, flat.dtype)
+        padded = np.full((batch, longest, *flat.shape[1:]), blank(flat.dtype), flat.dtype)
         padded[np.arange(longest) < lengths[:, None]] = flat
         results.append(padded)
     return tuple(results)
@@ -180,9 +181,9 @@ def _scan_rows(
 def _stacked(steps: Sequence[Value], body: Subgraph, position: int, axis: int = 0) -> Array:
     """One scan output. Without any step, only the body's declared type can tell its shape."""
     if not steps:
-        dtype, dims = body.declared_outputs[position]
-        shape = [dim or 0 for dim in dims or ()]
-        shape.insert(0 if dims is None else normalize_axis(axis, len(shape) + 1), 0)
+        dtype, declared = body.declared_outputs[position]
+        shape = [size or 0 for size in declared or ()]
+        shape.insert(0 if declared is None else normalize_axis(axis, len(shape) + 1), 0)
         return np.empty(shape, dtypes.FLOAT32 if dtype is None else dtype)
     first = steps[0]
     for iteration, step in enumerate(steps):
@@ -193,5 +194,4 @@ def _stacked(steps: Sequence[Value], body: Subgraph, position: int, axis: int = 
                 f"a scan output must keep its type and shape, but the body's output {position} is {describe(first)} "
                 f"at first and {describe(step)} in iteration {iteration}."
             )
-    stacked: Array = namespace(first).stack(steps, normalize_axis(axis, first.ndim + 1))
-    return stacked
+    return namespace(first).stack(steps, normalize_axis(axis, first.ndim + 1))

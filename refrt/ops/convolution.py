@@ -8,9 +8,8 @@ from refrt import limits
 from refrt.errors import InvalidInputError
 from refrt.ops import patches
 from refrt.ops.activations import swish
-from refrt.ops.checks import one_of, require
-from refrt.ops.data_checks import per_axis
-from refrt.ops.operands import per_channel, require_positive, require_rank, require_shape
+from refrt.ops.checks import one_of, per_axis, require, require_positive
+from refrt.ops.operands import per_channel, require_rank, require_shape
 from refrt.ops.registry import op
 from refrt.ops.windows import Ints, Windows, counts_of, sliding_windows, transposed_windows
 from refrt.values import dtypes

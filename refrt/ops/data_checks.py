@@ -1,13 +1,8 @@
 """Checks on the values inside a tensor. On a device they are the only places where a kernel waits for its data."""
 
-import math
-from collections.abc import Sequence
-
 import numpy as np
 
-from refrt import limits
 from refrt.errors import InvalidInputError
-from refrt.ops.checks import ints
 from refrt.values.arrays import Array, namespace
 
 
@@ -31,20 +26,11 @@ def require_within(x: Array, least: int, most: int, name: str, context: str = ""
             raise InvalidInputError(f"{name} {value} is out of range{context}: it must lie in [{least}, {most}].")
 
 
-def whole(value: float, name: str) -> int:
-    """A count that a few operators take as a float."""
-    if not math.isfinite(value):
-        raise InvalidInputError(f"{name} must be a finite number, but is {value}.")
-    return int(value)
-
-
-def per_axis(values: Array | Sequence[int], name: str) -> tuple[int, ...]:
-    """`ints` for a list with at most one entry an axis. A longer one is refused before it is multiplied or shown."""
-    entries = ints(values)
-    if len(entries) > limits.MAX_AXES:
-        raise InvalidInputError(f"{name} has {len(entries):,} entries, but no tensor has over {limits.MAX_AXES} axes.")
-    return entries
+def require_below(name: str, x: Array, end: int) -> None:
+    """Check lengths, and indices that may not count from the end."""
+    require_within(x, 0, end - 1, name)
 
 
 def check_indices(indices: Array, size: int, axis: int) -> None:
+    """Check indices that may count from the end."""
     require_within(indices, -size, size - 1, "index", f" for axis {axis} of size {size}")

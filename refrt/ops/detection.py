@@ -7,9 +7,11 @@ import numpy as np
 
 from refrt import limits
 from refrt.errors import InvalidModelError
-from refrt.ops.checks import one_of, require, scalar
-from refrt.ops.operands import require_indices, require_positive, require_shape
+from refrt.ops.checks import one_of, require, require_positive, scalar
+from refrt.ops.data_checks import require_below
+from refrt.ops.operands import require_shape
 from refrt.ops.registry import op
+from refrt.ops.shape import ceil_div
 from refrt.ops.windows import Ints
 from refrt.values.arrays import Array, namespace
 
@@ -54,11 +56,10 @@ def _blank_regions(x: Array, rois: Array, images: Array, height: int, width: int
     require_positive("output height", height)
     require_positive("output width", width)
     require(np.isfinite(rois).all(), "rois must be finite, also once they are scaled.")
-    require_indices("the batch index", images, len(x))
+    require_below("the batch index", images, len(x))
     shape = (len(rois), x.shape[1], height, width)
     limits.check_tensor_size(shape, x.itemsize)
-    y: Array = namespace(x).zeros(shape, x.dtype)
-    return y
+    return namespace(x).zeros(shape, x.dtype)
 
 
 def _bin_taps(start: float, extent: float, bins: int, ratio: int, size: int) -> tuple[Array, Array]:
@@ -83,8 +84,7 @@ def _pooled_bins(image: Array, rows: tuple[Array, Array], columns: tuple[Array, 
     terms *= xp.asarray(np.multiply.outer(row_weights, column_weights)[..., None], image.dtype)
     # ONNX's tests fix "max" as the largest weighted neighbour, not the largest interpolated sample.
     within_bin, samples = (0, 2, 3, 5), row_indices.shape[2] * column_indices.shape[2]
-    pooled: Array = terms.max(within_bin) if mode == "max" else terms.sum(within_bin) / samples
-    return pooled
+    return terms.max(within_bin) if mode == "max" else terms.sum(within_bin) / samples
 
 
 @op("MaxRoiPool", host=("rois",))
@@ -109,7 +109,10 @@ def max_roi_pool(x: Array, rois: Array, *, pooled_shape: Ints, spatial_scale: fl
 def _bins(first: int, last: int, count: int, size: int) -> list[tuple[int, slice]]:
     """The number and the pixels of each bin that reaches into the image."""
     extent = max(last - first + 1, 1)
-    edges = [(max(first + i * extent // count, 0), min(first - (i + 1) * -extent // count, size)) for i in range(count)]
+    edges = [
+        (max(first + i * extent // count, 0), min(first + ceil_div((i + 1) * extent, count), size))
+        for i in range(count)
+    ]
     return [(i, slice(start, stop)) for i, (start, stop) in enumerate(edges) if start < stop]
 
 

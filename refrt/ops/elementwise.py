@@ -7,7 +7,7 @@ import numpy as np
 
 from refrt.ops.broadcasting import binary_op, check_broadcast, require_same_shape
 from refrt.ops.cast import finite_range
-from refrt.ops.checks import one_of, require
+from refrt.ops.checks import one_of, single
 from refrt.ops.data_checks import require_all
 from refrt.ops.registry import op
 from refrt.values import dtypes
@@ -161,14 +161,9 @@ def clip(x: Array, low: Array | None = None, high: Array | None = None) -> Array
     """An omitted bound is the last finite value of the type. Where the bounds cross, the upper one wins."""
     xp = namespace(x)
     least, greatest = finite_range(x.dtype)
-
-    def bound(given: Array | None, default: float, name: str) -> object:
-        if given is None:
-            return x.dtype.type(default)
-        require(given.size == 1, f"{name} must be a scalar, but has shape {list(given.shape)}.")
-        return given.reshape(())
-
-    return xp.minimum(xp.maximum(x, bound(low, least, "min")), bound(high, greatest, "max"))
+    floor = x.dtype.type(least) if low is None else single("min", low)
+    ceiling = x.dtype.type(greatest) if high is None else single("max", high)
+    return xp.minimum(xp.maximum(x, floor), ceiling)
 
 
 @op("Clip", until=10, widen=False)

@@ -7,8 +7,7 @@ import numpy as np
 
 from refrt import limits
 from refrt.errors import InvalidModelError
-from refrt.ops.checks import normalize_axis, one_of, require, scalar
-from refrt.ops.data_checks import whole
+from refrt.ops.checks import normalize_axis, one_of, require, scalar, whole
 from refrt.ops.registry import op
 from refrt.ops.shape import along, checked_shape
 from refrt.values import dtypes

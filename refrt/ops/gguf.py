@@ -14,10 +14,9 @@ import numpy as np
 
 from refrt.errors import InvalidModelError
 from refrt.ops.cast import convert
-from refrt.ops.checks import one_of, require
+from refrt.ops.checks import float_type, one_of, require
 from refrt.ops.registry import op
 from refrt.ops.shape import checked_shape
-from refrt.values import dtypes
 from refrt.values.arrays import Array
 from refrt.values.dtypes import DType
 
@@ -41,8 +40,7 @@ _FORMATS: dict[str, _Format] = {}
 @op("DequantizePacked", device=False)
 def dequantize_packed(x: Array, *, format: str, shape: Sequence[int], output_dtype: int) -> Array:
     elements, layout, decode = _FORMATS[one_of("format", format, _FORMATS)]
-    dtype = dtypes.from_code(output_dtype)
-    one_of("output_dtype", dtype.name, ("float16", "bfloat16", "float32", "float64"))
+    dtype = float_type("output_dtype", output_dtype)
     if not shape or min(shape) < 0 or shape[-1] % elements:
         raise InvalidModelError(f"the shape {list(shape)} does not end in a multiple of {elements}, as {format} needs.")
     y = np.empty(checked_shape(shape, dtype), dtype).reshape(-1, elements)

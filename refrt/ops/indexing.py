@@ -8,8 +8,9 @@ from refrt import limits
 from refrt.errors import InvalidModelError
 from refrt.ops.checks import ints, normalize_axes, normalize_axis, require
 from refrt.ops.data_checks import check_indices, require_within
+from refrt.ops.operands import blank
 from refrt.ops.registry import op
-from refrt.ops.shape import along, select, without
+from refrt.ops.shape import along, select, select_along, without
 from refrt.values import dtypes
 from refrt.values.arrays import Array, namespace
 
@@ -41,7 +42,7 @@ def gather(x: Array, indices: Array, *, axis: int) -> Array:
     if indices.size > x.shape[axis]:
         limits.check_tensor_size(indices.shape + without(x.shape, axis), x.itemsize)
     # Not `take`, which first copies the whole of a table that is strided or unaligned.
-    return select(x, *[slice(None)] * axis, indices)
+    return select_along(x, axis, indices)
 
 
 def element_coordinates(x: Array, indices: Array, axis: int) -> tuple[Array, ...]:
@@ -94,13 +95,13 @@ def compress(x: Array, condition: Array, *, axis: int | None) -> Array:
     x, axis = (x.reshape(-1), 0) if axis is None else (x, normalize_axis(axis, x.ndim))
     chosen = np.flatnonzero(condition)
     check_indices(chosen, x.shape[axis], axis)
-    return select(x, *[slice(None)] * axis, namespace(x).asarray(chosen))
+    return select_along(x, axis, namespace(x).asarray(chosen))
 
 
 @op("NonZero")
 def non_zero(x: Array) -> Array:
     xp = namespace(x)
-    present = x != ("" if x.dtype == dtypes.STRING else 0)
+    present = x != blank(x.dtype)
     if x.ndim == 0:
         return xp.empty((0, int(present)), dtypes.INT64)
     return xp.stack(xp.nonzero(present))

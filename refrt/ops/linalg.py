@@ -9,7 +9,8 @@ from refrt import limits
 from refrt.errors import InvalidInputError, InvalidModelError, quoted
 from refrt.ops.broadcasting import broadcast_shape
 from refrt.ops.checks import require
-from refrt.ops.operands import require_broadcast, require_indices, require_rank, require_shape
+from refrt.ops.data_checks import require_below
+from refrt.ops.operands import require_broadcast, require_rank, require_shape
 from refrt.ops.registry import op
 from refrt.values import dtypes
 from refrt.values.arrays import Array, namespace
@@ -54,10 +55,8 @@ def _product(a: Array, b: Array) -> Array:
     if a.dtype.kind in "iu" and namespace(a, b) is np and min(a.size, b.size) and a.size + b.size > _SMALL_PRODUCT:
         carrier = exact_float(a.shape[-1] * _magnitude(a) * _magnitude(b))
         if carrier is not None:
-            exact: Array = (a.astype(carrier) @ b.astype(carrier)).astype(np.int64).astype(a.dtype, copy=False)
-            return exact
-    product: Array = a @ b
-    return product
+            return (a.astype(carrier) @ b.astype(carrier)).astype(np.int64).astype(a.dtype, copy=False)
+    return a @ b
 
 
 def _magnitude(x: Array) -> int:
@@ -95,8 +94,7 @@ def _scaled(x: Array, factor: float) -> Array:
     if factor == 1:
         return x
     if x.dtype.kind in "iu" and float(factor).is_integer():
-        scaled: Array = x * np.uint64(int(factor) % 2**64).astype(x.dtype)
-        return scaled
+        return x * np.uint64(int(factor) % 2**64).astype(x.dtype)
     return x * factor
 
 
@@ -110,7 +108,7 @@ def grouped_matmul(x: Array, weights: Array, group_indices: Array, bias: Array |
     groups, _, columns = weights.shape
     require_shape("group_indices", group_indices, len(x), "S")
     require_shape("bias", bias, groups, columns)
-    require_indices("group_indices", group_indices, groups)
+    require_below("group_indices", group_indices, groups)
     limits.check_tensor_size((group_indices.size, columns), x.itemsize)
     y: Array = xp.empty((*group_indices.shape, columns), x.dtype)
     for group in xp.unique(group_indices).tolist():
@@ -161,5 +159,4 @@ def _label_sizes(terms: list[str], operands: tuple[Array, ...]) -> tuple[dict[st
 def det(x: Array) -> Array:
     require_rank("X", x, 2)
     require(x.shape[-1] == x.shape[-2], f"the matrices must be square, but are {x.shape[-2]} by {x.shape[-1]}.")
-    y: Array = namespace(x).linalg.det(x.astype(np.float64))
-    return y
+    return namespace(x).linalg.det(x.astype(np.float64))

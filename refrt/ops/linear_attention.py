@@ -5,8 +5,8 @@ import math
 from refrt import limits
 from refrt.errors import InvalidModelError
 from refrt.ops.attention import merge_heads, split_heads
-from refrt.ops.checks import one_of, require
-from refrt.ops.operands import require_positive, require_shape
+from refrt.ops.checks import one_of, require, require_positive
+from refrt.ops.operands import require_shape
 from refrt.ops.registry import op
 from refrt.values import dtypes
 from refrt.values.arrays import Array, namespace

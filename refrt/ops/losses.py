@@ -4,7 +4,8 @@ import numpy as np
 
 from refrt.ops.activations import log_softmax
 from refrt.ops.checks import one_of
-from refrt.ops.operands import require_indices, require_rank, require_shape
+from refrt.ops.data_checks import require_below
+from refrt.ops.operands import require_rank, require_shape
 from refrt.ops.registry import op
 from refrt.values.arrays import Array, namespace
 
@@ -21,7 +22,7 @@ def negative_log_likelihood_loss(
     require_shape("the weight", weight, classes)
     counted = xp.ones(target.shape, bool) if ignore_index is None else target.astype(np.int64) != ignore_index
     labels = xp.where(counted, target, 0)
-    require_indices("the target", labels, classes)
+    require_below("the target", labels, classes)
     weights = counted if weight is None else xp.where(counted, weight[labels], 0)
     picked = xp.take_along_axis(log_probabilities, labels[:, None], axis=1)[:, 0]
     losses: Array = xp.where(counted, -picked * weights, 0)

@@ -5,16 +5,9 @@ import math
 import numpy as np
 
 from refrt.errors import InvalidModelError
-from refrt.ops.checks import normalize_axes, normalize_axis, one_of, require
-from refrt.ops.operands import (
-    at_precision,
-    per_channel,
-    precision_type,
-    require_broadcast,
-    require_positive,
-    require_rank,
-    require_shape,
-)
+from refrt.ops.cast import at_precision
+from refrt.ops.checks import float_type, normalize_axes, normalize_axis, one_of, require, require_positive
+from refrt.ops.operands import per_channel, require_broadcast, require_rank, require_shape
 from refrt.ops.registry import op
 from refrt.ops.windows import Ints
 from refrt.values import dtypes
@@ -25,8 +18,7 @@ def _mean(x: Array, axes: Ints) -> Array:
     """NumPy sums pairwise only along memory, so any other sum gets a wide accumulator."""
     pairwise = x.flags.c_contiguous and axes == tuple(range(x.ndim - len(axes), x.ndim))
     total = x.sum(axes, None if pairwise else np.float64, keepdims=True)
-    mean: Array = (total / math.prod(x.shape[axis] for axis in axes)).astype(x.dtype, copy=False)
-    return mean
+    return (total / math.prod(x.shape[axis] for axis in axes)).astype(x.dtype, copy=False)
 
 
 def _moments(x: Array, axes: Ints) -> tuple[Array, Array, Array]:
@@ -36,9 +28,9 @@ def _moments(x: Array, axes: Ints) -> tuple[Array, Array, Array]:
     return deviations, mean, _mean(deviations * deviations, axes)
 
 
-def standardize(x: Array, axes: Ints, epsilon: float, stash_type: int = 1) -> tuple[Array, Array, Array]:
+def _standardize(x: Array, axes: Ints, epsilon: float, stash_type: int = 1) -> tuple[Array, Array, Array]:
     """A new array of `x` at mean 0 and variance 1 over `axes`, the mean, and the inverse standard deviation."""
-    stash = precision_type("stash_type", stash_type)
+    stash = float_type("stash_type", stash_type)
     y, mean, variance = _moments(at_precision(x, stash), axes)
     inverse_deviation = 1 / namespace(x).sqrt(variance + epsilon)
     y *= inverse_deviation
@@ -62,7 +54,7 @@ def layer_normalization(
 ) -> tuple[Array, Array, Array]:
     require_broadcast("Scale", scale, x.shape)
     require_broadcast("B", bias, x.shape)
-    y, mean, inverse_deviation = standardize(x, _axes_from(axis, x), epsilon, stash_type)
+    y, mean, inverse_deviation = _standardize(x, _axes_from(axis, x), epsilon, stash_type)
     y *= scale
     if bias is not None:
         y += bias
@@ -73,11 +65,10 @@ def layer_normalization(
 @op("RMSNormalization")
 def rms_normalization(x: Array, scale: Array, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1) -> Array:
     require_broadcast("scale", scale, x.shape)
-    stash = precision_type("stash_type", stash_type)
+    stash = float_type("stash_type", stash_type)
     x = at_precision(x, stash)
     root_mean_square = namespace(x).sqrt(_mean(x * x, _axes_from(axis, x)) + epsilon)
-    y: Array = at_precision(x / root_mean_square, stash) * scale
-    return y
+    return at_precision(x / root_mean_square, stash) * scale
 
 
 @op("InstanceNormalization")
@@ -93,7 +84,7 @@ def group_normalization(
     groups = _grouped(x, num_groups)
     require_shape("scale", scale, x.shape[1])
     require_shape("the bias", bias, x.shape[1])
-    y = standardize(groups, (2,), epsilon, stash_type)[0].reshape(x.shape)
+    y = _standardize(groups, (2,), epsilon, stash_type)[0].reshape(x.shape)
     y *= per_channel(scale, x.ndim)
     y += per_channel(bias, x.ndim)
     return y
@@ -181,8 +172,7 @@ def batch_normalization_by_outputs(
 @op("MeanVarianceNormalization")
 def mean_variance_normalization(x: Array, *, axes: Ints, epsilon: float = 1e-9) -> Array:
     deviations, _, variance = _moments(x, normalize_axes(axes or range(x.ndim), x.ndim))
-    y: Array = deviations / (namespace(x).sqrt(variance) + epsilon)
-    return y
+    return deviations / (namespace(x).sqrt(variance) + epsilon)
 
 
 @op("LpNormalization")
@@ -191,8 +181,7 @@ def lp_normalization(x: Array, *, axis: int, p: int) -> Array:
     xp = namespace(x)
     powers = abs(x).astype(np.float64, copy=False) ** one_of("p", p, (1, 2))
     norm = powers.sum(normalize_axis(axis, x.ndim), keepdims=True) ** (1 / p)
-    y: Array = x / xp.where(norm == 0, 1, norm)
-    return y
+    return x / xp.where(norm == 0, 1, norm)
 
 
 @op("LRN")
@@ -207,5 +196,4 @@ def local_response_normalization(x: Array, *, alpha: float, beta: float, bias: f
         sums[:, :-shift] += squares[:, shift:]
         if shift <= (size - 1) // 2:
             sums[:, shift:] += squares[:, :-shift]
-    y: Array = x / (bias + alpha / size * sums) ** beta
-    return y
+    return x / (bias + alpha / size * sums) ** beta

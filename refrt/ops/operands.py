@@ -1,15 +1,9 @@
-"""Checks and conversions that the neural-network operators apply to their operands."""
+"""Checks on the shapes of input tensors, and small ways to shape and fill them."""
 
-import numpy as np
-
-from refrt.errors import InvalidInputError, InvalidModelError
-from refrt.ops.broadcasting import require_broadcasts_to
-from refrt.ops.data_checks import require_within
+from refrt.errors import InvalidInputError
 from refrt.values import dtypes
-from refrt.values.arrays import Array, namespace
+from refrt.values.arrays import Array
 from refrt.values.dtypes import DType
-
-_PRECISIONS = (dtypes.FLOAT16, dtypes.BFLOAT16, dtypes.FLOAT32, dtypes.FLOAT64)
 
 
 def require_shape(name: str, x: Array | None, *expected: int | str) -> None:
@@ -29,19 +23,11 @@ def require_rank(name: str, x: Array, least: int) -> None:
 
 def require_broadcast(name: str, x: Array | None, target: tuple[int, ...]) -> None:
     """Check that an input, if it is given, broadcasts to `target` without enlarging it."""
-    if x is not None:
-        require_broadcasts_to(x, target, name)
-
-
-def require_indices(name: str, indices: Array, size: int) -> None:
-    """Check indices that may not count from the end."""
-    require_within(indices, 0, size - 1, name)
-
-
-def require_positive(name: str, value: float) -> None:
-    """Check an attribute that must be above 0."""
-    if not value > 0:
-        raise InvalidModelError(f'its attribute "{name}" must be positive, but is {value}.')
+    if x is None:
+        return
+    sizes = zip(reversed(x.shape), reversed(target), strict=False)
+    if x.ndim > len(target) or any(have not in (1, want) for have, want in sizes):
+        raise InvalidInputError(f"{name} has shape {list(x.shape)}, which does not broadcast to {list(target)}.")
 
 
 def per_channel(values: Array, rank: int) -> Array:
@@ -49,29 +35,6 @@ def per_channel(values: Array, rank: int) -> Array:
     return values.reshape(values.size, *(1,) * (rank - 2))
 
 
-def precision_type(name: str, code: int) -> DType:
-    """The float type that an attribute such as `stash_type` names."""
-    dtype = dtypes.from_code(code)
-    if dtype not in _PRECISIONS:
-        raise InvalidModelError(f'its attribute "{name}" names {dtypes.display_name(dtype)}, not a float type.')
-    return dtype
-
-
-def at_precision(x: Array, precision: DType) -> Array:
-    """`x` rounded to `precision`, in a type of at least 32 bits to compute in. float64 data is never narrowed."""
-    if x.dtype == precision or x.dtype == dtypes.FLOAT64:
-        return x
-    rounded = x.astype(precision)
-    return rounded.astype(x.dtype) if precision in dtypes.NARROW_FLOATS else rounded
-
-
-def rounded_into(y: Array, dtype: DType) -> Array:
-    """A float result in the type of the data it came from. For integers, ties go to even and overflow saturates."""
-    if dtype.kind not in "iub":
-        return y.astype(dtype, copy=False)
-    xp = namespace(y)
-    least, most = (0, 1) if dtype.kind == "b" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
-    # The largest 64-bit integers round up, out of their type, as floats.
-    ceiling = float(most) if int(float(most)) == most else np.nextafter(float(most), 0)
-    rounded: Array = xp.clip(xp.rint(y), float(least), ceiling).astype(dtype)
-    return rounded
+def blank(dtype: DType) -> str | int:
+    """What fills an element that has no value: 0, or the empty string."""
+    return "" if dtype == dtypes.STRING else 0

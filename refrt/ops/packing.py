@@ -8,6 +8,7 @@ from refrt.errors import InvalidModelError
 from refrt.ops.checks import normalize_axis, one_of, require, scalar
 from refrt.ops.data_checks import require_within
 from refrt.ops.registry import op
+from refrt.ops.shape import ceil_div
 from refrt.values import dtypes
 from refrt.values.arrays import Array
 
@@ -30,10 +31,10 @@ class _Code(NamedTuple):
         return np.array([self.radix**place for place in range(self.group_size)], np.uint64)
 
     def groups(self, count: int) -> int:
-        return -(-count // self.group_size)
+        return ceil_div(count, self.group_size)
 
     def words(self, count: int, word_size: int) -> int:
-        return -(-self.groups(count) * self.width // (8 * word_size))
+        return ceil_div(self.groups(count) * self.width, 8 * word_size)
 
 
 def _code(bits: int | None, radix: int | None, group_size: int | None) -> _Code:

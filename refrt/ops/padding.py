@@ -5,14 +5,14 @@ from collections.abc import Sequence
 import numpy as np
 
 from refrt import limits
-from refrt.ops.checks import ints, normalize_axes, one_of, require, scalar
+from refrt.ops.checks import ints, normalize_axes, one_of, require, scalar, single
 from refrt.ops.registry import op
 from refrt.ops.shape import checked_shape, select
 from refrt.values import dtypes
 from refrt.values.arrays import Array, namespace
 
 
-def zero_of(x: Array) -> Array:
+def _zero_of(x: Array) -> Array:
     """The scalar that blanks `x`: 0, False or the empty string."""
     return np.array("", object) if x.dtype == dtypes.STRING else namespace(x).zeros((), x.dtype)
 
@@ -59,10 +59,9 @@ def _widths(rank: int, pads: tuple[int, ...], axes: Array | Sequence[int] | None
 
 def _embedded(x: Array, shape: list[int], offsets: list[int], fill: Array | None) -> Array:
     if fill is None or fill.size == 0:  # Exporters write an empty tensor for an omitted value.
-        fill = zero_of(x)
-    require(fill.size == 1, f"constant_value must be a scalar, but has shape {list(fill.shape)}.")
+        fill = _zero_of(x)
     y = namespace(x).empty(shape, x.dtype)
-    y[...] = fill.reshape(())
+    y[...] = single("constant_value", fill)
     select(y, *(slice(offset, offset + size) for offset, size in zip(offsets, x.shape, strict=True)))[...] = x
     return y
 
@@ -103,4 +102,4 @@ def trilu(x: Array, k: Array | None = None, *, upper: int) -> Array:
     require(x.ndim >= 2, f"the input must hold matrices, but has shape {list(x.shape)}.")
     xp, diagonal = namespace(x), 0 if k is None else scalar(k, "k")
     offsets = xp.arange(x.shape[-1]) - xp.arange(x.shape[-2])[:, None]
-    return xp.where(offsets >= diagonal if upper else offsets <= diagonal, x, zero_of(x))
+    return xp.where(offsets >= diagonal if upper else offsets <= diagonal, x, _zero_of(x))

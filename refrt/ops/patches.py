@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from types import EllipsisType
 
 from refrt import limits
+from refrt.ops.operands import blank
 from refrt.ops.windows import Ints, Windows, counts_of, sizes_of
 from refrt.values.arrays import Array, namespace
 
@@ -36,8 +37,7 @@ def unfold(x: Array, windows: Windows, fill: float = 0) -> Array:
     # A step that is never taken is set to 0, as it may be too large for a stride.
     within = [window.dilation * step * (window.kernel > 1) for window, step in steps]
     between = [window.stride * step * (window.count > 1) for window, step in steps]
-    view: Array = namespace(x).lib.stride_tricks.as_strided(x, shape, (*x.strides[:-rank], *within, *between))
-    return view
+    return namespace(x).lib.stride_tricks.as_strided(x, shape, (*x.strides[:-rank], *within, *between))
 
 
 def fold(patches: Array, windows: Windows) -> Array:
@@ -54,8 +54,7 @@ def blank_canvas(like: Array, leading: Ints, windows: Windows) -> Array:
     """A padded image of zeros (or of empty strings) to add patches into."""
     shape = leading + _padded_sizes(windows)
     limits.check_tensor_size(shape, like.itemsize)
-    canvas: Array = namespace(like).full(shape, "" if like.dtype == object else 0, like.dtype)
-    return canvas
+    return namespace(like).full(shape, blank(like.dtype), like.dtype)
 
 
 def cropped(canvas: Array, windows: Windows) -> Array:

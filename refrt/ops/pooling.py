@@ -8,14 +8,15 @@ import numpy as np
 from refrt import limits
 from refrt.errors import InvalidModelError
 from refrt.ops import patches
-from refrt.ops.checks import one_of, require
-from refrt.ops.data_checks import per_axis
-from refrt.ops.operands import require_indices, require_positive, require_rank, require_shape
+from refrt.ops.cast import extremes
+from refrt.ops.checks import one_of, per_axis, require, require_positive
+from refrt.ops.data_checks import require_below
+from refrt.ops.operands import require_rank, require_shape
 from refrt.ops.registry import op
 from refrt.ops.windows import Ints, Window, Windows, counts_of, sizes_of, sliding_windows, transposed_windows
 from refrt.values.arrays import Array, namespace
 
-_MOST_TAPS = 32
+_MAX_TAPS = 32
 """A longer kernel is reduced by one call, not tap by tap."""
 
 
@@ -35,12 +36,8 @@ def max_pool(
     """Y alone, or Y and Indices."""
     one_of("storage_order", storage_order, (0, 1))
     windows = _windows(x, kernel_shape, auto_pad, ceil_mode, dilations, pads, strides)
-    y = _pool(x, windows, namespace(x).maximum, "max", _lowest(x))
+    y = _pool(x, windows, namespace(x).maximum, "max", extremes(x.dtype)[0])
     return y if output_count == 1 else (y, _indices(x, y, windows, column_major=bool(storage_order)))
-
-
-def _lowest(x: Array) -> float:
-    return int(np.iinfo(x.dtype).min) if x.dtype.kind in "iu" else -math.inf
 
 
 def _indices(x: Array, y: Array, windows: Windows, *, column_major: bool) -> Array:
@@ -57,8 +54,7 @@ def _indices(x: Array, y: Array, windows: Windows, *, column_major: bool) -> Arr
         value = values[where]
         found = xp.where((found < 0) & ((value == y) | (value != value)), places[where], found)
     starts = plane * xp.arange(math.prod(x.shape[:2]), dtype=np.int64).reshape(x.shape[:2] + (1,) * len(sizes))
-    indices: Array = xp.where(found < 0, -1, found + starts)
-    return indices
+    return xp.where(found < 0, -1, found + starts)
 
 
 @op("AveragePool")
@@ -77,8 +73,7 @@ def average_pool(
     windows = _windows(x, kernel_shape, auto_pad, ceil_mode, dilations, pads, strides)
     sums = _pool(x, windows, xp.add, "sum", 0)
     divisors = math.prod(np.ix_(*(window_divisors(window, count_include_pad) for window in windows)))
-    y: Array = sums / xp.asarray(divisors, x.dtype)
-    return y
+    return sums / xp.asarray(divisors, x.dtype)
 
 
 def window_divisors(window: Window, count_include_pad: int) -> Array:
@@ -92,8 +87,7 @@ def window_divisors(window: Window, count_include_pad: int) -> Array:
     low, high = (-window.begin, window.size + window.end) if count_include_pad else (0, window.size)
     starts = np.arange(window.count) * window.stride - window.begin
     first, last = (np.clip(-((starts - edge) // window.dilation), 0, window.kernel) for edge in (low, high))
-    counts: Array = np.maximum(last - first, 1)
-    return counts
+    return np.maximum(last - first, 1)
 
 
 @op("LpPool")
@@ -143,7 +137,7 @@ def _pool(x: Array, windows: Windows, combine: Any, reduction: str, fill: float)
         later = tuple(Window(other.size, 1, 1, 1, 0, 0, other.size) for other in windows[axis + 1 :])
         view = patches.unfold(x, (window, *later), fill).squeeze(tuple(range(axis + 3, x.ndim)))
         taps = namespace(x).moveaxis(view, axis + 2, 0)
-        if not 1 < window.kernel <= _MOST_TAPS:
+        if not 1 < window.kernel <= _MAX_TAPS:
             x = getattr(taps, reduction)(axis=0)
             continue
         x = combine(taps[0], taps[1])
@@ -154,22 +148,19 @@ def _pool(x: Array, windows: Windows, combine: Any, reduction: str, fill: float)
 
 @op("GlobalAveragePool")
 def global_average_pool(x: Array) -> Array:
-    y: Array = x.sum(_spatial_axes(x), keepdims=True) / math.prod(x.shape[2:])
-    return y
+    return x.sum(_spatial_axes(x), keepdims=True) / math.prod(x.shape[2:])
 
 
 @op("GlobalMaxPool")
 def global_max_pool(x: Array) -> Array:
     axes = _spatial_axes(x)
     require(all(x.shape[2:]), "an empty image has no maximum.")
-    y: Array = x.max(axes, keepdims=True)
-    return y
+    return x.max(axes, keepdims=True)
 
 
 @op("GlobalLpPool")
 def global_lp_pool(x: Array, *, p: float) -> Array:
-    y: Array = _powers(x, p).sum(_spatial_axes(x), keepdims=True) ** (1 / p)
-    return y
+    return _powers(x, p).sum(_spatial_axes(x), keepdims=True) ** (1 / p)
 
 
 def _spatial_axes(x: Array) -> Ints:
@@ -197,6 +188,6 @@ def max_unpool(
         require(fits, f"output_shape {list(shape)} must have the rank, the batch size and the channels of X.")
     limits.check_tensor_size(shape, x.itemsize)
     y: Array = namespace(x).zeros(math.prod(shape), x.dtype)
-    require_indices("the index", indices, y.size)
+    require_below("the index", indices, y.size)
     y[indices.ravel()] = x.ravel()
     return y.reshape(shape)

@@ -4,19 +4,18 @@ import numpy as np
 
 from refrt.errors import InvalidModelError
 from refrt.ops.cast import FLOAT8E8M0, convert, finite_range
-from refrt.ops.checks import normalize_axis, require
+from refrt.ops.checks import STORAGE_FLOATS, float_type, normalize_axis, require
 from refrt.ops.registry import op
-from refrt.ops.shape import along, without
+from refrt.ops.shape import along, ceil_div, without
 from refrt.values import dtypes
 from refrt.values.arrays import Array, namespace
 from refrt.values.dtypes import DType
 
 _UINT8 = np.dtype(np.uint8)
-_ARITHMETIC_TYPES = (dtypes.FLOAT16, dtypes.BFLOAT16, dtypes.FLOAT32, dtypes.FLOAT64)
 _QUANTIZED_TYPES = frozenset(
     dtype
     for dtype in dtypes.INTEGERS | dtypes.FLOATS
-    if dtype.itemsize <= 2 and dtype not in (*_ARITHMETIC_TYPES, FLOAT8E8M0)
+    if dtype.itemsize <= 2 and dtype not in (*STORAGE_FLOATS, FLOAT8E8M0)
 )
 
 
@@ -38,12 +37,12 @@ def dequantize(x: Array, scale: Array, zero_point: Array | None = None) -> Array
     """(x - zero_point) * scale, for operands that broadcast, in float32 or, if the scale has that type, float64."""
     working = dtypes.FLOAT64 if scale.dtype == dtypes.FLOAT64 else dtypes.FLOAT32
     if zero_point is None:
-        centred = x.astype(working)
+        centered = x.astype(working)
     elif x.dtype == dtypes.INT32:
-        centred = (x.astype(dtypes.INT64) - zero_point).astype(working)
+        centered = (x.astype(dtypes.INT64) - zero_point).astype(working)
     else:
-        centred = x.astype(working) - zero_point.astype(working)
-    return centred * scale.astype(working, copy=False)
+        centered = x.astype(working) - zero_point.astype(working)
+    return centered * scale.astype(working, copy=False)
 
 
 def _spread(parameter: Array, name: str, x: Array, axis: int | None, block_size: int) -> Array:
@@ -59,7 +58,7 @@ def _spread(parameter: Array, name: str, x: Array, axis: int | None, block_size:
         require(parameter.shape == (length,), f"{misfit}, but must be a scalar, or [{length}] for axis {axis}.")
         return along(parameter, axis, x.ndim)
     blocks = list(without(x.shape, axis))
-    blocks.insert(axis, -(-length // block_size))
+    blocks.insert(axis, ceil_div(length, block_size))
     require(list(parameter.shape) == blocks, f"{misfit}, but blocks of {block_size} on axis {axis} need {blocks}.")
     return parameter.take(namespace(parameter).arange(length) // block_size, axis)
 
@@ -79,24 +78,19 @@ def _parameters(
     return spread_scale, _spread(zero_point, "the zero point", x, axis, block_size)
 
 
-def _arithmetic_type(name: str, code: int, scale: Array) -> DType:
+def _arithmetic_type(name: str, element_type: int, scale: Array) -> DType:
     """The float type that an attribute names, or else the one that the scale implies."""
-    if not code:
-        if scale.dtype in _ARITHMETIC_TYPES:
-            return scale.dtype
-        return dtypes.FLOAT64 if scale.dtype == dtypes.INT32 else dtypes.FLOAT32
-    dtype = dtypes.from_code(code)
-    if dtype not in _ARITHMETIC_TYPES:
-        raise InvalidModelError(
-            f'its attribute "{name}" names {dtypes.display_name(dtype)}, not a float of 16 bits or more.'
-        )
-    return dtype
+    if element_type:
+        return float_type(name, element_type)
+    if scale.dtype in STORAGE_FLOATS:
+        return scale.dtype
+    return dtypes.FLOAT64 if scale.dtype == dtypes.INT32 else dtypes.FLOAT32
 
 
-def _quantized_type(code: int, zero_point: Array | None) -> DType:
-    if not code:
+def _quantized_type(element_type: int, zero_point: Array | None) -> DType:
+    if not element_type:
         return _UINT8 if zero_point is None else zero_point.dtype
-    dtype = dtypes.from_code(code)
+    dtype = dtypes.from_code(element_type)
     if dtype not in _QUANTIZED_TYPES:
         raise InvalidModelError(f"it cannot quantize to {dtypes.display_name(dtype)}.")
     if zero_point is not None and zero_point.dtype != dtype:

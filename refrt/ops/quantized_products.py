@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from refrt.ops.checks import require
+from refrt.ops.checks import require, single
 from refrt.ops.convolution import check_filters, conv
 from refrt.ops.linalg import exact_float, matmul
 from refrt.ops.operands import per_channel, require_broadcast, require_shape
@@ -31,14 +31,9 @@ def _centered(x: Array, zero_point: Array | None, carrier: DType) -> Array:
     return centered
 
 
-def _accumulator(sums: Array) -> Array:
+def _as_int32(sums: Array) -> Array:
     """Exact sums as int32, which wraps around."""
     return sums.astype(np.int32) if sums.dtype == dtypes.FLOAT32 else sums.astype(np.int64).astype(np.int32)
-
-
-def _per_tensor(name: str, values: Array) -> Array:
-    require(values.size == 1, f"{name} must hold one element, but has shape {list(values.shape)}.")
-    return values.reshape(())
 
 
 def _per_row(name: str, values: Array, a: Array) -> Array:
@@ -65,7 +60,7 @@ def _per_filter(name: str, values: Array, w: Array) -> Array:
 
 @op("MatMulInteger")
 def matmul_integer(a: Array, b: Array, a_zero_point: Array | None = None, b_zero_point: Array | None = None) -> Array:
-    return _accumulator(_centered_product(a, b, a_zero_point, b_zero_point, _carrier(math.prod(a.shape[-1:]))))
+    return _as_int32(_centered_product(a, b, a_zero_point, b_zero_point, _carrier(math.prod(a.shape[-1:]))))
 
 
 def _centered_product(a: Array, b: Array, a_zero: Array | None, b_zero: Array | None, carrier: DType) -> Array:
@@ -98,8 +93,8 @@ def qlinear_matmul(
 
 def requantize(sums: Array, scale: Array, y_scale: Array, y_zero_point: Array) -> Array:
     """Quantize `sums * scale` to the type of `y_zero_point`, in float64, with ties to even and with saturation."""
-    steps = sums * scale.astype(np.float64) / _per_tensor("y_scale", y_scale).astype(np.float64)
-    return quantize(steps, _per_tensor("y_zero_point", y_zero_point), y_zero_point.dtype)
+    steps = sums * scale.astype(np.float64) / single("y_scale", y_scale).astype(np.float64)
+    return quantize(steps, single("y_zero_point", y_zero_point), y_zero_point.dtype)
 
 
 @op("ConvInteger")
@@ -120,11 +115,11 @@ def conv_integer(
     check_filters(x, w, None, group, kernel_shape)
     carrier = _carrier(math.prod(w.shape[1:]))
     if x_zero_point is not None:
-        x_zero_point = _per_tensor("x_zero_point", x_zero_point)
+        x_zero_point = single("x_zero_point", x_zero_point)
     if w_zero_point is not None:
         w_zero_point = per_channel(_per_filter("w_zero_point", w_zero_point, w), w.ndim + 1)
     x, w = _centered(x, x_zero_point, carrier), _centered(w, w_zero_point, carrier)
-    return _accumulator(conv(x, w, auto_pad=auto_pad, dilations=dilations, group=group, pads=pads, strides=strides))
+    return _as_int32(conv(x, w, auto_pad=auto_pad, dilations=dilations, group=group, pads=pads, strides=strides))
 
 
 @op("QLinearConv")
@@ -162,4 +157,4 @@ def qlinear_conv(
     if bias is not None:
         sums += per_channel(bias, sums.ndim)
     filter_scales = per_channel(_per_filter("w_scale", w_scale, w), sums.ndim).astype(np.float64)
-    return requantize(sums, filter_scales * _per_tensor("x_scale", x_scale), y_scale, y_zero_point)
+    return requantize(sums, filter_scales * single("x_scale", x_scale), y_scale, y_zero_point)

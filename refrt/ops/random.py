@@ -6,15 +6,13 @@ import numpy as np
 
 from refrt.errors import InvalidModelError
 from refrt.ops.activations import softmax
-from refrt.ops.checks import one_of, require, scalar
+from refrt.ops.checks import STORAGE_FLOATS, one_of, require, scalar
 from refrt.ops.data_checks import require_all
 from refrt.ops.registry import op
 from refrt.ops.shape import checked_shape
 from refrt.values import dtypes
 from refrt.values.arrays import Array, namespace
 from refrt.values.dtypes import DType
-
-_FLOATS = (dtypes.FLOAT16, dtypes.BFLOAT16, dtypes.FLOAT32, dtypes.FLOAT64)
 
 
 def _stream(seed: float | None) -> np.random.RandomState:
@@ -26,9 +24,9 @@ def _stream(seed: float | None) -> np.random.RandomState:
     return np.random.RandomState(np.frombuffer(np.array(seed, "<f8").tobytes(), "<u4"))
 
 
-def _float_type(code: int) -> DType:
-    dtype = dtypes.from_code(code)
-    if dtype not in _FLOATS:
+def _float_type(element_type: int) -> DType:
+    dtype = dtypes.from_code(element_type)
+    if dtype not in STORAGE_FLOATS:
         raise InvalidModelError(f'it draws floats, not {dtypes.display_name(dtype)}; set its attribute "dtype".')
     return dtype
 

@@ -10,10 +10,11 @@ import numpy as np
 
 from refrt import limits
 from refrt.errors import InvalidModelError, listed, quoted
-from refrt.ops.activations import elu, hard_sigmoid, leaky_relu, relu, sigmoid, softplus, softsign
-from refrt.ops.checks import one_of, require
+from refrt.ops.activations import elu, hard_sigmoid, leaky_relu, relu, scaled_tanh, sigmoid, softplus, softsign
+from refrt.ops.checks import one_of, require, require_positive
+from refrt.ops.data_checks import require_below
 from refrt.ops.linalg import matmul
-from refrt.ops.operands import require_indices, require_positive, require_shape
+from refrt.ops.operands import require_shape
 from refrt.ops.registry import op
 from refrt.values.arrays import Array, namespace
 
@@ -30,7 +31,7 @@ _ACTIVATIONS: dict[str, tuple[Callable[..., Any], tuple[float, ...]]] = {
     "affine": (lambda alpha, beta, x: alpha * x + beta, (1.0, 0.0)),
     "leakyrelu": (lambda alpha, x: leaky_relu(x, alpha=alpha), (0.01,)),
     "thresholdedrelu": (lambda alpha, x: namespace(x).where(x >= alpha, x, 0), (1.0,)),
-    "scaledtanh": (lambda alpha, beta, x: alpha * namespace(x).tanh(beta * x), (1.0, 1.0)),
+    "scaledtanh": (lambda alpha, beta, x: scaled_tanh(x, alpha=alpha, beta=beta), (1.0, 1.0)),
     "hardsigmoid": (lambda alpha, beta, x: hard_sigmoid(x, alpha=alpha, beta=beta), (0.2, 0.5)),
     "elu": (lambda alpha, x: elu(x, alpha=alpha), (1.0,)),
     "softsign": (softsign, ()),
@@ -158,8 +159,7 @@ class _Recurrence(ABC):
         """[directions, batch, hidden], whatever the layout."""
         directions, batch = len(self._backwards), x.shape[1]
         if state is None:
-            zeros: Array = namespace(x).zeros((directions, batch, hidden), x.dtype)
-            return zeros
+            return namespace(x).zeros((directions, batch, hidden), x.dtype)
         require_shape(name, state, *((batch, directions) if self.layout else (directions, batch)), hidden)
         return state.swapaxes(0, 1) if self.layout else state
 
@@ -167,7 +167,7 @@ class _Recurrence(ABC):
 def _check_lengths(lengths: Array | None, batch: int, steps: int) -> None:
     if lengths is not None:
         require_shape("sequence_lens", lengths, batch)
-        require_indices("sequence_lens", lengths, steps + 1)
+        require_below("sequence_lens", lengths, steps + 1)
 
 
 def _unroll(step: Step, projected: Array, states: States, lengths: Array | None, backwards: bool, y: Array) -> States:

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from refrt.ops.activations import log_sum_exp_of_shifted
+from refrt.ops.cast import extremes
 from refrt.ops.checks import ints, normalize_axis, scalar
 from refrt.ops.registry import op
 from refrt.values import dtypes
@@ -108,24 +109,18 @@ def reduce_log_sum_exp(x: Array, axes: Axes) -> Array:
     return floored + ((floored < 0) & (excess != xp.floor(excess)))
 
 
-def _extremes(dtype: DType) -> tuple[float, float]:
-    if dtype.kind == "f":
-        return -math.inf, math.inf
-    return (False, True) if dtype == dtypes.BOOL else (np.iinfo(dtype).min, np.iinfo(dtype).max)
-
-
 def _of_nothing(x: Array, axes: Axes, value: float) -> Array:
     return namespace(x).full([1 if axis in axes else size for axis, size in enumerate(x.shape)], value, x.dtype)
 
 
 @_reduction("ReduceMax")
 def reduce_max(x: Array, axes: Axes) -> Array:
-    return x.max(axes, keepdims=True) if x.size else _of_nothing(x, axes, _extremes(x.dtype)[0])
+    return x.max(axes, keepdims=True) if x.size else _of_nothing(x, axes, extremes(x.dtype)[0])
 
 
 @_reduction("ReduceMin")
 def reduce_min(x: Array, axes: Axes) -> Array:
-    return x.min(axes, keepdims=True) if x.size else _of_nothing(x, axes, _extremes(x.dtype)[1])
+    return x.min(axes, keepdims=True) if x.size else _of_nothing(x, axes, extremes(x.dtype)[1])
 
 
 def _running(name: str, neutral: int, x: Array, axis: Array, exclusive: int, reverse: int) -> Array:

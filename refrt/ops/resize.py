@@ -8,9 +8,9 @@ from fractions import Fraction
 import numpy as np
 
 from refrt import limits
-from refrt.ops.checks import normalize_axes, one_of, require
-from refrt.ops.data_checks import per_axis
-from refrt.ops.operands import require_shape, rounded_into
+from refrt.ops.cast import rounded_into
+from refrt.ops.checks import normalize_axes, one_of, per_axis, require
+from refrt.ops.operands import require_shape
 from refrt.ops.registry import op
 from refrt.ops.windows import Ints
 from refrt.values import dtypes
@@ -89,8 +89,7 @@ class Method:
             shape[axis.position] = axis.resized
         limits.check_tensor_size(shape, x.itemsize)
         if not math.prod(shape):
-            empty: Array = namespace(x).empty(shape, x.dtype)
-            return empty
+            return namespace(x).empty(shape, x.dtype)
         # Shrinking first keeps every intermediate within the size of the input or of the output.
         changed = sorted((axis for axis in axes if not axis.unchanged), key=lambda axis: axis.resized / axis.size)
         y = x
@@ -109,8 +108,7 @@ class Method:
         if axis.given_scale and axis.size < _FLOAT32_LENGTHS:  # As a float32, the scale 1.2 must still map 6 to 5.
             sources = (sources + 0.5).astype(np.float32).astype(np.float64) - 0.5
         rounding = self.rounding or ("ceil" if axis.scale < 1 else "floor")
-        indices: Array = np.clip(_ROUNDINGS[rounding](sources), 0, axis.size - 1).astype(np.int64)
-        return indices
+        return np.clip(_ROUNDINGS[rounding](sources), 0, axis.size - 1).astype(np.int64)
 
     def taps(self, axis: Axis) -> tuple[Array, Array]:
         """Indices and weights, each of shape [taps, resized]."""
@@ -151,8 +149,7 @@ def cubic_weights(distances: Array, a: float) -> Array:
     """Keys' cubic convolution kernel."""
     xp, d = namespace(distances), distances
     near, far = ((a + 2) * d - (a + 3)) * d * d + 1, a * (((d - 5) * d + 8) * d - 4)
-    weights: Array = xp.where(d <= 1, near, xp.where(d >= 2, 0, far))
-    return weights
+    return xp.where(d <= 1, near, xp.where(d >= 2, 0, far))
 
 
 def as_float(x: Array) -> Array:

@@ -8,14 +8,13 @@ from typing import NamedTuple
 import numpy as np
 
 from refrt import limits
-from refrt.ops.checks import one_of, require
+from refrt.ops.cast import rounded_into
+from refrt.ops.checks import one_of, per_axis, require, require_positive
 from refrt.ops.convolution import check_filters, grouped_filters
-from refrt.ops.data_checks import per_axis
-from refrt.ops.operands import per_channel, require_positive, require_rank, require_shape, rounded_into
+from refrt.ops.operands import blank, per_channel, require_rank, require_shape
 from refrt.ops.registry import op
 from refrt.ops.resize import as_float, cubic_weights
 from refrt.ops.windows import Ints, Windows, counts_of, sliding_windows
-from refrt.values import dtypes
 from refrt.values.arrays import Array, namespace
 
 _CUBIC_A = -0.75
@@ -48,7 +47,7 @@ def _sample(x: Array, axes: Sequence[list[_Tap]]) -> Array:
     pixels = batch * math.prod(sizes)
     limits.check_tensor_size((*axes[0][0].place.shape, channels), x.itemsize)
     # With the channels last, a sample is one row. The last row stands for all that lies outside.
-    table = xp.full((pixels + 1, channels), "" if x.dtype == dtypes.STRING else 0, x.dtype)
+    table = xp.full((pixels + 1, channels), blank(x.dtype), x.dtype)
     table[:pixels].reshape(batch, *sizes, channels)[...] = xp.moveaxis(x, 1, -1)
 
     def corner(taps: Sequence[_Tap]) -> Array:
@@ -114,8 +113,7 @@ def _reflected(coordinates: Array, size: int, align_corners: bool) -> Array:
     if span <= 0:
         return coordinates * 0
     phase = abs(coordinates - low) % (2 * span)
-    reflected: Array = low + namespace(phase).minimum(phase, 2 * span - phase)
-    return reflected
+    return low + namespace(phase).minimum(phase, 2 * span - phase)
 
 
 @op("AffineGrid", host=("size",))

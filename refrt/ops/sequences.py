@@ -8,6 +8,7 @@ from refrt import limits
 from refrt.errors import InvalidInputError, InvalidModelError
 from refrt.ops.checks import ints, normalize_axis, one_of, require, scalar
 from refrt.ops.registry import op
+from refrt.ops.shape import select_along
 from refrt.values import dtypes
 from refrt.values.arrays import Array, Value, describe, namespace
 from refrt.values.sequence import TensorSequence
@@ -66,7 +67,7 @@ def _index(position: Array, length: int, *, last: int) -> int:
 @op("SplitToSequence", since=11, host=["split"], widen=False)
 def split_to_sequence(x: Array, split: Array | None = None, *, axis: int, keepdims: int) -> TensorSequence:
     axis = normalize_axis(axis, x.ndim)
-    size, before = x.shape[axis], (slice(None),) * axis
+    size = x.shape[axis]
     if split is not None and split.ndim > 0:
         lengths = ints(split)
         require(
@@ -74,13 +75,13 @@ def split_to_sequence(x: Array, split: Array | None = None, *, axis: int, keepdi
             f"the lengths in split must not be negative and must add up to {size}, but are {list(lengths[:16])}.",
         )
         bounds = itertools.pairwise(itertools.accumulate(lengths, initial=0))
-        return TensorSequence([x[(*before, slice(start, stop))] for start, stop in bounds], x.dtype)
+        return TensorSequence([select_along(x, axis, slice(start, stop)) for start, stop in bounds], x.dtype)
     chunk = 1 if split is None else scalar(split, "split")
     require(chunk > 0, f"a scalar split must be positive, but is {chunk}.")
     limits.check_tensor_size([size // chunk], _VIEW_BYTES)  # An empty tensor may have an axis of any length.
     if split is None and not keepdims:
-        return TensorSequence([x[(*before, slice(i, i + 1))].squeeze(axis) for i in range(size)], x.dtype)
-    return TensorSequence([x[(*before, slice(i, i + chunk))] for i in range(0, size, chunk)], x.dtype)
+        return TensorSequence([select_along(x, axis, i) for i in range(size)], x.dtype)
+    return TensorSequence([select_along(x, axis, slice(i, i + chunk)) for i in range(0, size, chunk)], x.dtype)
 
 
 @op("ConcatFromSequence", since=11, widen=False)
@@ -90,16 +91,15 @@ def concat_from_sequence(sequence: TensorSequence, *, axis: int, new_axis: int) 
     first, xp = items[0], namespace(items[0])
     axis = normalize_axis(axis, first.ndim + one_of("new_axis", new_axis, (0, 1)))
 
-    def fixed_dims(x: Array) -> tuple[int, ...]:
+    def fixed_sizes(x: Array) -> tuple[int, ...]:
         return x.shape if new_axis else (x.ndim, *x.shape[:axis], *x.shape[axis + 1 :])
 
-    expected = fixed_dims(first)
+    expected = fixed_sizes(first)
     for position, item in enumerate(items):
-        if fixed_dims(item) != expected:
+        if fixed_sizes(item) != expected:
             raise InvalidInputError(f"item {position} is {describe(item)}, which does not fit {describe(first)}.")
     limits.check_tensor_size([sum(item.size for item in items)], first.dtype.itemsize)
-    joined: Array = xp.stack(items, axis) if new_axis else xp.concatenate(items, axis)
-    return joined
+    return xp.stack(items, axis) if new_axis else xp.concatenate(items, axis)
 
 
 @op("Optional", since=15, widen=False)

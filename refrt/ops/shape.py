@@ -10,8 +10,7 @@ import numpy as np
 from refrt import limits
 from refrt.errors import InvalidInputError, InvalidModelError
 from refrt.ops.broadcasting import broadcast_shape
-from refrt.ops.checks import ints, normalize_axes, normalize_axis, one_of, require, scalar
-from refrt.ops.data_checks import per_axis, whole
+from refrt.ops.checks import ints, normalize_axes, normalize_axis, one_of, per_axis, require, scalar, whole
 from refrt.ops.registry import op
 from refrt.values import dtypes
 from refrt.values.arrays import Array, Value, namespace
@@ -32,12 +31,21 @@ def select(x: Array, *index: Any) -> Array:
     return x[(*index, ...)]
 
 
+def select_along(x: Array, axis: int, index: Any) -> Array:
+    """`select` on one axis."""
+    return select(x, *[slice(None)] * axis, index)
+
+
+def ceil_div(a: int, b: int) -> int:
+    return -(-a // b)
+
+
 def checked_shape(shape: Array | Sequence[int], dtype: DType) -> tuple[int, ...]:
     """The shape of a new tensor, read from an input or an attribute."""
-    dims = per_axis(shape, "the shape")
-    require(min(dims, default=0) >= 0, f"the shape {list(dims)} has a negative dimension.")
-    limits.check_tensor_size(dims, dtype.itemsize)
-    return dims
+    sizes = per_axis(shape, "the shape")
+    require(min(sizes, default=0) >= 0, f"the shape {list(sizes)} has a negative dimension.")
+    limits.check_tensor_size(sizes, dtype.itemsize)
+    return sizes
 
 
 @op("Identity", widen=False)
@@ -59,15 +67,15 @@ def size_of(x: Array) -> Array:
 def reshape(x: Array, shape: Array | Sequence[int] | None = None, *, allowzero: int = 0) -> Array:
     if shape is None:
         raise InvalidModelError('its attribute "shape" is missing.')
-    dims = wanted = per_axis(shape, "the shape")
+    sizes = wanted = per_axis(shape, "the shape")
     if 0 in wanted and not allowzero:
         require(0 not in wanted[x.ndim :], f"a 0 in the shape {list(wanted)} copies an axis that the input lacks.")
-        dims = tuple(x.shape[axis] if size == 0 else size for axis, size in enumerate(wanted))
-    if dims.count(-1) == 1 and (known := -math.prod(dims)) > 0:
-        dims = tuple(x.size // known if size == -1 else size for size in dims)
-    if math.prod(dims) != x.size or min(dims, default=0) < 0:
+        sizes = tuple(x.shape[axis] if size == 0 else size for axis, size in enumerate(wanted))
+    if sizes.count(-1) == 1 and (known := -math.prod(sizes)) > 0:
+        sizes = tuple(x.size // known if size == -1 else size for size in sizes)
+    if math.prod(sizes) != x.size or min(sizes, default=0) < 0:
         raise InvalidInputError(f"a tensor of shape {list(x.shape)} cannot take the shape {list(wanted)}.")
-    return x.reshape(dims)
+    return x.reshape(sizes)
 
 
 @op("Flatten", widen=False)
@@ -88,10 +96,10 @@ def squeeze(x: Array, axes: Array | Sequence[int] | None = None) -> Array:
 
 @op("Unsqueeze", host=["axes"], widen=False)
 def unsqueeze(x: Array, axes: Array | Sequence[int]) -> Array:
-    dims, added = list(x.shape), per_axis(axes, "axes")
+    sizes, added = list(x.shape), per_axis(axes, "axes")
     for axis in sorted(normalize_axes(added, x.ndim + len(added))):
-        dims.insert(axis, 1)
-    return x.reshape(dims)
+        sizes.insert(axis, 1)
+    return x.reshape(sizes)
 
 
 @op("Transpose", widen=False)
@@ -104,8 +112,8 @@ def transpose(x: Array, *, perm: Sequence[int] | None) -> Array:
 
 @op("Expand", host=["shape"], widen=False)
 def expand(x: Array, shape: Array) -> Array:
-    dims = checked_shape(shape, x.dtype)
-    return namespace(x).broadcast_to(x, checked_shape(broadcast_shape(x.shape, dims), x.dtype))
+    sizes = checked_shape(shape, x.dtype)
+    return namespace(x).broadcast_to(x, checked_shape(broadcast_shape(x.shape, sizes), x.dtype))
 
 
 @op("Tile", since=6, host=["repeats"], widen=False)
@@ -115,8 +123,8 @@ def tile(x: Array, repeats: Array | Sequence[int]) -> Array:
         len(counts) == x.ndim and min(counts, default=0) >= 0,
         f"repeats is {list(counts)}, but must hold a count of 0 or more for each of {x.ndim} axes.",
     )
-    dims = checked_shape([size * count for size, count in zip(x.shape, counts, strict=True)], x.dtype)
-    return namespace(x).empty(dims, x.dtype) if 0 in dims else namespace(x).tile(x, counts)
+    sizes = checked_shape([size * count for size, count in zip(x.shape, counts, strict=True)], x.dtype)
+    return namespace(x).empty(sizes, x.dtype) if 0 in sizes else namespace(x).tile(x, counts)
 
 
 @op("Tile", until=5, host=["tiles", "axis"], widen=False)
@@ -162,9 +170,9 @@ def split_tensor(
         )
     else:
         require(num_outputs or length % output_count == 0, f"{length} elements make no {output_count} equal parts.")
-        sizes = (-(-length // output_count),) * output_count
+        sizes = (ceil_div(length, output_count),) * output_count
     edges = itertools.pairwise(itertools.accumulate(sizes, initial=0))
-    return tuple(x[(slice(None),) * axis + (slice(start, end),)] for start, end in edges)
+    return tuple(select_along(x, axis, slice(start, end)) for start, end in edges)
 
 
 @op("Split", until=1, host=["lengths"], widen=False)

@@ -23,8 +23,7 @@ def _numbers(x: Array) -> Array:
 
 
 def _parts(spectrum: Array) -> Array:
-    parts: Array = namespace(spectrum).stack([spectrum.real, spectrum.imag], axis=-1)
-    return parts
+    return namespace(spectrum).stack([spectrum.real, spectrum.imag], axis=-1)
 
 
 def _count(value: Array, name: str, least: int) -> int:
@@ -78,8 +77,8 @@ def stft(
     return _parts(fft.fft(frames)[..., : length // 2 + 1 if onesided else length])
 
 
-def _as_output(values: Array, code: int, double: bool) -> Array:
-    dtype = dtypes.from_code(code)
+def _as_output(values: Array, element_type: int, double: bool) -> Array:
+    dtype = dtypes.from_code(element_type)
     if dtype.kind not in "iuf" and dtype != dtypes.BFLOAT16:
         raise InvalidModelError(f"its output_datatype cannot be {dtypes.display_name(dtype)}.")
     return values if double and dtype in dtypes.FLOATS else values.astype(dtype)
@@ -92,8 +91,7 @@ def _cosine_window(size: Array, periodic: int, *coefficients: float) -> Array:
     period = length if periodic else length - 1
     angles = 2 * math.pi * np.arange(length) / period if period else np.full(length, math.pi)
     # Summed from the highest term down, Blackman's window is exactly 0 and 1 at its extremes.
-    window: Array = sum((c * np.cos(k * angles) for k, c in reversed(list(enumerate(coefficients)))), np.zeros(length))
-    return window
+    return sum((c * np.cos(k * angles) for k, c in reversed(list(enumerate(coefficients)))), np.zeros(length))
 
 
 @op("HannWindow", host=("size",), device=False)

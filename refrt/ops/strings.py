@@ -16,7 +16,7 @@ from refrt.values.arrays import Array
 _DOTTED_I_LANGUAGES = ("tr", "az")
 
 
-def string_array(items: Iterable[str]) -> Array:
+def _string_array(items: Iterable[str]) -> Array:
     return np.array(list(items), dtypes.STRING)
 
 
@@ -35,7 +35,7 @@ def string_split(x: Array, *, delimiter: str | None, maxsplit: int | None) -> tu
     width = int(counts.max(initial=0))
     limits.check_tensor_size((x.size, width), x.itemsize)
     parts = np.full((x.size, width), "", dtypes.STRING)
-    parts[np.arange(width) < counts[:, None]] = string_array(part for row in rows for part in row)
+    parts[np.arange(width) < counts[:, None]] = _string_array(part for row in rows for part in row)
     return parts.reshape(*x.shape, width), counts.reshape(x.shape)
 
 
@@ -58,7 +58,7 @@ class StringNormalizer:
     def __call__(self, x: Array) -> Array:
         require(x.ndim == 1 or (x.ndim == 2 and len(x) == 1), "the input must have shape [C] or [1, C].")
         kept = [self._change(word) for word in x.flat if self._key(word) not in self._stopwords]
-        return string_array(kept or [""]).reshape(*x.shape[:-1], -1)
+        return _string_array(kept or [""]).reshape(*x.shape[:-1], -1)
 
 
 def _case_mapping(change: Callable[[str], str], exceptions: dict[str, str]) -> Callable[[str], str]:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from refrt.errors import InvalidInputError, InvalidModelError
 from refrt.ops.checks import one_of
+from refrt.ops.shape import ceil_div
 
 Ints = tuple[int, ...]
 
@@ -59,12 +60,12 @@ def sliding_windows(
     for size, kernel, stride, dilation, begin, end in _axes(sizes, kernel_shape, strides, dilations, pads):
         span = _span(kernel, dilation)
         if auto_pad.startswith("SAME"):
-            count = _ceil_div(size, stride)
+            count = ceil_div(size, stride)
             begin, end = _split(max((count - 1) * stride + span - size, 0), auto_pad)
         elif auto_pad == "VALID":  # Its two formulas, with and without ceil_mode, are equal.
             count, begin, end = (size - span) // stride + 1, 0, 0
         elif ceil_mode:  # No window starts in the end pad.
-            count = min(_ceil_div(begin + size + end - span, stride) + 1, _ceil_div(begin + size, stride))
+            count = min(ceil_div(begin + size + end - span, stride) + 1, ceil_div(begin + size, stride))
         else:
             count = (begin + size + end - span) // stride + 1
         if count < 0:
@@ -92,8 +93,8 @@ def transposed_windows(
     auto_pad = one_of("auto_pad", auto_pad or "NOTSET", _AUTO_PADS)
     if version < 11 and output_shape and auto_pad == "NOTSET":  # Opset 1 takes the odd element from the end.
         auto_pad = "SAME_UPPER"
-    extras = _per_axis("output_padding", output_padding, len(counts), least=0)
-    wanted = _per_axis("output_shape", output_shape, len(counts), least=0)
+    extras = _checked_list("output_padding", output_padding, len(counts), least=0)
+    wanted = _checked_list("output_shape", output_shape, len(counts), least=0)
     windows = []
     for axis, (count, kernel, stride, dilation, begin, end) in enumerate(
         _axes(counts, kernel_shape, strides, dilations, pads)
@@ -128,19 +129,19 @@ def _axes(sizes: Ints, kernel: Ints, strides: Ints | None, dilations: Ints | Non
     rank = len(sizes)
     if not rank or len(kernel) != rank:
         raise InvalidInputError(f"the kernel {list(kernel)} does not fit an input with {rank} spatial axes.")
-    pads = _per_axis("pads", pads, 2 * rank, least=0)
+    pads = _checked_list("pads", pads, 2 * rank, least=0)
     columns = (
         sizes,
-        _per_axis("kernel_shape", kernel, rank, least=1),
-        _per_axis("strides", strides, rank, least=1),
-        _per_axis("dilations", dilations, rank, least=1),
+        _checked_list("kernel_shape", kernel, rank, least=1),
+        _checked_list("strides", strides, rank, least=1),
+        _checked_list("dilations", dilations, rank, least=1),
         pads[:rank],
         pads[rank:],
     )
     return list(zip(*columns, strict=True))
 
 
-def _per_axis(name: str, values: Ints | None, length: int, *, least: int) -> Ints:
+def _checked_list(name: str, values: Ints | None, length: int, *, least: int) -> Ints:
     """An attribute's checked values. Each of these attributes defaults to its least value."""
     if not values:
         return (least,) * length
@@ -156,7 +157,3 @@ def _split(total: int, auto_pad: str) -> tuple[int, int]:
 
 def _span(kernel: int, dilation: int) -> int:
     return (kernel - 1) * dilation + 1
-
-
-def _ceil_div(a: int, b: int) -> int:
-    return -(-a // b)

@@ -8,8 +8,9 @@ from refrt.ops import attention as standard
 from refrt.ops.attention import attention_scores, check_heads, grouped_product, masked_softmax, merge_heads, split_heads
 from refrt.ops.checks import one_of, require, scalar
 from refrt.ops.contrib.common import contrib_op, given, like_first_input, require_floats, supported
+from refrt.ops.data_checks import require_below
 from refrt.ops.linalg import matmul
-from refrt.ops.operands import require_broadcast, require_indices, require_rank, require_shape
+from refrt.ops.operands import require_broadcast, require_rank, require_shape
 from refrt.values.arrays import Array, namespace
 
 _MASKED = -10000.0
@@ -174,8 +175,7 @@ def _past_length(past: Array | None, filled: Array | None, new: int) -> int:
 
 def _cached(past: Array, new: Array, start: int, *, shared: bool) -> Array:
     require_shape("the past state", past, *new.shape[:2], "sequence" if shared else start, new.shape[3])
-    present: Array = namespace(new).concatenate([past[:, :, :start], new, past[:, :, start + new.shape[2] :]], axis=2)
-    return present
+    return namespace(new).concatenate([past[:, :, :start], new, past[:, :, start + new.shape[2] :]], axis=2)
 
 
 def _followed_beams(cache: Array, indirection: Array, past: int) -> Array:
@@ -184,10 +184,9 @@ def _followed_beams(cache: Array, indirection: Array, past: int) -> Array:
     require_shape("cache_indirection", indirection, "batch", "beams", "sequence")
     batch, beams, length = indirection.shape
     require(batch * beams == len(cache) and length >= past, "cache_indirection does not fit the cache.")
-    require_indices("cache_indirection", indirection[..., :past], beams)
+    require_below("cache_indirection", indirection[..., :past], beams)
     rows = (indirection[..., :past] + beams * xp.arange(batch)[:, None, None]).reshape(len(cache), past)
-    followed: Array = xp.concatenate([cache[rows, :, xp.arange(past)].swapaxes(1, 2), cache[:, :, past:]], axis=2)
-    return followed
+    return xp.concatenate([cache[rows, :, xp.arange(past)].swapaxes(1, 2), cache[:, :, past:]], axis=2)
 
 
 def _rotated(heads: Array, start: int, width: int) -> Array:
@@ -238,5 +237,4 @@ def _visible(mask: Array, batch: int, length: int, total: int) -> Array:
     else:
         raise InvalidInputError(f"a mask of shape {list(mask.shape)} fits no form for {batch} rows of {total} keys.")
     require_broadcast("the mask", visible, (batch, 1, length, total))
-    result: Array = visible
-    return result
+    return visible

@@ -6,9 +6,10 @@ import numpy as np
 
 from refrt import limits
 from refrt.errors import InvalidModelError
-from refrt.ops.checks import normalize_axis, one_of, require
+from refrt.ops.checks import normalize_axis, one_of, require, require_positive
 from refrt.ops.contrib.common import contrib_op, require_floats, supported
-from refrt.ops.operands import require_indices, require_positive, require_shape
+from refrt.ops.data_checks import require_below
+from refrt.ops.operands import require_shape
 from refrt.values import dtypes
 from refrt.values.arrays import Array, namespace
 from refrt.values.dtypes import DType
@@ -100,7 +101,7 @@ class _Weights:
             self._zeros = _reshaped("zero_points", zero_points, count, blocks)
         if groups is not None:
             require(groups.ndim == 1 and len(groups) >= self._depth, "g_idx must name a block for each of K features.")
-            require_indices("g_idx", groups, blocks)
+            require_below("g_idx", groups, blocks)
 
     def __getitem__(self, rows: slice) -> Array:
         weights = _unpacked(self._packed[rows], self._bits, self._scales.dtype)

@@ -176,8 +176,7 @@ class GroupQueryAttention:
             return True
         xp, (length, count) = namespace(scores), scores.shape[2:]
         age = entry.first_query + xp.arange(length)[:, None] - xp.arange(entry.end - count, entry.end)
-        visible: Array = (age >= 0) & (age < self._window) if self._window >= 0 else age >= 0
-        return visible
+        return (age >= 0) & (age < self._window) if self._window >= 0 else age >= 0
 
 
 def _softmax(scores: Array, sink: Array | None) -> Array:

@@ -6,8 +6,9 @@ import numpy as np
 
 from refrt.ops.checks import normalize_axis, one_of
 from refrt.ops.contrib.common import contrib_op, given, require_floats
+from refrt.ops.data_checks import require_below
 from refrt.ops.normalization import layer_normalization, rms_normalization
-from refrt.ops.operands import require_broadcast, require_indices, require_rank, require_shape
+from refrt.ops.operands import require_broadcast, require_rank, require_shape
 from refrt.ops.registry import op
 from refrt.values.arrays import Array, namespace
 
@@ -107,7 +108,7 @@ def embed_layer_normalization(
     def embedded(kind: str, table: Array | None, ids: Array) -> Array:
         table = given(f"{kind}_embedding", table)
         require_shape(f"{kind}_embedding", table, "rows", len(gamma))
-        require_indices(f"the {kind} id", ids, len(table))
+        require_below(f"the {kind} id", ids, len(table))
         return table.take(ids, axis=0)
 
     total = embedded("word", word_embedding, input_ids)

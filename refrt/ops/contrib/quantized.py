@@ -29,8 +29,7 @@ def _one(name: str, x: Array | None) -> Array:
 def _real(name: str, x: Array, scale: Array | None, zero_point: Array | None) -> Array:
     require_bytes(name, x, zero_point)
     zero_point = None if zero_point is None else _one(f"{name}_zero_point", zero_point)
-    real: Array = namespace(x).asarray(dequantize(x, _one(f"{name}_scale", scale), zero_point))
-    return real
+    return namespace(x).asarray(dequantize(x, _one(f"{name}_scale", scale), zero_point))
 
 
 def _levels(y: Array, scale: Array | None, zero_point: Array | None, dtype: DType) -> Array:
@@ -112,8 +111,7 @@ def qlinear_softmax(
 def _pooled(pool: Callable[[Array], Array], channels_last: int, x: Array, *parameters: Array | None) -> Array:
     require_rank("X", x, 3)
     xp, channels = namespace(x), -1 if channels_last else 1
-    y: Array = xp.moveaxis(_through(pool, xp.moveaxis(x, channels, 1), *parameters), 1, channels)
-    return y
+    return xp.moveaxis(_through(pool, xp.moveaxis(x, channels, 1), *parameters), 1, channels)
 
 
 @contrib_op("QLinearGlobalAveragePool", types=["x"])
@@ -225,6 +223,5 @@ def qgemm(
     sums = sums if c is None else sums + c
     scale = alpha * _one("a_scale", a_scale).astype(np.float64) * b_scale
     if y_scale is None:
-        real: Array = (sums * scale).astype(a_scale.dtype)
-        return real
+        return (sums * scale).astype(a_scale.dtype)
     return requantize(sums, scale, y_scale, given("y_zero_point", y_zero_point))

@@ -7,7 +7,8 @@ import numpy as np
 from refrt import limits
 from refrt.errors import InvalidInputError, InvalidModelError, quoted
 from refrt.ops.checks import one_of, require
-from refrt.ops.ml.common import Floats, Ints, Strings, check_length, exactly_one, ml_op
+from refrt.ops.ml.common import OptionalFloats, OptionalInts, OptionalStrings, check_length, exactly_one, ml_op
+from refrt.ops.operands import blank
 from refrt.values import dtypes
 from refrt.values.arrays import Array
 from refrt.values.sequence import TensorSequence
@@ -57,7 +58,9 @@ class _Table:
 class CategoryMapper:
     """The input's type decides the direction."""
 
-    def __init__(self, *, cats_int64s: Ints, cats_strings: Strings, default_int64: int, default_string: str) -> None:
+    def __init__(
+        self, *, cats_int64s: OptionalInts, cats_strings: OptionalStrings, default_int64: int, default_string: str
+    ) -> None:
         numbers, names = exactly_one(cats_int64s=cats_int64s), exactly_one(cats_strings=cats_strings)
         self._to_numbers = _Table(names, numbers, default_int64)
         self._to_names = _Table(numbers, names, default_string)
@@ -70,7 +73,7 @@ class CategoryMapper:
 class ClassEncoder(CategoryMapper):
     """In opset 1, strings map to and from their positions in one list."""
 
-    def __init__(self, *, classes_strings: Strings, default_int64: int, default_string: str) -> None:
+    def __init__(self, *, classes_strings: OptionalStrings, default_int64: int, default_string: str) -> None:
         super().__init__(
             cats_int64s=range(len(exactly_one(classes_strings=classes_strings))),
             cats_strings=classes_strings,
@@ -86,12 +89,12 @@ class LabelEncoder(_Table):
     def __init__(
         self,
         *,
-        keys_floats: Floats,
-        keys_int64s: Ints,
-        keys_strings: Strings,
-        values_floats: Floats,
-        values_int64s: Ints,
-        values_strings: Strings,
+        keys_floats: OptionalFloats,
+        keys_int64s: OptionalInts,
+        keys_strings: OptionalStrings,
+        values_floats: OptionalFloats,
+        values_int64s: OptionalInts,
+        values_strings: OptionalStrings,
         default_float: float,
         default_int64: int,
         default_string: str,
@@ -119,7 +122,7 @@ class LabelEncoder(_Table):
 
 @ml_op("OneHotEncoder")
 class OneHotEncoder:
-    def __init__(self, *, cats_int64s: Ints, cats_strings: Strings, zeros: int) -> None:
+    def __init__(self, *, cats_int64s: OptionalInts, cats_strings: OptionalStrings, zeros: int) -> None:
         categories = exactly_one(cats_int64s=cats_int64s, cats_strings=cats_strings)
         self._index, self._count, self._allow_unknown = _Index(categories), len(categories), bool(zeros)
 
@@ -131,12 +134,11 @@ class OneHotEncoder:
         if not self._allow_unknown and (positions < 0).any():
             raise InvalidInputError(f"the category {quoted(x[positions < 0][0])} is unknown, and zeros is 0.")
         limits.check_tensor_size((x.size, self._count), 4)
-        encoded: Array = positions[..., None] == np.arange(self._count)
-        return encoded
+        return positions[..., None] == np.arange(self._count)
 
 
 @ml_op("ZipMap")
-def zip_map(x: Array, *, classlabels_int64s: Ints, classlabels_strings: Strings) -> TensorSequence:
+def zip_map(x: Array, *, classlabels_int64s: OptionalInts, classlabels_strings: OptionalStrings) -> TensorSequence:
     keys = exactly_one(classlabels_int64s=classlabels_int64s, classlabels_strings=classlabels_strings).tolist()
     require(x.ndim in (1, 2) and x.shape[-1] == len(keys), f"the input must have shape [N, {len(keys)}].")
     return TensorSequence(dict(zip(keys, row, strict=True)) for row in np.atleast_2d(x).tolist())
@@ -146,14 +148,13 @@ def zip_map(x: Array, *, classlabels_int64s: Ints, classlabels_strings: Strings)
 class DictVectorizer:
     """Keys outside the vocabulary are dropped, as scikit-learn's models expect."""
 
-    def __init__(self, *, int64_vocabulary: Ints, string_vocabulary: Strings) -> None:
+    def __init__(self, *, int64_vocabulary: OptionalInts, string_vocabulary: OptionalStrings) -> None:
         self._keys = exactly_one(int64_vocabulary=int64_vocabulary, string_vocabulary=string_vocabulary).tolist()
 
     def __call__(self, x: dict[Any, Any]) -> Array:
         _check_keys(x, textual=isinstance(self._keys[0], str))
         dtype = _value_type(x)
-        absent = "" if dtype == dtypes.STRING else 0
-        return np.array([[x.get(key, absent) for key in self._keys]], dtype)
+        return np.array([[x.get(key, blank(dtype)) for key in self._keys]], dtype)
 
 
 @ml_op("CastMap")

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from refrt.errors import InvalidModelError, listed
+from refrt.ops.activations import sigmoid, softmax
 from refrt.ops.checks import one_of, require
 from refrt.ops.registry import op
 from refrt.values import dtypes
@@ -14,12 +15,12 @@ from refrt.values.arrays import Array, special
 
 ml_op = functools.partial(op, domain="ai.onnx.ml", device=False)
 
-Ints = Sequence[int] | None
-Floats = Sequence[float] | None
-Strings = Sequence[str] | None
+OptionalInts = Sequence[int] | None
+OptionalFloats = Sequence[float] | None
+OptionalStrings = Sequence[str] | None
 
 
-def as_array(values: Sequence[Any] | Array) -> Array:
+def _as_array(values: Sequence[Any] | Array) -> Array:
     """A list attribute in the element type that ONNX gives it."""
     if isinstance(values, np.ndarray):
         return values.reshape(-1)
@@ -36,7 +37,7 @@ def exactly_one(**alternatives: Sequence[Any] | Array | None) -> Array:
     given = [values for values in alternatives.values() if values is not None and _length(values)]
     if len(given) != 1:
         raise InvalidModelError(f"exactly one of the attributes {listed(alternatives)} must be set.")
-    return as_array(given[0])
+    return _as_array(given[0])
 
 
 def doubles(values: Sequence[float] | Array | None) -> Array:
@@ -44,7 +45,7 @@ def doubles(values: Sequence[float] | Array | None) -> Array:
     return np.array(() if values is None else values, np.float64).reshape(-1)
 
 
-def matrix(name: str, values: Floats, rows: int) -> Array:
+def matrix(name: str, values: OptionalFloats, rows: int) -> Array:
     flat = doubles(values)
     if rows < 1 or not flat.size or flat.size % rows:
         raise InvalidModelError(f"{name} has {flat.size} entries, which do not make {rows} equal rows.")
@@ -68,26 +69,15 @@ def both_classes(margin: Array) -> Array:
     return np.concatenate([-margin, margin], axis=1)
 
 
-def logistic(scores: Array) -> Array:
-    result: Array = np.exp(-np.logaddexp(0, -scores))
-    return result
-
-
-def _softmax(scores: Array) -> Array:
-    powers = np.exp(scores - scores.max(1, keepdims=True))
-    result: Array = powers / powers.sum(1, keepdims=True)
-    return result
-
-
 def _softmax_zero(scores: Array) -> Array:
     """A score of zero stays zero, and the others share the probability."""
-    return np.where(scores == 0, 0, _softmax(np.where(scores == 0, -np.inf, scores)))
+    return np.where(scores == 0, 0, softmax(np.where(scores == 0, -np.inf, scores), axis=1))
 
 
 TRANSFORMS: dict[str, Callable[[Array], Array]] = {
     "NONE": lambda scores: scores,
-    "SOFTMAX": _softmax,
-    "LOGISTIC": logistic,
+    "SOFTMAX": lambda scores: softmax(scores, axis=1),
+    "LOGISTIC": sigmoid,
     "SOFTMAX_ZERO": _softmax_zero,
     "PROBIT": lambda scores: special(scores).ndtri(scores),
 }

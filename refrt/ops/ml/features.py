@@ -7,15 +7,15 @@ import numpy as np
 from refrt import limits
 from refrt.errors import InvalidModelError
 from refrt.ops.checks import one_of, require
-from refrt.ops.ml.common import Floats, Ints, check_length, doubles, exactly_one, ml_op
+from refrt.ops.data_checks import require_below
+from refrt.ops.ml.common import OptionalFloats, OptionalInts, check_length, doubles, exactly_one, ml_op
 from refrt.values.arrays import Array
 
 
 @ml_op("ArrayFeatureExtractor")
 def array_feature_extractor(x: Array, indices: Array) -> Array:
     require(x.ndim, "the input needs an axis to select from.")
-    size = x.shape[-1]
-    require(((indices >= 0) & (indices < size)).all(), f"each index must be from 0 to {size - 1}.")
+    require_below("the index", indices, x.shape[-1])
     limits.check_tensor_size((*x.shape[:-1], indices.size), x.itemsize)
     return np.atleast_2d(x)[..., indices.reshape(-1)]
 
@@ -28,14 +28,13 @@ def binarizer(x: Array, *, threshold: float) -> Array:
 
 @ml_op("Scaler")
 class Scaler:
-    def __init__(self, *, offset: Floats, scale: Floats) -> None:
+    def __init__(self, *, offset: OptionalFloats, scale: OptionalFloats) -> None:
         self._offset, self._scale = doubles(offset or [0]), doubles(scale or [1])
 
     def __call__(self, x: Array) -> Array:
         dtype = x.dtype if x.dtype.kind == "f" else np.float64
         offset, scale = _per_feature("offset", self._offset, x), _per_feature("scale", self._scale, x)
-        scaled: Array = (x - offset.astype(dtype)) * scale.astype(dtype)
-        return scaled
+        return (x - offset.astype(dtype)) * scale.astype(dtype)
 
 
 @ml_op("Imputer")
@@ -43,8 +42,8 @@ class Imputer:
     def __init__(
         self,
         *,
-        imputed_value_floats: Floats,
-        imputed_value_int64s: Ints,
+        imputed_value_floats: OptionalFloats,
+        imputed_value_int64s: OptionalInts,
         replaced_value_float: float,
         replaced_value_int64: int,
     ) -> None:
@@ -79,7 +78,7 @@ def normalizer(x: Array, *, norm: str) -> Array:
 
 
 @ml_op("FeatureVectorizer")
-def feature_vectorizer(*inputs: Array, inputdimensions: Ints) -> Array:
+def feature_vectorizer(*inputs: Array, inputdimensions: OptionalInts) -> Array:
     """An input is cut or padded with zeros to the size that `inputdimensions` gives it."""
     blocks = [x.reshape(len(x), math.prod(x.shape[1:])) for x in map(np.atleast_2d, inputs)]
     widths = inputdimensions or [block.shape[1] for block in blocks]

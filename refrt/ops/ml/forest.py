@@ -12,7 +12,7 @@ from refrt.values.arrays import Array
 
 MODES = ("BRANCH_LEQ", "BRANCH_LT", "BRANCH_GTE", "BRANCH_GT", "BRANCH_EQ", "BRANCH_NEQ", "BRANCH_MEMBER", "LEAF")
 """In the order of TreeEnsemble's numbers for them."""
-NEQ, MEMBER, LEAF = 5, 6, 7
+_NEQ, MEMBER, LEAF = map(MODES.index, ("BRANCH_NEQ", "BRANCH_MEMBER", "LEAF"))
 
 AGGREGATES = ("AVERAGE", "SUM", "MIN", "MAX")
 
@@ -125,7 +125,7 @@ class _Sets:
 def _transitions(nodes: Nodes) -> Array:
     """The node that follows each node, for each outcome of its test."""
     unordered = np.isnan(nodes.thresholds) & (nodes.modes != MEMBER)
-    holds = np.where(unordered[:, None], (nodes.modes == NEQ)[:, None], _HOLDS[nodes.modes])
+    holds = np.where(unordered[:, None], (nodes.modes == _NEQ)[:, None], _HOLDS[nodes.modes])
     holds = np.column_stack([holds, nodes.missing_is_true != 0])
     following = np.where(holds, nodes.if_true[:, None], nodes.if_false[:, None])
     return np.where((nodes.modes == LEAF)[:, None], np.arange(len(holds))[:, None], following)

@@ -2,9 +2,9 @@
 
 from refrt.ops.checks import one_of
 from refrt.ops.ml.common import (
-    Floats,
-    Ints,
-    Strings,
+    OptionalFloats,
+    OptionalInts,
+    OptionalStrings,
     both_classes,
     check_length,
     doubles,
@@ -20,19 +20,20 @@ from refrt.values.arrays import Array
 class Affine:
     """`rows` linear functions of the features."""
 
-    def __init__(self, coefficients: Floats, intercepts: Floats, rows: int) -> None:
+    def __init__(self, coefficients: OptionalFloats, intercepts: OptionalFloats, rows: int) -> None:
         self._weights = matrix("coefficients", coefficients, rows).T
         self._intercepts = doubles(intercepts or [0] * rows)
         check_length("the list of intercepts", self._intercepts, rows)
 
     def __call__(self, x: Array) -> Array:
-        scores: Array = samples(x, len(self._weights)) @ self._weights + self._intercepts
-        return scores
+        return samples(x, len(self._weights)) @ self._weights + self._intercepts
 
 
 @ml_op("LinearRegressor")
 class LinearRegressor:
-    def __init__(self, *, coefficients: Floats, intercepts: Floats, post_transform: str, targets: int) -> None:
+    def __init__(
+        self, *, coefficients: OptionalFloats, intercepts: OptionalFloats, post_transform: str, targets: int
+    ) -> None:
         self._scores = Affine(coefficients, intercepts, targets)
         self._transform = transform(post_transform)
 
@@ -47,10 +48,10 @@ class LinearClassifier:
     def __init__(
         self,
         *,
-        classlabels_ints: Ints,
-        classlabels_strings: Strings,
-        coefficients: Floats,
-        intercepts: Floats,
+        classlabels_ints: OptionalInts,
+        classlabels_strings: OptionalStrings,
+        coefficients: OptionalFloats,
+        intercepts: OptionalFloats,
         multi_class: int,
         post_transform: str,
     ) -> None:

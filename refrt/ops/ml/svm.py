@@ -5,16 +5,16 @@ import itertools
 import numpy as np
 
 from refrt.errors import InvalidModelError
+from refrt.ops.activations import sigmoid
 from refrt.ops.checks import one_of
 from refrt.ops.ml.common import (
-    Floats,
-    Ints,
-    Strings,
+    OptionalFloats,
+    OptionalInts,
+    OptionalStrings,
     both_classes,
     check_length,
     doubles,
     exactly_one,
-    logistic,
     matrix,
     ml_op,
     samples,
@@ -31,7 +31,9 @@ _COUPLING_ROUNDS = 100
 class _Similarity:
     """The kernel function between each sample and each support vector."""
 
-    def __init__(self, kernel_type: str, kernel_params: Floats, support_vectors: Floats, count: int) -> None:
+    def __init__(
+        self, kernel_type: str, kernel_params: OptionalFloats, support_vectors: OptionalFloats, count: int
+    ) -> None:
         self._type = one_of("kernel_type", kernel_type, ("LINEAR", "POLY", "RBF", "SIGMOID"))
         check_length("kernel_params", kernel_params or (), 0, 3)
         self._gamma, self._offset, self._degree = kernel_params or (0.0, 0.0, 0.0)
@@ -61,14 +63,14 @@ class SVMRegressor:
     def __init__(
         self,
         *,
-        coefficients: Floats,
-        kernel_params: Floats,
+        coefficients: OptionalFloats,
+        kernel_params: OptionalFloats,
         kernel_type: str,
         n_supports: int,
         one_class: int,
         post_transform: str,
-        rho: Floats,
-        support_vectors: Floats,
+        rho: OptionalFloats,
+        support_vectors: OptionalFloats,
     ) -> None:
         self._similarity = None
         if n_supports:
@@ -92,17 +94,17 @@ class SVMClassifier:
     def __init__(
         self,
         *,
-        classlabels_ints: Ints,
-        classlabels_strings: Strings,
-        coefficients: Floats,
-        kernel_params: Floats,
+        classlabels_ints: OptionalInts,
+        classlabels_strings: OptionalStrings,
+        coefficients: OptionalFloats,
+        kernel_params: OptionalFloats,
         kernel_type: str,
         post_transform: str,
-        prob_a: Floats,
-        prob_b: Floats,
-        rho: Floats,
-        support_vectors: Floats,
-        vectors_per_class: Ints,
+        prob_a: OptionalFloats,
+        prob_b: OptionalFloats,
+        rho: OptionalFloats,
+        support_vectors: OptionalFloats,
+        vectors_per_class: OptionalInts,
     ) -> None:
         self._labels = exactly_one(classlabels_ints=classlabels_ints, classlabels_strings=classlabels_strings)
         self._transform = transform(post_transform)
@@ -143,11 +145,10 @@ class SVMClassifier:
         similarity = self._similarity(x)
         # shares[n, i, k] is what class i's vectors add to its contest with the k-th of the other classes.
         shares = np.stack([similarity[:, span] @ self._coefficients[:, span].T for span in self._spans], axis=1)
-        margins: Array = shares[:, self._first, self._second - 1] + shares[:, self._second, self._first] + self._rho
-        return margins
+        return shares[:, self._first, self._second - 1] + shares[:, self._second, self._first] + self._rho
 
     def _probabilities(self, margins: Array) -> Array:
-        first_wins = logistic(-(margins * self._prob_a + self._prob_b)).clip(_LEAST_PROBABILITY, 1 - _LEAST_PROBABILITY)
+        first_wins = sigmoid(-(margins * self._prob_a + self._prob_b)).clip(_LEAST_PROBABILITY, 1 - _LEAST_PROBABILITY)
         beats = np.zeros((len(margins), len(self._labels), len(self._labels)))
         beats[:, self._first, self._second] = first_wins
         beats[:, self._second, self._first] = 1 - first_wins

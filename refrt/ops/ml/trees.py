@@ -11,9 +11,9 @@ from refrt.errors import InvalidModelError
 from refrt.ops.checks import one_of
 from refrt.ops.ml.common import (
     TRANSFORMS,
-    Floats,
-    Ints,
-    Strings,
+    OptionalFloats,
+    OptionalInts,
+    OptionalStrings,
     both_classes,
     check_length,
     doubles,
@@ -41,7 +41,7 @@ class TreeEnsemble:
         nodes_falsenodeids: Sequence[int],
         nodes_featureids: Sequence[int],
         nodes_hitrates: Array | None,
-        nodes_missing_value_tracks_true: Ints,
+        nodes_missing_value_tracks_true: OptionalInts,
         nodes_modes: Array,
         nodes_splits: Array,
         nodes_trueleafs: Sequence[int],
@@ -87,22 +87,22 @@ class TreeEnsembleRegressor:
         self,
         *,
         aggregate_function: str,
-        base_values: Floats,
+        base_values: OptionalFloats,
         n_targets: int | None,
-        nodes_falsenodeids: Ints,
-        nodes_featureids: Ints,
-        nodes_hitrates: Floats,
-        nodes_missing_value_tracks_true: Ints,
-        nodes_modes: Strings,
-        nodes_nodeids: Ints,
-        nodes_treeids: Ints,
-        nodes_truenodeids: Ints,
-        nodes_values: Floats,
+        nodes_falsenodeids: OptionalInts,
+        nodes_featureids: OptionalInts,
+        nodes_hitrates: OptionalFloats,
+        nodes_missing_value_tracks_true: OptionalInts,
+        nodes_modes: OptionalStrings,
+        nodes_nodeids: OptionalInts,
+        nodes_treeids: OptionalInts,
+        nodes_truenodeids: OptionalInts,
+        nodes_values: OptionalFloats,
         post_transform: str,
-        target_ids: Ints,
-        target_nodeids: Ints,
-        target_treeids: Ints,
-        target_weights: Floats,
+        target_ids: OptionalInts,
+        target_nodeids: OptionalInts,
+        target_treeids: OptionalInts,
+        target_weights: OptionalFloats,
         base_values_as_tensor: Array | None = None,
         nodes_hitrates_as_tensor: Array | None = None,
         nodes_values_as_tensor: Array | None = None,
@@ -135,22 +135,22 @@ class TreeEnsembleClassifier:
     def __init__(
         self,
         *,
-        base_values: Floats,
-        class_ids: Ints,
-        class_nodeids: Ints,
-        class_treeids: Ints,
-        class_weights: Floats,
-        classlabels_int64s: Ints,
-        classlabels_strings: Strings,
-        nodes_falsenodeids: Ints,
-        nodes_featureids: Ints,
-        nodes_hitrates: Floats,
-        nodes_missing_value_tracks_true: Ints,
-        nodes_modes: Strings,
-        nodes_nodeids: Ints,
-        nodes_treeids: Ints,
-        nodes_truenodeids: Ints,
-        nodes_values: Floats,
+        base_values: OptionalFloats,
+        class_ids: OptionalInts,
+        class_nodeids: OptionalInts,
+        class_treeids: OptionalInts,
+        class_weights: OptionalFloats,
+        classlabels_int64s: OptionalInts,
+        classlabels_strings: OptionalStrings,
+        nodes_falsenodeids: OptionalInts,
+        nodes_featureids: OptionalInts,
+        nodes_hitrates: OptionalFloats,
+        nodes_missing_value_tracks_true: OptionalInts,
+        nodes_modes: OptionalStrings,
+        nodes_nodeids: OptionalInts,
+        nodes_treeids: OptionalInts,
+        nodes_truenodeids: OptionalInts,
+        nodes_values: OptionalFloats,
         post_transform: str,
         base_values_as_tensor: Array | None = None,
         class_weights_as_tensor: Array | None = None,
@@ -189,7 +189,14 @@ class TreeEnsembleClassifier:
 class _Listing:
     """The encoding before opset 5, in which a node is named by a tree id and a node id."""
 
-    def __init__(self, tree_ids: Ints, node_ids: Ints, modes: Strings, true_ids: Ints, false_ids: Ints) -> None:
+    def __init__(
+        self,
+        tree_ids: OptionalInts,
+        node_ids: OptionalInts,
+        modes: OptionalStrings,
+        true_ids: OptionalInts,
+        false_ids: OptionalInts,
+    ) -> None:
         self._trees = exactly_one(nodes_treeids=tree_ids)
         self._count = len(self._trees)
         names = zip(self._trees.tolist(), self._column("nodes_nodeids", node_ids).tolist(), strict=True)
@@ -201,14 +208,14 @@ class _Listing:
         self._if_true = self._find(self._trees, self._column("nodes_truenodeids", true_ids))
         self._if_false = self._find(self._trees, self._column("nodes_falsenodeids", false_ids))
 
-    def _column(self, name: str, values: Ints) -> Array:
+    def _column(self, name: str, values: OptionalInts) -> Array:
         return _column(name, values, self._count)
 
     def _find(self, trees: Array, ids: Array) -> Array:
         names = zip(trees.tolist(), ids.tolist(), strict=True)
         return np.array([self._positions.get(name, -1) for name in names], np.int64)
 
-    def nodes(self, features: Ints, thresholds: Array, missing_is_true: Ints) -> Nodes:
+    def nodes(self, features: OptionalInts, thresholds: Array, missing_is_true: OptionalInts) -> Nodes:
         return Nodes(
             self._modes,
             self._column("nodes_featureids", features),
@@ -227,7 +234,9 @@ class _Listing:
             raise InvalidModelError("a tree's nodes form a cycle.")
         return roots
 
-    def votes(self, prefix: str, tree_ids: Ints, node_ids: Ints, targets: Ints, weights: Array) -> Votes:
+    def votes(
+        self, prefix: str, tree_ids: OptionalInts, node_ids: OptionalInts, targets: OptionalInts, weights: Array
+    ) -> Votes:
         count = len(weights)
         nodes = self._find(_column(f"{prefix}_treeids", tree_ids, count), _column(f"{prefix}_nodeids", node_ids, count))
         if (nodes < 0).any():
@@ -241,7 +250,7 @@ def _column(name: str, values: Sequence[float] | Array | None, length: int, dtyp
     return column
 
 
-def _either(name: str, floats: Floats, tensor: Array | None) -> Array:
+def _either(name: str, floats: OptionalFloats, tensor: Array | None) -> Array:
     if floats and tensor is not None:
         raise InvalidModelError(f"only one of {name} and {name}_as_tensor may be set.")
     return doubles(floats or tensor)

@@ -200,7 +200,7 @@ def test_damaged_trees_are_refused(change, message):
     ("name", "inputs", "attributes", "message"),
     [
         ("Scaler", [X[:, :1]], {"offset": [1.0, 2.0]}, "offset has 2 entries"),
-        ("ArrayFeatureExtractor", [X, np.array([-1])], {}, "from 0 to 2"),
+        ("ArrayFeatureExtractor", [X, np.array([-1])], {}, "index -1 is out of range"),
         ("OneHotEncoder", [np.array([4])], {"cats_int64s": [1], "zeros": 0}, 'category "4" is unknown'),
         ("LabelEncoder", [X], {"keys_int64s": [1], "values_int64s": [1]}, "must be int64"),
         ("LinearRegressor", [X], {"coefficients": [1.0]}, "takes 1 features"),
