@@ -101,6 +101,10 @@ class _Body:
             for v in self.graph.outputs
         ]
 
+    @property
+    def input_ranks(self) -> Sequence[int | None]:
+        return [None if value.shape is None else len(value.shape) for value in self.graph.inputs]
+
     def __call__(self, *inputs: Value) -> Sequence[Value]:
         fed = [value for value in self.graph.inputs if value.const_value is None]
         scope = self.outer.new_child(dict(zip(fed, inputs, strict=True)))
