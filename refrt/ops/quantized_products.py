@@ -80,15 +80,20 @@ def qlinear_matmul(
     y_scale: Array,
     y_zero_point: Array,
 ) -> Array:
-    require(a.ndim and b.ndim, "a matrix product takes no scalars.")
-    vector_axes = (-2,) * (a.ndim == 1) + (-1,) * (b.ndim == 1)
-    a, b = (a[None] if a.ndim == 1 else a), (b[:, None] if b.ndim == 1 else b)
+    a, b, added_axes = as_matrices(a, b)
     if a.dtype.kind in "iu" and b.dtype.kind in "iu":
         sums = matmul_integer(a, b, a_zero_point, b_zero_point)
     else:
         sums = _centered_product(a, b, a_zero_point, b_zero_point, dtypes.FLOAT64)
     scale = _per_row("a_scale", a_scale, a).astype(np.float64) * _per_column("b_scale", b_scale, b).astype(np.float64)
-    return requantize(sums, scale, y_scale, y_zero_point).squeeze(vector_axes)
+    return requantize(sums, scale, y_scale, y_zero_point).squeeze(added_axes)
+
+
+def as_matrices(a: Array, b: Array) -> tuple[Array, Array, Ints]:
+    """The operands of a product with vectors made matrices, and the axes that this adds to the result."""
+    require(a.ndim and b.ndim, "a matrix product takes no scalars.")
+    added_axes = (-2,) * (a.ndim == 1) + (-1,) * (b.ndim == 1)
+    return (a[None] if a.ndim == 1 else a), (b[:, None] if b.ndim == 1 else b), added_axes
 
 
 def requantize(sums: Array, scale: Array, y_scale: Array, y_zero_point: Array) -> Array:

@@ -1,6 +1,7 @@
 """Operators that draw random numbers. With a seed, every run draws the same ones."""
 
 from collections.abc import Sequence
+from contextvars import ContextVar
 
 import numpy as np
 
@@ -14,11 +15,14 @@ from refrt.values import dtypes
 from refrt.values.arrays import Array, namespace
 from refrt.values.dtypes import DType
 
+unseeded_stream: ContextVar[np.random.RandomState | None] = ContextVar("unseeded_stream", default=None)
+"""What nodes without a seed draw from, where a caller wants runs that repeat. `refrt.compat.set_seed` leads here."""
+
 
 def _stream(seed: float | None) -> np.random.RandomState:
     """NumPy's legacy generator, whose values are frozen across its releases."""
     if seed is None:
-        return np.random.RandomState()
+        return unseeded_stream.get() or np.random.RandomState()
     if 0 <= seed < 2**32 and seed == int(seed):
         return np.random.RandomState(int(seed))
     return np.random.RandomState(np.frombuffer(np.array(seed, "<f8").tobytes(), "<u4"))

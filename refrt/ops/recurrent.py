@@ -247,6 +247,10 @@ class LSTM(_Recurrence):
     ) -> tuple[Array, ...]:
         return self._run(x, w, r, b, sequence_lens, {"initial_h": initial_h, "initial_c": initial_c}, p)
 
+    def _fed_back(self, hidden: Array) -> Array:
+        """The hidden state as it enters the next step's product. A quantized LSTM rounds it."""
+        return hidden
+
     def _cell(self, direction: _Direction) -> Step:
         recurrence, bias, (f, g, h), peepholes = direction
         hidden = len(recurrence)
@@ -256,7 +260,7 @@ class LSTM(_Recurrence):
             return f(self._clipped(sums[:, part] if peepholes is None else sums[:, part] + peepholes[part] * cell))
 
         def step(x: Array, states: States) -> States:
-            sums, cell = x + states[0] @ recurrence + bias, states[1]
+            sums, cell = x + self._fed_back(states[0]) @ recurrence + bias, states[1]
             admitted = gate(sums, entry, cell)
             retained = 1 - admitted if self.input_forget else gate(sums, forget, cell)
             cell = retained * cell + admitted * g(self._clipped(sums[:, candidate]))

@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -209,7 +210,17 @@ def _default(proto: AttributeProto) -> Any:
     return value.decode() if isinstance(value, bytes) else value
 
 
-_KINDS = {int: "int", float: "float", str: "string"}
+_KINDS = {"int": "int", "float": "float", "str": "string"}
+_ANNOTATION = re.compile(r"(int|float|str)|(?:Sequence|list|tuple)\[(int|float|str)(?:, \.\.\.)?\]")
+
+
+def _annotated_kind(annotation: object) -> str | None:
+    """The kind of attribute that an annotation asks for. It goes by the text, as a postponed one is nothing else."""
+    text = annotation if isinstance(annotation, str) else inspect.formatannotation(annotation)
+    match = _ANNOTATION.fullmatch(text.removesuffix(" | None").removeprefix("collections.abc."))
+    if match is None:
+        return None
+    return _KINDS[match[1]] if match[1] else f"{_KINDS[match[2]]}s"
 
 
 @functools.lru_cache(maxsize=1024)
@@ -233,7 +244,7 @@ def _from_function(operator: Operator) -> Signature:
 
     def attribute(p: inspect.Parameter) -> Attribute:
         required = p.default is p.empty
-        return Attribute(p.name, _KINDS.get(p.annotation), required, None if required else p.default)
+        return Attribute(p.name, _annotated_kind(p.annotation), required, None if required else p.default)
 
     if operator.types is None:
         outputs: tuple[Parameter, ...] = (Parameter("outputs", "", None, variadic=True, mixed=True),)

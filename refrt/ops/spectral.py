@@ -61,6 +61,8 @@ def stft(
     signal: Array, frame_step: Array, window: Array | None = None, frame_length: Array | None = None, *, onesided: int
 ) -> Array:
     fft = namespace(signal).fft
+    if signal.ndim == 2:  # PyTorch's exporter leaves out the last axis of a real signal.
+        signal = signal[..., None]
     require_shape("signal", signal, "batch", "length", "1 or 2")
     require_shape("window", window, "frame_length")
     size = signal.shape[1]

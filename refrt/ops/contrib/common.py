@@ -1,13 +1,14 @@
 """What the contrib operators share. They have no ONNX schema, so each checks its own inputs' presence and types."""
 
 import functools
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from typing import Any, TypeVar
 
 from refrt.errors import InvalidInputError, InvalidModelError, UnsupportedError, listed, quoted
+from refrt.ops.operands import require_rank
 from refrt.ops.registry import op
 from refrt.values import dtypes
-from refrt.values.arrays import Array
+from refrt.values.arrays import Array, namespace
 
 T = TypeVar("T")
 
@@ -46,3 +47,14 @@ def require_bytes(name: str, x: Array, zero_point: Array | None = None) -> None:
         raise InvalidInputError(f"{name} must be int8 or uint8, but is {dtypes.display_name(x.dtype)}.")
     if zero_point is not None and zero_point.dtype != x.dtype:
         raise InvalidInputError(f"the zero point of {name} must be {dtypes.display_name(x.dtype)} too.")
+
+
+def channels_first(function: Callable[[Array], Array], channels_last: int = 1) -> Callable[[Array], Array]:
+    """A function of images [N, C, ...], made to take and give [N, ..., C] if `channels_last` is set."""
+
+    def apply(x: Array) -> Array:
+        require_rank("X", x, 3)
+        xp = namespace(x)
+        return xp.moveaxis(function(xp.moveaxis(x, -1, 1)), 1, -1) if channels_last else function(x)
+
+    return apply
