@@ -1,9 +1,10 @@
-"""Values to run models on: generated from a seed, read from users' files, or bundled with the default model."""
+"""The values that go into models and come out: generated from a seed, in users' files, or bundled."""
 
 from refrt._samples.declared import interface
 from refrt._samples.generate import generate_feeds
 from refrt._samples.layout import data_sets, read_data_set, read_value, write_data_set, write_value
 from refrt._samples.reading import read_feeds
+from refrt._samples.saving import save_outputs
 
 __all__ = [
     "data_sets",
@@ -12,6 +13,7 @@ __all__ = [
     "read_data_set",
     "read_feeds",
     "read_value",
+    "save_outputs",
     "write_data_set",
     "write_value",
 ]

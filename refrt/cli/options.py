@@ -1,8 +1,8 @@
-"""The options that commands share: where feeds come from, and how a session is made."""
+"""The arguments that commands share, and what they mean: the model, its feeds, and how its session is made."""
 
 import os
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -11,20 +11,40 @@ import typer
 from refrt._files import write_atomically
 from refrt.errors import InvalidInputError, quoted
 
+_STANDARD_INPUT = Path("/dev/stdin")
+_SPOOL_PREFIX = "refrt-pipe-"
+_MAX_DIGITS = 18  # Any such size fits an int64.
+
 
 def spooled(context: typer.Context, path: Path | None) -> Path | None:
     """A model that comes through a pipe is kept in a file while the command runs, since commands read it again."""
-    if path is None or not os.path.exists(path) or not path.is_fifo():
+    if path == Path("-"):
+        path = _STANDARD_INPUT
+    if path is None or not os.path.exists(path) or _is_lasting(path):
         return path
     from refrt.model.source import read_file
 
-    copy = Path(context.with_resource(tempfile.TemporaryDirectory(prefix="refrt-")), path.name)
+    copy = Path(context.with_resource(tempfile.TemporaryDirectory(prefix=_SPOOL_PREFIX)), path.name)
     write_atomically(copy, read_file(path))
     return copy
 
 
+def _is_lasting(path: Path) -> bool:
+    """Whether the path can be read again, by workers too. One that names a descriptor means another file to them."""
+    is_descriptor = path == _STANDARD_INPUT or path.parent == Path("/dev/fd")
+    return not is_descriptor and (path.is_file() or path.is_dir())
+
+
+def is_spooled(model: Path) -> bool:
+    """Whether the model came through a pipe, so that its folder goes away with the command."""
+    return model.parent.name.startswith(_SPOOL_PREFIX)
+
+
 Model = Annotated[
-    Path, typer.Argument(metavar="MODEL", help="An ONNX or TFLite file.", readable=False, callback=spooled)
+    Path,
+    typer.Argument(
+        metavar="MODEL", help="An ONNX or TFLite file, or - for standard input.", readable=False, callback=spooled
+    ),
 ]
 Inputs = Annotated[
     list[str] | None,
@@ -66,9 +86,30 @@ Precision = Annotated[
     str, typer.Option("--precision", metavar="NAME", help="model, or float64 to compute the same graph in double.")
 ]
 Signature = Annotated[str | None, typer.Option("--signature", metavar="NAME", help="The TFLite signature to use.")]
+Strict = Annotated[bool, typer.Option("--strict", help="Fail if a node falls back on another provider.")]
 AllowNativeCode = Annotated[
     bool, typer.Option("--allow-native-code", help="Run the compiled code in a model's EPContext nodes.")
 ]
+
+
+def refuse_overwriting(*, read: Iterable[Path | str | None], written: Iterable[Path | str | None]) -> None:
+    """Before any work: no file that a command writes may be one that it reads, or one that it writes twice.
+
+    `read` may hold the arguments of --input as they are. None and "-" are no files.
+    """
+    named = [str(argument) for argument in read if argument is not None]
+    named += [argument[at + 1 :] for argument in named for at, sign in enumerate(argument) if sign == "="]
+    sources = {os.path.realpath(path) for path in map(os.path.expanduser, named) if os.path.isfile(path)}
+    targets = set()
+    for path in written:
+        if path is None or path == "-" or (os.path.exists(path) and not os.path.isfile(path)):
+            continue  # Nothing is replaced in a stream, a device or a folder.
+        target = os.path.realpath(path)
+        if target in sources:
+            raise InvalidInputError(f"writing {quoted(path)} would replace a file that is read.\nChoose another name.")
+        if target in targets:
+            raise InvalidInputError(f"two results would go to {quoted(path)}.\nGive each a file of its own.")
+        targets.add(target)
 
 
 def session_arguments(
@@ -79,7 +120,7 @@ def session_arguments(
     if options and not providers:
         raise InvalidInputError("--option belongs to a provider, but none is named.\nAdd --provider NAME.")
     chosen = [(providers[0], options), *providers[1:]] if providers else None
-    return {name: value for name, value in {"providers": chosen, **others}.items() if value}
+    return {name: value for name, value in {"providers": chosen, **others}.items() if value is not None}
 
 
 def gather_feeds(
@@ -105,19 +146,20 @@ def complete_feeds(
     seed: int,
     signature: str | None,
 ) -> dict[str, Any]:
+    """The `given` feeds, and generated ones for the other inputs."""
     from refrt._samples import generate_feeds
 
     return generate_feeds(
-        model, seed=seed, dims=parse_dims(dims), shapes=parse_shapes(shapes), given=given, signature=signature
+        model, seed=seed, dims=_parse_dims(dims), shapes=_parse_shapes(shapes), given=given, signature=signature
     )
 
 
-def parse_dims(texts: Sequence[str] | None) -> dict[str, int]:
+def _parse_dims(texts: Sequence[str] | None) -> dict[str, int]:
     pairs = parse_pairs(texts, "--dim", "NAME=SIZE, as in batch=4", last=True)
     return {name: _size(size, "--dim", name) for name, size in pairs.items()}
 
 
-def parse_shapes(texts: Sequence[str] | None) -> dict[str, tuple[int, ...]]:
+def _parse_shapes(texts: Sequence[str] | None) -> dict[str, tuple[int, ...]]:
     shapes = {}
     for name, text in parse_pairs(texts, "--shape", "INPUT=SIZES, as in x=1,3,64,64", last=True).items():
         sizes = text.strip("[]() ").replace("x", ",").removesuffix(",")
@@ -138,7 +180,7 @@ def parse_pairs(texts: Sequence[str] | None, flag: str, form: str, last: bool = 
 
 
 def _size(text: str, flag: str, name: str) -> int:
-    if not text.strip().isdecimal() or len(text) > 18:
+    if not text.strip().isdecimal() or len(text) > _MAX_DIGITS:
         raise InvalidInputError(
             f"{flag} gives {quoted(name)} the size {quoted(text)}.\nWrite a whole number that is 0 or more."
         )

@@ -5,7 +5,7 @@ import math
 import os
 import sys
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Annotated, Any
+from typing import IO, Annotated, Any
 
 import typer
 from rich.console import Console, Group, RenderableType
@@ -13,6 +13,7 @@ from rich.table import Table
 from rich.text import Text
 
 from refrt._files import write_atomically
+from refrt.errors import InvalidInputError
 
 FINDING, FAILED = 1, 2
 _WIDTH_IN_FILES = 160
@@ -22,16 +23,43 @@ JsonOption = Annotated[
 ]
 
 
+class _Console(Console):
+    def on_broken_pipe(self) -> None:
+        """The reader has seen enough, as `head` does. The job goes on, so that its files and its status are true."""
+        discard(self.file)
+
+
+def discard(stream: IO[str]) -> None:
+    """Send all that is still written to `stream`, or waits in its buffer, to nowhere."""
+    with open(os.devnull, "w") as nowhere:
+        os.dup2(nowhere.fileno(), stream.fileno())
+
+
 def console(json_file: str | None = None) -> Console:
     """For people. Names from models stay text, and it moves to standard error when JSON takes standard output."""
     stream = sys.stderr if json_file == "-" else sys.stdout
-    width = None if stream.isatty() or "COLUMNS" in os.environ else _WIDTH_IN_FILES
-    return Console(stderr=json_file == "-", markup=False, highlight=False, emoji=False, width=width)
+    has_width = "COLUMNS" in os.environ or (stream is not None and stream.isatty())
+    width = None if has_width else _WIDTH_IN_FILES
+    return _Console(stderr=json_file == "-", markup=False, highlight=False, emoji=False, width=width)
+
+
+def remark(text: str) -> None:
+    """Tell the user something on standard error."""
+    console("-").print(plain_lines(text), soft_wrap=True)
 
 
 def plain(text: object) -> str:
     """A user's text with its control characters spelled out, so that it cannot steer a terminal."""
     return "".join(c if c.isprintable() else repr(c)[1:-1] for c in str(text))
+
+
+def plain_lines(text: object) -> str:
+    """`plain`, for a message of several lines."""
+    return "\n".join(map(plain, str(text).split("\n")))
+
+
+def shortened(text: str, max_length: int) -> str:
+    return text if len(text) <= max_length else f"{text[:max_length]}..."
 
 
 def table(title: str, columns: Sequence[str], rows: Iterable[Sequence[object]]) -> RenderableType:
@@ -56,11 +84,21 @@ def write_json(json_file: str | None, kind: str, version: int, report: Mapping[s
     """Write a report if one was asked for. It starts with its format's name and version."""
     if json_file is None:
         return
-    text = json.dumps(_jsonable({"format": f"refrt-{kind}", "version": version, **report}), indent=2) + "\n"
-    if json_file == "-":
-        sys.stdout.write(text)
-    else:
-        write_atomically(json_file, text)
+    content = _jsonable({"format": f"refrt-{kind}", "version": version, **report})
+    write_report(json_file, json.dumps(content, indent=2) + "\n")
+
+
+def write_report(file: str, text: str) -> None:
+    """To a file, or to standard output for "-". A report that does not arrive whole is a failure."""
+    if file != "-":
+        write_atomically(file, text)
+        return
+    if sys.stdout is None:
+        raise InvalidInputError("cannot write the report: standard output is closed.\nGive it a file.")
+    try:
+        print(text, end="", flush=True)
+    except OSError as error:
+        raise InvalidInputError(f"cannot write the report to standard output: {error.strerror}.") from error
 
 
 def _jsonable(value: Any) -> Any:

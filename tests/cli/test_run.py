@@ -120,7 +120,7 @@ def test_a_timeout_ends_an_endless_loop():
         (["m.onnx", "--rtol", "0.1"], "Add --check"),
         (["m.onnx", "--save", "y.csv"], "cannot be saved as"),
         (["m.onnx", "--memory-limit", "1", "--dim", "batch=2000"], "LimitError"),
-        (["m.onnx", "--json", "m.onnx"], "would replace the model"),
+        (["m.onnx", "--json", "m.onnx"], "would replace a file that is read"),
         (["m.onnx", "--save", "m.onnx/y.npz"], "cannot write"),
     ],
 )

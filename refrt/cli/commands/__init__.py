@@ -1,1 +1,6 @@
 """One module for each command."""
+
+from refrt.cli.commands import bench, compare, compile, conformance, convert, diff, ep, exec, fuzz, inspect, run
+
+COMMANDS = (run, inspect, bench, exec, conformance, diff, compare, fuzz, convert, compile, ep)
+"""In the order in which `refrt --help` lists them."""

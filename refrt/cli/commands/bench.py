@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from refrt_conformance.bench import Engine, Timing
 
 _PERCENTILES = (10, 90, 99)
+_SECONDS, _TOLERANCE = 0.5, 1e-3
 
 
 def register(app: typer.Typer) -> None:
@@ -29,12 +30,12 @@ def bench(
         list[str] | None, typer.Option(metavar="ENGINE", help="onnxruntime, openvino or litert. Repeatable.")
     ] = None,
     rounds: Annotated[int, typer.Option(min=1, metavar="N", help="How many turns each engine has.")] = 5,
-    seconds: Annotated[float, typer.Option(min=0, metavar="S", help="How long a turn lasts.")] = 0.5,
+    seconds: Annotated[float, typer.Option(min=0, metavar="SECONDS", help="How long a turn lasts.")] = _SECONDS,
     runs: Annotated[int | None, typer.Option(min=1, metavar="N", help="Runs in a turn, in place of --seconds.")] = None,
     warmup: Annotated[int, typer.Option(min=0, metavar="N", help="Untimed runs after the first.")] = 3,
     tolerance: Annotated[
-        float, typer.Option(min=0, metavar="X", help="The relative L2 error at which engines still agree.")
-    ] = 1e-3,
+        float, typer.Option(min=0, metavar="ERROR", help="The relative L2 error at which engines still agree.")
+    ] = _TOLERANCE,
     max_ratio: Annotated[
         float | None, typer.Option(min=0, metavar="X", help="Exit 1 if refrt takes more than X times a peer's time.")
     ] = None,
@@ -59,10 +60,14 @@ def bench(
     from refrt.values.arrays import describe
     from refrt_conformance.bench import Engine, available_threads, measure
 
-    if max_ratio is not None and not against:
-        raise InvalidInputError("--max-ratio needs an engine to compare with.\nAdd --against onnxruntime.")
+    if not against and (max_ratio is not None or tolerance != _TOLERANCE):
+        flag = "--tolerance" if max_ratio is None else "--max-ratio"
+        raise InvalidInputError(f"{flag} needs an engine to compare with.\nAdd --against onnxruntime.")
+    if runs is not None and seconds != _SECONDS:
+        raise InvalidInputError("--runs and --seconds both say how long a turn is.\nLeave one of them out.")
     if signature and "openvino" in (against or ()):
         raise InvalidInputError("openvino cannot choose a signature.\nCompare with litert.")
+    options.refuse_overwriting(read=[model, *(inputs or ())], written=[json_file])
     arguments = options.session_arguments(
         providers,
         provider_options,
@@ -89,13 +94,13 @@ def bench(
     comparisons = [_compare(timings[0], peer, tolerance, max_ratio) for peer in timings[1:]]
     for engine, peer, comparison in zip(peers, timings[1:], comparisons, strict=True):
         if engine.kind == "litert" and not comparison["agrees"]:
-            own = comparison["own_spread"] = _litert_spread(model, feeds, engine, peer)
-            allowed = {name: max(tolerance, 2 * own.get(name, 0)) for name in comparison["errors"]}
-            comparison["agrees"] = all(error <= allowed[name] for name, error in comparison["errors"].items())
+            comparison |= _judged_by_spread(comparison["errors"], _litert_spread(model, feeds, engine, peer), tolerance)
     described = {name: describe(value) for name, value in feeds.items()}
     out.print(plain(f"{model}, threads: {threads}, rounds: {rounds}"), soft_wrap=True)
     out.print(table("Inputs", ["name", "type"], described.items()))
-    _show(out, timings, comparisons)
+    _show_times(out, timings)
+    for comparison in comparisons:
+        _show_comparison(out, comparison)
     report = {"model": str(model), "threads": threads, "inputs": described, "engines": list(map(_describe, timings))}
     write_json(json_file, "bench", 1, {**report, "comparisons": comparisons})
     if not all(comparison["agrees"] and comparison["fast_enough"] for comparison in comparisons):
@@ -130,6 +135,12 @@ def _compare(ours: "Timing", peer: "Timing", tolerance: float, max_ratio: float 
     }
 
 
+def _judged_by_spread(errors: dict[str, float], spread: dict[str, float], tolerance: float) -> dict[str, Any]:
+    """Two sets of kernels that each lie within `spread` of the truth may lie twice that apart."""
+    agrees = all(error <= max(tolerance, 2 * spread.get(name, 0)) for name, error in errors.items())
+    return {"own_spread": spread, "agrees": agrees}
+
+
 def _litert_spread(model: Path, feeds: dict[str, Any], engine: "Engine", default: "Timing") -> dict[str, float]:
     """How far LiteRT's other kernel sets lie from its default one. Quantized steps add up over a network."""
     from refrt_conformance.bench import distances, measure
@@ -144,7 +155,7 @@ def _litert_spread(model: Path, feeds: dict[str, Any], engine: "Engine", default
     return spread
 
 
-def _show(out: Console, timings: list["Timing"], comparisons: list[dict[str, Any]]) -> None:
+def _show_times(out: Console, timings: list["Timing"]) -> None:
     times = ["median", *(f"p{percent}" for percent in _PERCENTILES), "load", "first_run"]
     rows = [
         (
@@ -156,19 +167,21 @@ def _show(out: Console, timings: list["Timing"], comparisons: list[dict[str, Any
         for row in map(_describe, timings)
     ]
     out.print(table("Times", ["engine", *(">" + key.replace("_", " ") for key in times), ">runs", ">memory"], rows))
-    for comparison in comparisons:
-        peer, spread, errors = comparison["against"], comparison["ratio_by_round"], comparison["errors"]
-        out.print(
-            f"refrt takes {comparison['ratio']:.2f} times the time of {peer} "
-            f"({min(spread):.2f} to {max(spread):.2f} by round)"
-            + ("." if comparison["fast_enough"] else ", which is more than --max-ratio."),
-            style="bold" if comparison["fast_enough"] else "bold red",
-        )
-        name, error = max(errors.items(), key=lambda item: item[1], default=("", 0.0))
-        if comparison["agrees"]:
-            own = comparison.get("own_spread")
-            why = f" LiteRT's own kernel sets differ by {own.get(name, 0):.1e}." if own else ""
-            out.print(f"The outputs agree, to a relative L2 error of {error:.1e}.{why}", style="green")
-        else:
-            how = "in type, shape or special values" if math.isinf(error) else f"by a relative L2 error of {error:.1e}"
-            out.print(plain(f'The outputs differ: "{name}" {how}. `refrt diff` finds the node.'), style="red")
+
+
+def _show_comparison(out: Console, comparison: dict[str, Any]) -> None:
+    peer, by_round, errors = comparison["against"], comparison["ratio_by_round"], comparison["errors"]
+    out.print(
+        f"refrt takes {comparison['ratio']:.2f} times the time of {peer} "
+        f"({min(by_round):.2f} to {max(by_round):.2f} by round)"
+        + ("." if comparison["fast_enough"] else ", which is more than --max-ratio."),
+        style="bold" if comparison["fast_enough"] else "bold red",
+    )
+    name, error = max(errors.items(), key=lambda item: item[1], default=("", 0.0))
+    if comparison["agrees"]:
+        own = comparison.get("own_spread")
+        why = f" LiteRT's own kernel sets differ by {own.get(name, 0):.1e}." if own else ""
+        out.print(f"The outputs agree, to a relative L2 error of {error:.1e}.{why}", style="green")
+    else:
+        how = "in type, shape or special values" if math.isinf(error) else f"by a relative L2 error of {error:.1e}"
+        out.print(plain(f'The outputs differ: "{name}" {how}. `refrt diff` finds the node.'), style="red")

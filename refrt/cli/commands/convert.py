@@ -7,7 +7,6 @@ import typer
 
 from refrt.cli import options
 from refrt.cli.output import JsonOption, console, plain, table, write_json
-from refrt.errors import InvalidInputError, quoted
 
 
 def register(app: typer.Typer) -> None:
@@ -15,7 +14,12 @@ def register(app: typer.Typer) -> None:
 
 
 def convert(
-    model: Annotated[Path, typer.Argument(metavar="MODEL", help="A TFLite file.", readable=False)],
+    model: Annotated[
+        Path,
+        typer.Argument(
+            metavar="MODEL", help="A TFLite file, or - for standard input.", readable=False, callback=options.spooled
+        ),
+    ],
     output: Annotated[Path, typer.Argument(metavar="OUTPUT", help="The ONNX file to write.", readable=False)],
     signature: options.Signature = None,
     reference_rounding: Annotated[
@@ -32,11 +36,8 @@ def convert(
     from refrt.session.meta import IoMeta
     from refrt.tflite import interface, lower
 
+    options.refuse_overwriting(read=[model], written=[output, json_file])
     lowered = lower(model, signature, reference_rounding=reference_rounding)
-    if output.exists() and output.samefile(model):
-        raise InvalidInputError(f"{quoted(output)} is the model itself.\nGive the ONNX file another name.")
-    if json_file is not None and Path(json_file).resolve() in (model.resolve(), output.resolve()):
-        raise InvalidInputError(f"writing {quoted(json_file)} would replace a model.\nChoose another file.")
     save_model(lowered.model, output)
 
     graph, out = lowered.model.graph, console(json_file)

@@ -10,14 +10,15 @@ from rich.console import Console
 
 import refrt
 from refrt.cli import options
-from refrt.cli.output import JsonOption, console, plain, table, write_json
+from refrt.cli.output import JsonOption, console, plain, shortened, table, write_json
 from refrt.errors import RefrtError
 
 if TYPE_CHECKING:
     from refrt import InferenceSession, IoMeta
     from refrt.session.loading import LoadedModel
 
-_LONGEST_TEXT, _MOST_REASONS = 200, 30
+_MAX_TEXT_LENGTH = 200
+_MAX_REASONS = 30
 
 
 def register(app: typer.Typer) -> None:
@@ -42,6 +43,7 @@ def inspect(
     """
     from refrt.session.loading import load_model
 
+    options.refuse_overwriting(read=[model], written=[json_file])
     arguments = options.session_arguments(
         providers,
         provider_options,
@@ -125,17 +127,26 @@ def _show(out: Console, report: dict[str, Any], every_node: bool) -> None:
     for role in ("inputs", "outputs"):
         rows = [(value["name"], value["description"] + _scale(value["quantization"])) for value in report[role]]
         out.print(table(role.capitalize(), ["name", "type"], rows))
-    nodes, providers = report.get("nodes", []), list(report.get("providers", ()))
-    placed = Counter((node["operator"], node["provider"]) for node in nodes)
-    operators = dict.fromkeys([*report["operators"], *(operator for operator, _ in placed)])
-    counts = [[o, report["operators"].get(o, ""), *(placed[o, p] or "" for p in providers)] for o in operators]
-    counts.append(["all", sum(report["operators"].values()), *(report["providers"][p] for p in providers)])
-    title = "Operators, and who runs those that are left after optimization" if providers else "Operators"
-    out.print(table(title, ["operator", ">in the model", *(f">{name}" for name in providers)], counts))
+    nodes = report.get("nodes", [])
+    _show_operators(out, report["operators"], report.get("providers", {}), nodes)
     _show_declines(out, nodes)
     if every_node and nodes:
         listing = [(node["name"], node["operator"], node["provider"], node["partition"]) for node in nodes]
         out.print(table("Nodes", ["node", "operator", "provider", ">partition"], listing))
+
+
+def _show_operators(
+    out: Console, in_model: dict[str, int], providers: dict[str, int], nodes: list[dict[str, Any]]
+) -> None:
+    placed = Counter((node["operator"], node["provider"]) for node in nodes)
+    operators = dict.fromkeys([*in_model, *(operator for operator, _ in placed)])
+    rows = [
+        [operator, in_model.get(operator, ""), *(placed[operator, provider] or "" for provider in providers)]
+        for operator in operators
+    ]
+    rows.append(["all", sum(in_model.values()), *providers.values()])
+    title = "Operators, and who runs those that are left after optimization" if providers else "Operators"
+    out.print(table(title, ["operator", ">in the model", *(f">{name}" for name in providers)], rows))
 
 
 def _facts(report: dict[str, Any]) -> list[tuple[str, str]]:
@@ -148,7 +159,7 @@ def _facts(report: dict[str, Any]) -> list[tuple[str, str]]:
         ("weights", f"{weights['elements']:,} in {weights['tensors']:,} tensors, {weights['bytes']:,} bytes"),
         *metadata["properties"].items(),
     ]
-    return [(key, text if len(text) <= _LONGEST_TEXT else text[:_LONGEST_TEXT] + "...") for key, text in facts if text]
+    return [(key, shortened(text, _MAX_TEXT_LENGTH)) for key, text in facts if text]
 
 
 def _scale(quantization: dict[str, Any] | None) -> str:
@@ -167,6 +178,6 @@ def _show_declines(out: Console, nodes: list[dict[str, Any]]) -> None:
     ranked = sorted(groups.items(), key=lambda item: -len(item[1]))
     rows = [(provider, operator, len(names), names[0], why) for (provider, operator, why), names in ranked]
     if rows:
-        out.print(table("Declined", ["provider", "operator", ">nodes", "such as", "reason"], rows[:_MOST_REASONS]))
-    if len(rows) > _MOST_REASONS:
-        out.print(f"The JSON report has {len(rows) - _MOST_REASONS:,} more reasons.")
+        out.print(table("Declined", ["provider", "operator", ">nodes", "such as", "reason"], rows[:_MAX_REASONS]))
+    if len(rows) > _MAX_REASONS:
+        out.print(f"The JSON report has {len(rows) - _MAX_REASONS:,} more reasons.")

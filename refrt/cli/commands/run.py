@@ -8,8 +8,8 @@ import typer
 
 import refrt
 from refrt.cli import options
-from refrt.cli.output import FINDING, JsonOption, console, duration, plain, write_json
-from refrt.errors import InvalidInputError, quoted
+from refrt.cli.output import FINDING, JsonOption, console, duration, plain, plain_lines, write_json
+from refrt.errors import InvalidInputError
 
 if TYPE_CHECKING:
     from refrt import InferenceSession
@@ -25,8 +25,8 @@ def run(
     model: Annotated[
         Path | None,
         typer.Argument(
-            metavar="[MODEL]",
-            help="An ONNX or TFLite file. Without one, the bundled digit reader.",
+            metavar="MODEL",
+            help="An ONNX or TFLite file, or - for standard input. Without one, the bundled digit reader.",
             readable=False,
             callback=options.spooled,
         ),
@@ -42,19 +42,21 @@ def run(
     save: Annotated[
         Path | None,
         typer.Option(
-            metavar="PATH", help="Save the outputs as .npz or .npy, or with the inputs as a test-data folder."
+            metavar="PATH", help="Save the outputs as .npz, .npy or .pb, or with the inputs as a test-data folder."
         ),
     ] = None,
     check: Annotated[
-        Path | None, typer.Option(metavar="FOLDER", help="Run each data set of a test-data folder, and check it.")
+        Path | None, typer.Option(metavar="DIR", help="Run each data set of a test-data folder, and check it.")
     ] = None,
     rtol: Annotated[float, typer.Option(min=0, metavar="X", help="The relative tolerance of --check.")] = _RTOL,
     atol: Annotated[float, typer.Option(min=0, metavar="X", help="The absolute tolerance of --check.")] = _ATOL,
     profile: Annotated[bool, typer.Option("--profile", help="Run again, and show where the time goes.")] = False,
     trace: Annotated[Path | None, typer.Option(metavar="FILE", help="Run again, and save a Chrome trace.")] = None,
-    timeout: Annotated[float | None, typer.Option(min=0, metavar="S", help="Give up on a run after S seconds.")] = None,
+    timeout: Annotated[
+        float | None, typer.Option(min=0, metavar="SECONDS", help="The time that one run may take.")
+    ] = None,
     memory_limit: Annotated[int | None, typer.Option(min=1, metavar="MB", help="Limit a run's working memory.")] = None,
-    strict: Annotated[bool, typer.Option("--strict", help="Fail if a node falls back on another provider.")] = False,
+    strict: options.Strict = False,
     threads: options.Threads = None,
     device: options.Device = None,
     providers: options.Providers = None,
@@ -70,18 +72,19 @@ def run(
 
     Inputs that no file gives are generated from a seed, with token ids in range and valid masks.
     """
-    from refrt._samples import digits, read_feeds
-    from refrt.cli import results
+    from refrt._samples import digits, read_feeds, save_outputs
+    from refrt.cli import checks, demonstration, results
 
-    if check is not None and (inputs or dims or shapes or seed or outputs):
+    chooses_values = bool(inputs or dims or shapes or seed or outputs)
+    if check is not None and chooses_values:
         raise InvalidInputError(
             "--check takes inputs and outputs from its folder.\nLeave out --input, --dim, --shape, --seed and --output."
         )
     if check is None and (rtol, atol) != (_RTOL, _ATOL):
-        raise InvalidInputError("a tolerance needs outputs to compare with.\nAdd --check FOLDER.")
-    demonstrating = model is None and not (inputs or dims or shapes or seed or outputs or check)
+        raise InvalidInputError("a tolerance needs outputs to compare with.\nAdd --check DIR.")
+    demonstrating = model is None and check is None and not chooses_values
     model = model or digits.MODEL
-    _protect(model, save, trace, json_file)
+    options.refuse_overwriting(read=[model, *(inputs or ())], written=[save, trace, json_file])
     arguments = options.session_arguments(
         providers,
         provider_options,
@@ -96,31 +99,33 @@ def run(
         memory_limit=memory_limit and memory_limit * 10**6,
         profiling=profile,
     )
-    out, load, started = console(json_file), refrt.load, time.perf_counter()
+    out = console(json_file)
+    load = refrt.load  # This imports the runtime, which is no part of the model's time.
+    started = time.perf_counter()
     with load(model, **arguments) as session:
         report: dict[str, Any] = {"model": str(model), "load_seconds": time.perf_counter() - started}
-        cases = [] if check is None else results.read_cases(check, session)
-        if cases:
-            given = cases[0].feeds
+        data_sets = [] if check is None else checks.read_data_sets(check, session)
+        if data_sets:
+            feeds = given = data_sets[0].feeds
+        elif demonstrating:
+            feeds = given = demonstration.feeds()
         else:
-            given = (
-                {"pixels": digits.held_out()["pixels"]} if demonstrating else read_feeds(inputs or (), session.inputs)
-            )
-        feeds = given if cases else options.complete_feeds(model, given, dims, shapes, seed, signature)
+            given = read_feeds(inputs or (), session.inputs)
+            feeds = options.complete_feeds(model, given, dims, shapes, seed, signature)
         started = time.perf_counter()
         values = session.run(feeds, outputs, timeout=timeout)
         report |= {"run_seconds": time.perf_counter() - started, "providers": _providers_in_use(session)}
 
         out.print(plain(_heading(model.name if demonstrating else model, report)), soft_wrap=True)
         if session.fallback_report is not None:
-            out.print("\n".join(map(plain, str(session.fallback_report).splitlines())), style="yellow")
+            out.print(plain_lines(session.fallback_report), style="yellow")
         report |= results.show_values(out, feeds, given, values)
         if demonstrating:
-            report |= results.show_digits(out, values["probabilities"])
-        if cases:
-            report |= results.check_cases(out, session, cases, values, rtol, atol, timeout)
+            report |= demonstration.show(out, values)
+        if data_sets:
+            report |= checks.check_data_sets(out, session, data_sets, values, rtol, atol, timeout)
         if save is not None:
-            results.save(save, session, feeds, values)
+            save_outputs(save, session, feeds, values)
             out.print(plain(f"Saved to {save}."), soft_wrap=True)
         if profile or trace is not None:
             record = refrt.Profile()
@@ -132,12 +137,6 @@ def run(
     write_json(json_file, "run", 1, report)
     if not all(item["passed"] for item in report.get("checks", ())):
         raise typer.Exit(FINDING)
-
-
-def _protect(model: Path, *targets: Path | str | None) -> None:
-    for target in targets:
-        if target is not None and Path(target).resolve() == model.resolve():
-            raise InvalidInputError(f"writing {quoted(target)} would replace the model.\nChoose another file.")
 
 
 def _providers_in_use(session: "InferenceSession") -> list[str]:
