@@ -34,7 +34,7 @@ if TYPE_CHECKING:
     from refrt.session.options import DecodePrecision, PassInfo, list_passes
     from refrt.session.planning.fallback import ExecutionProviderFallbackReport
     from refrt.session.planning.placement import ExecutionProviderDecline, NodePlacement
-    from refrt.session.planning.planner import ControlFlowStats
+    from refrt.session.planning.resources import ControlFlowStats
     from refrt.session.profile import NodeTime, PhaseTime, Profile, print_exec_phase_profile
     from refrt.session.session import InferenceSession, SessionCounters
     from refrt.session.warmup import WarmupShape
@@ -63,7 +63,7 @@ _HOMES = {
     "refrt.session.meta": ("IoMeta", "ModelMetadata", "Quantization"),
     "refrt.session.options": ("DecodePrecision", "PassInfo", "list_passes"),
     "refrt.session.planning.placement": ("ExecutionProviderDecline", "NodePlacement"),
-    "refrt.session.planning.planner": ("ControlFlowStats",),
+    "refrt.session.planning.resources": ("ControlFlowStats",),
     "refrt.session.profile": ("NodeTime", "PhaseTime", "Profile", "print_exec_phase_profile"),
     "refrt.session.capture.seams": ("CaptureDecline", "CaptureDeclineReport", "CapturePathKind", "SeamReason"),
     "refrt.session.session": ("InferenceSession", "SessionCounters"),

@@ -52,6 +52,8 @@ class Bodies:
 
 
 class _Body:
+    input_ranks: Sequence[int | None] = ()
+
     def __init__(self, bodies: Bodies, name: str, function: Callable[..., Any]) -> None:
         self._bodies, self._name, self._function = bodies, name, function
 

@@ -34,7 +34,8 @@ from refrt.session.options import Options
 from refrt.session.planning.cache import PlanCache
 from refrt.session.planning.fallback import ExecutionProviderFallbackReport
 from refrt.session.planning.placement import NodePlacement
-from refrt.session.planning.planner import ControlFlowStats, PlannedModel, SessionResources
+from refrt.session.planning.planner import PlannedModel
+from refrt.session.planning.resources import ControlFlowStats, SessionResources
 from refrt.session.profile import Profile, phase
 from refrt.session.warmup import WarmupShape
 from refrt.tflite import LoweredModel

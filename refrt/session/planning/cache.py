@@ -10,7 +10,8 @@ from refrt.model.source import ModelSource
 from refrt.providers.protocol import Provider
 from refrt.session.calls.feeds import Interface
 from refrt.session.planning.destinations import BoundPlan, Layout
-from refrt.session.planning.planner import PlannedModel, SessionResources
+from refrt.session.planning.planner import PlannedModel
+from refrt.session.planning.resources import SessionResources
 from refrt.values.device import HOST, Device
 
 _MAX_PLANS = 16

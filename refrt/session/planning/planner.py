@@ -1,63 +1,27 @@
 """Takes a model through passes, placement and compilation to an executor."""
 
-import threading
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass, field
-from pathlib import Path
 
 import onnx_ir as ir
 
-from refrt.errors import InvalidModelError, UnsupportedError
+from refrt.errors import UnsupportedError
 from refrt.model import graphs
-from refrt.model.types import dimensions
 from refrt.passes import cleanup, pipeline, precision
 from refrt.passes.inference import infer_shapes
-from refrt.providers.context import RunContext
-from refrt.providers.protocol import GraphContext, Partition, Program, Provider, ProviderSettings, SubgraphPlan
+from refrt.providers.protocol import GraphContext, Partition, Program, Provider, SubgraphPlan
 from refrt.providers.reference import ReferenceProvider
 from refrt.session.execution import blas
-from refrt.session.execution.executor import Executor, StreamPool, has_run_hooks
+from refrt.session.execution.executor import Executor, has_run_hooks
 from refrt.session.execution.plan import Step, lower
-from refrt.session.options import DecodePrecision, Options
+from refrt.session.options import DecodePrecision
 from refrt.session.planning import selection
+from refrt.session.planning.bodies import PlannedBody
 from refrt.session.planning.fallback import fallback_report, requested_providers
 from refrt.session.planning.placement import NodePlacement, place
-from refrt.session.profile import Profile, phase
-from refrt.values.arrays import Value
-from refrt.values.dtypes import DType
+from refrt.session.planning.resources import SessionResources
+from refrt.session.profile import phase
 
 Compiled = list[tuple[Provider, Partition, Program]]
-
-
-@dataclass(frozen=True)
-class ControlFlowStats:
-    """How often the bodies of If, Loop and Scan nodes were planned, and how often they ran."""
-
-    builds: int = 0
-    runs: int = 0
-
-
-@dataclass
-class SessionResources:
-    """What all plans of one session share."""
-
-    options: Options
-    settings: ProviderSettings
-    path: Path | None
-    profile: Profile | None
-    providers: list[Provider] = field(default_factory=list)
-    streams: StreamPool = field(default_factory=StreamPool)
-    plans_built: int = 0
-    body_builds: int = 0
-    body_runs: int = 0
-    counter_lock: threading.Lock = field(default_factory=threading.Lock)
-
-    def release(self) -> None:
-        try:
-            self.streams.release()
-        finally:
-            for provider in reversed(self.providers):
-                provider.close()
 
 
 class PlannedModel:
@@ -129,48 +93,4 @@ class PlannedModel:
         captures = graphs.captures(graph)
         plan = lower(self._compile(graph), [*graph.inputs, *captures], list(graph.outputs))
         self.steps += plan.steps
-        return _Body(graph, captures, Executor(plan, self._resources.streams), self._resources)
-
-
-class _Body(SubgraphPlan):
-    def __init__(
-        self, graph: ir.Graph, captures: list[ir.Value], executor: Executor, resources: SessionResources
-    ) -> None:
-        self.captures, self.executor, self.resources = captures, executor, resources
-        self.input_count = len(graph.inputs)
-        self.extras = selection.extra_outputs(graph)
-        own_outputs = list(graph.outputs)[: len(graph.outputs) - len(self.extras)]
-        self.declared_outputs = [(graphs.dtype_of(value), _known_sizes(value.shape)) for value in own_outputs]
-
-    def bind(self, captured: Sequence[Value], context: RunContext) -> "_BoundBody":
-        return _BoundBody(self, captured, context)
-
-
-@dataclass(frozen=True)
-class _BoundBody:
-    body: _Body
-    captured: Sequence[Value]
-    context: RunContext
-
-    @property
-    def declared_outputs(self) -> Sequence[tuple[DType | None, tuple[int | None, ...] | None]]:
-        return self.body.declared_outputs
-
-    def __call__(self, *inputs: Value) -> Sequence[Value]:
-        body, context = self.body, self.context
-        if len(inputs) != body.input_count:
-            raise InvalidModelError(f"its body has {body.input_count} inputs, but must have {len(inputs)}.")
-        if context.check is not None:
-            context.check()
-        with body.resources.counter_lock:
-            body.resources.body_runs += 1
-        results = body.executor.run([*inputs, *self.captured], context)
-        for name in reversed(body.extras):
-            value = results.pop()
-            if name is not None:
-                context.observer.fetched[name].append(value)
-        return results
-
-
-def _known_sizes(shape: ir.Shape | None) -> tuple[int | None, ...] | None:
-    return None if shape is None else tuple(size if isinstance(size, int) else None for size in dimensions(shape))
+        return PlannedBody(graph, captures, Executor(plan, self._resources.streams), self._resources)
