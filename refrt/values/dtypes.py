@@ -51,6 +51,7 @@ ALL: tuple[DType, ...] = tuple(_BY_NAME.values())
 STRING = _BY_NAME["string"]
 """String tensors are object arrays of `str`."""
 BOOL, INT32, INT64 = _BY_NAME["bool"], _BY_NAME["int32"], _BY_NAME["int64"]
+INT8, UINT8, INT16, UINT16 = (_BY_NAME[name] for name in ("int8", "uint8", "int16", "uint16"))
 FLOAT16, BFLOAT16, FLOAT32, FLOAT64 = (_BY_NAME[name] for name in ("float16", "bfloat16", "float", "double"))
 
 FLOATS = frozenset(dtype for name, dtype in _BY_NAME.items() if "float" in name or name == "double")

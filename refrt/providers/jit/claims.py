@@ -59,7 +59,7 @@ def _picks_from_a_feed(node: ir.Node) -> bool:
     if source is None or not source.is_graph_input():
         return False
     shape = source.shape
-    return shape is None or not shape.is_static() or math.prod(shape.numpy()) > shape_arithmetic.MOST_ELEMENTS
+    return shape is None or not shape.is_static() or math.prod(shape.numpy()) > shape_arithmetic.MAX_ELEMENTS
 
 
 def is_dequantized_weight(node: ir.Node | None) -> bool:

@@ -4,8 +4,6 @@ from collections import deque
 from collections.abc import Hashable
 from typing import Any
 
-import numpy as np
-
 from refrt import limits
 from refrt._cache import LruCache
 from refrt.errors import LimitError
@@ -17,8 +15,7 @@ from refrt.providers.jit.tracing.commands import aligned_empty
 from refrt.providers.jit.weights import Weights
 from refrt.providers.protocol import ProviderSettings
 from refrt.values.arrays import Array
-
-_BYTE = np.dtype(np.uint8)
+from refrt.values.dtypes import UINT8
 
 
 class Arenas:
@@ -47,7 +44,7 @@ class Arenas:
         limits.check_tensor_size([size], 1)
         self._budget.reserve(size)
         try:
-            arena = aligned_empty([size], _BYTE)
+            arena = aligned_empty([size], UINT8)
         except MemoryError as error:
             self._budget.release(size)
             raise LimitError(f"the run needs {size:,} bytes, which the system refuses.\nUse smaller inputs.") from error

@@ -1,30 +1,30 @@
 """Runs one partition: finds or makes a trace for the inputs, fills in their sizes, and hands it to the native loop."""
 
 import time
+import warnings
 import weakref
-from collections import Counter, deque
+from collections import deque
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
-import onnx_ir as ir
 
 from refrt import limits
 from refrt.errors import LimitError
-from refrt.model import graphs
-from refrt.ops.failures import located
 from refrt.providers.context import RunContext
 from refrt.providers.jit.codegen import compiler
 from refrt.providers.jit.kernels.frame import Status
 from refrt.providers.jit.machine import Machine
+from refrt.providers.jit.region import Region
 from refrt.providers.jit.tracing.commands import Template
 from refrt.providers.jit.tracing.tensors import UntraceableError
-from refrt.providers.jit.tracing.tracer import Offer, Output, Region, Tracer
+from refrt.providers.jit.tracing.tracer import Offer, Output, Tracer
 from refrt.providers.protocol import Destination, NotCapturableError, Program, Recording
-from refrt.values.arrays import Array, Value, read_only
+from refrt.values.arrays import Array, Value
 from refrt.values.dtypes import DType
 
-_MOST_TRACES = 16
+_MAX_TRACES = 16
+_OVERLAPS = -1
 
 Destinations = Sequence[Destination | None] | None
 
@@ -50,12 +50,20 @@ class Launch:
     outputs: Sequence[tuple[tuple[int, ...], DType]]
 
 
+@dataclass(frozen=True)
+class Fallback:
+    """Why certain inputs run on the reference kernels."""
+
+    reason: str
+    foreseen: bool = True
+
+
 class JitProgram(Program):
     def __init__(self, region: Region, machine: Machine) -> None:
         self.region, self.machine = region, machine
         self._by_value = region.inputs_read_as_sizes()
         self.host_inputs = frozenset(self._by_value)
-        self._traces: deque[_Trace] = deque(maxlen=_MOST_TRACES)
+        self._traces: deque[_Trace] = deque(maxlen=_MAX_TRACES)
         self._identity = object()
         for node, _ in region.nodes:
             for value in node.inputs:
@@ -70,8 +78,8 @@ class JitProgram(Program):
     ) -> Sequence[Value]:
         machine = self.machine
         launch = self.prepare(inputs, out, fusions)
-        if isinstance(launch, str):
-            return self._interpret(inputs, context, launch)
+        if isinstance(launch, Fallback):
+            return self._fall_back(inputs, context, launch)
         arena = machine.arenas.take(launch.arena_size)
         try:
             results, arrays = _bind(launch, arena, inputs, out)
@@ -101,32 +109,32 @@ class JitProgram(Program):
     ) -> Sequence[Value]:
         if status == Status.NOT_FINITE:
             return self._run(inputs, context, None, fusions - {"winograd"})
-        return self._interpret(inputs, context, "a kernel met an index or a value that it does not handle")
+        return self._fall_back(inputs, context, Fallback("a kernel met an index or a value that it does not handle"))
 
-    def prepare(self, inputs: Sequence[Value], out: Destinations, fusions: frozenset[str]) -> Launch | str:
+    def prepare(self, inputs: Sequence[Value], out: Destinations, fusions: frozenset[str]) -> Launch | Fallback:
         """The launch for inputs like these, or the reason why there is none."""
         try:
             key: tuple[object, ...] = (self._identity, fusions, *[(x.shape, x.strides, x.dtype) for x in inputs])
         except AttributeError:
-            return "an input is no tensor"
+            return Fallback("an input is no tensor")
         if self._by_value:
             key += tuple(inputs[position].tobytes() for position in self._by_value)
         if out is not None:
             key += tuple(d and (d.buffer.shape, d.buffer.strides, d.buffer.dtype, _aliasing(d, inputs)) for d in out)
-        launch: Launch | str | None = self.machine.launches.get(key)
+        launch: Launch | Fallback | None = self.machine.launches.get(key)
         if launch is None:
             launch = self._new_launch(inputs, out, fusions)
             self.machine.launches.put(key, launch)
         return launch
 
-    def _new_launch(self, inputs: Sequence[Array], out: Destinations, fusions: frozenset[str]) -> Launch | str:
+    def _new_launch(self, inputs: Sequence[Array], out: Destinations, fusions: frozenset[str]) -> Launch | Fallback:
         arrays, offers = list(inputs), list[Offer | None]()
         for destination in out or [None] * len(self.region.outputs):
-            usable = destination is not None and _aliasing(destination, inputs) != -1
+            usable = destination is not None and _aliasing(destination, inputs) != _OVERLAPS
             offers.append(Offer(len(arrays), destination.aliases) if destination and usable else None)
             arrays += [destination.buffer] if destination else []
         if any(stride % x.itemsize for x in arrays for stride in x.strides):
-            return "an array's strides are no multiples of its item size"
+            return Fallback("an array's strides are no multiples of its item size")
         kind = (fusions, *offers, *((x.dtype, x.ndim) for x in arrays))
         try:
             if launch := self._reuse(kind, arrays):
@@ -135,11 +143,13 @@ class JitProgram(Program):
                 if launch := self._reuse(kind, arrays):  # Another thread may have traced meanwhile.
                     return launch
                 self._traces.appendleft(self._trace(kind, arrays, offers, fusions))
-                return _fill(self._traces[0], arrays) or "the inputs fail their own guards"
+                return _fill(self._traces[0], arrays) or Fallback("the inputs fail their own guards", foreseen=False)
         except LimitError:
             raise
+        except UntraceableError as error:
+            return Fallback(str(error))
         except Exception as error:  # If the inputs are at fault, the reference kernels will say how.
-            return str(error) if isinstance(error, UntraceableError) else f"{type(error).__name__}: {error}"
+            return Fallback(f"{type(error).__name__}: {error}", foreseen=False)
 
     def _reuse(self, kind: Hashable, arrays: Sequence[Array]) -> Launch | None:
         launches = (_fill(trace, arrays) for trace in tuple(self._traces) if trace.kind == kind)
@@ -163,31 +173,20 @@ class JitProgram(Program):
         """The keys of the routines that its traces use."""
         return list(dict.fromkeys(key for trace in self._traces for key in trace.kernels))
 
-    def _interpret(self, inputs: Sequence[Value], context: RunContext, reason: str) -> list[Value]:
-        """Run the nodes one by one on the reference kernels."""
-        self.machine.note_fallback(reason)
-        guarded = (read_only(x) if isinstance(x, np.ndarray) else x for x in inputs)
-        values: dict[ir.Value | None, Value] = dict(zip(self.region.inputs, guarded, strict=True))
-        readers = Counter([*self.region.outputs, *(value for node, _ in self.region.nodes for value in node.inputs)])
-        for node, kernel in self.region.nodes:
-            if context.check is not None:
-                context.check()
-            arguments = [values[value] if value in values else graphs.constant(value) for value in node.inputs]
-            try:
-                with np.errstate(all="ignore"):
-                    values.update(zip(node.outputs, kernel(*arguments), strict=True))
-            except Exception as error:
-                raise located(error, graphs.describe_node(node), arguments)  # noqa: B904 (it sets the cause)
-            readers.subtract(node.inputs)
-            for value in node.inputs:
-                if not readers[value]:
-                    values.pop(value, None)
-        return [values[value] for value in self.region.outputs]
+    def _fall_back(self, inputs: Sequence[Value], context: RunContext, fallback: Fallback) -> list[Value]:
+        self.machine.note_fallback(fallback.reason)
+        results = self.region.interpret(inputs, context)
+        if not fallback.foreseen:  # The reference kernels found no fault in the inputs, so it is the JIT's.
+            message = (
+                f"refrt's JIT failed on valid inputs, which ran on the slower reference kernels: {fallback.reason}"
+            )
+            warnings.warn(message, RuntimeWarning, stacklevel=1)
+        return results
 
     def capture(self, inputs: Sequence[Value], context: RunContext, out: Destinations = None) -> Recording:
         launch = self.prepare(inputs, out, self.machine.fusions)
-        if isinstance(launch, str):
-            raise NotCapturableError(f"these inputs run on the reference kernels: {launch}")
+        if isinstance(launch, Fallback):
+            raise NotCapturableError(f"these inputs run on the reference kernels: {launch.reason}")
         return _Recording(self, launch, inputs, out)
 
 
@@ -207,11 +206,11 @@ class _Recording(Recording):
 
 
 def _aliasing(destination: Destination, inputs: Sequence[Array]) -> int | None:
-    """The input that starts the buffer, or -1 if the buffer holds an input in any other way."""
+    """The input that starts the buffer, or `_OVERLAPS` if the buffer holds an input in any other way."""
     if destination.aliases is None:
         return None
     held = inputs[destination.aliases]
-    return destination.aliases if not held.size or held.ctypes.data == destination.buffer.ctypes.data else -1
+    return destination.aliases if not held.size or held.ctypes.data == destination.buffer.ctypes.data else _OVERLAPS
 
 
 def _fill(trace: _Trace, arrays: Sequence[Array]) -> Launch | None:

@@ -15,7 +15,7 @@ from refrt.providers.jit.claims import claim_nodes
 from refrt.providers.jit.codegen.target import choose_target
 from refrt.providers.jit.machine import Machine
 from refrt.providers.jit.program import JitProgram
-from refrt.providers.jit.tracing.tracer import Region
+from refrt.providers.jit.region import Region
 from refrt.providers.protocol import Claim, GraphContext, Partition, Program, Provider, ProviderSettings, ProviderStats
 from refrt.providers.registry import refuse_unknown_options
 

@@ -19,7 +19,7 @@ EXACT = {
     "Erf": scipy.special.erf,
     "Sigmoid": scipy.special.expit,
 }
-MOST_ULPS = 4
+MAX_ULPS = 4
 
 
 @pytest.mark.parametrize("target", TARGETS)
@@ -33,7 +33,7 @@ def test_elementary_functions_are_right_to_a_few_ulps(name, target):
         rounded = exact.astype(np.float32)
     finite = np.isfinite(rounded)
     np.testing.assert_array_equal(actual[~finite], rounded[~finite])
-    assert (abs(actual[finite] - exact[finite]) / np.spacing(abs(rounded[finite]))).max() <= MOST_ULPS
+    assert (abs(actual[finite] - exact[finite]) / np.spacing(abs(rounded[finite]))).max() <= MAX_ULPS
 
 
 def test_gelu_keeps_its_relative_precision_in_the_lower_tail():
@@ -137,3 +137,9 @@ def test_strided_reversed_and_broadcast_feeds():
     big = random(40, 70)
     views = [big[::2, :35], big[:20, ::2], big[::-2, ::-2], big.T[:20, :35], np.broadcast_to(big[0, :35], (20, 35))]
     check(model, *({"a": view, "b": views[0]} for view in views))
+
+
+@pytest.mark.parametrize("direction", ["LEFT", "RIGHT"])
+def test_shifts_up_to_and_beyond_the_width(direction):
+    x, amounts = random(3, 11, dtype=np.uint8), np.arange(11, dtype=np.uint8)
+    check_node("BitShift", x, amounts, constant=[1], direction=direction, targets=TARGETS[:1])

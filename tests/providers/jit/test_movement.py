@@ -142,3 +142,7 @@ def test_lengths_in_a_batch_are_data_and_not_a_shape():
     session = load(parse_model(graph, zero=[0]))
     assert len(session.run({"x": random(9), "lengths": np.full(100, 4)})["y"]) == 4
     assert machine_of(session).fallbacks == 0
+
+
+def test_space_to_depth():
+    check_node("SpaceToDepth", random(2, 3, 6, 9), blocksize=3, targets=TARGETS[:1])

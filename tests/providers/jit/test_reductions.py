@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from tests.providers.jit.twins import TARGETS, check, check_node, kernels_run, load, random
+from tests.providers.jit.twins import TARGETS, check, check_node, load, random
 from tests.support import node_model, parse_model
 
 
@@ -33,39 +33,29 @@ def test_a_long_sum_stays_accurate():
     assert load(model).run(feeds)["y0"].item() == pytest.approx(x.sum(dtype=float), rel=2e-5)
 
 
-@pytest.mark.parametrize("dtype", [np.float32, np.float16])
-def test_softmax_before_and_after_opset_13(dtype):
-    for opset in (11, 13):
-        check_node("Softmax", random(2, 5, 7, dtype=dtype), axis=1, opset=opset)
-
-
-@pytest.mark.parametrize("length", [1, 15, 16, 17, 385, 2049])
-def test_layer_normalization(length):
-    check_node("LayerNormalization", random(3, length) + 4, random(length), random(length, seed=1), tolerance=1e-5)
-
-
-def test_other_normalizations():
-    x, scale, bias = random(2, 6, 5, 7), random(6), random(6, seed=1)
-    check_node("InstanceNormalization", x, scale, bias)
-    check_node("GroupNormalization", x, scale, bias, num_groups=3)
-    check_node("BatchNormalization", x, scale, bias, random(6, seed=2), abs(scale) + 1, constant=[1, 2, 3, 4])
-    check_node("RMSNormalization", x, random(5, 7), axis=2, opset=23)
-    check_node("GlobalAveragePool", x)
-    check_node("GlobalMaxPool", x)
-
-
-@pytest.mark.parametrize("power", [2, 4])
-def test_a_spelled_out_layer_norm_and_its_look_alike_are_one_kernel_each(power):
-    graph = """g (float[b, s, 37] x, float[b, s, 37] skip) => (y) {
-        h = Add(x, skip)  mean = ReduceMean<axes=[-1]>(h)  d = Sub(h, mean)  p = Pow(d, power)
-        variance = ReduceMean<axes=[-1]>(p)  v = Add(variance, epsilon)  root = Sqrt(v)  n = Div(d, root)
-        y = Mul(n, scale) }"""
-    model = parse_model(graph, opset=13, power=np.float32(power), epsilon=np.float32(1e-5), scale=random(37))
-    feeds = {"x": random(2, 3, 37), "skip": random(2, 3, 37, seed=1)}
-    assert len(kernels_run(check(model, feeds), feeds)) == 1
-    assert len(kernels_run(check(model, feeds, disabled_passes=["fuse_rows"]), feeds)) > 3
-
-
 def test_a_mean_that_is_spread_over_its_row_again():
     graph = "g (float[n, 19] x) => (y) { m = ReduceMean<axes=[1]>(x)  s = Shape(x)  y = Expand(m, s) }"
     check(parse_model(graph, opset=13), {"x": random(3, 19)})
+
+
+def test_products():
+    check_node("ReduceProd", random(3, 5, 7), np.array([0, 2]), keepdims=0, targets=TARGETS[:1])
+    check_node("ReduceProd", random(9, dtype=np.int32), targets=TARGETS[:1])
+    graph = "g (float[a, b] x) => (y) { shape = Shape(x)  y = ReduceProd(shape) }"
+    check(parse_model(graph), {"x": random(3, 5)}, {"x": random(2, 7)}, targets=TARGETS[:1])
+
+
+@pytest.mark.parametrize(("name", "axis", "last"), [("ArgMax", 1, 0), ("ArgMin", 0, 1)])
+def test_positions_of_extremes_with_ties_and_nan(name, axis, last):
+    x = random(21, 37).round()
+    x[2, [5, 30]], x[7, 5], x[9] = np.nan, np.nan, -np.inf
+    check_node(name, x, axis=axis, select_last_index=last, keepdims=last, targets=TARGETS[:1])
+    check_node(name, random(5, 19, dtype=np.uint8), axis=axis, targets=TARGETS[:1])
+
+
+def test_norms_and_log_sum_exp_at_the_extremes():
+    x = random(6, 19)
+    x[0], x[1], x[2, 3], x[3, 3], x[4] = 0, 1e30, np.nan, np.inf, -np.inf
+    check_node("LpNormalization", x, axis=1, p=2, targets=TARGETS[:1])
+    check_node("LpNormalization", x, axis=1, p=1, targets=TARGETS[:1])
+    check_node("ReduceLogSumExp", np.delete(x, 1, 0), np.array([1]), targets=TARGETS[:1])

@@ -34,7 +34,3 @@ def test_fractions_axes_and_old_versions():
     check_node("Resize", x.astype(np.int8), None, None, np.array([9, 9]), targets=ONE, **options)
     check_node("Resize", x, scales, constant=[1], opset=10, targets=ONE)
     check_node("Upsample", x, scales.clip(1), constant=[1], opset=9, mode="linear", targets=ONE)
-
-
-def test_space_to_depth():
-    check_node("SpaceToDepth", random(2, 3, 6, 9), blocksize=3, targets=ONE)

@@ -1,6 +1,7 @@
 """Threads, forks, the disk cache, other targets and saved partitions."""
 
 import concurrent.futures
+import dataclasses
 import os
 import subprocess
 import sys
@@ -13,14 +14,18 @@ import pytest
 import refrt
 from refrt.providers.jit import runner
 from refrt.providers.jit.codegen import compiler, disk_cache
-from refrt.providers.jit.codegen.target import AARCH64, host_targets
+from refrt.providers.jit.codegen.command_loop import CommandLoop, Worker
+from refrt.providers.jit.codegen.target import Target, host_targets
 from refrt.providers.jit.kernels.frame import Kernel
 from refrt.providers.jit.kernels.micro import Arithmetic, Micro
+from refrt.providers.jit.lowering.table import LOWERINGS
 from refrt.providers.jit.machine import Machine
+from refrt.providers.jit.program import Launch
 from tests.providers.jit.test_products import ATTENTION, attention_feeds
 from tests.providers.jit.twins import TARGETS, load, random
 from tests.support import node_model, parse_model
 
+AARCH64 = Target("neon", "aarch64-unknown-linux-gnu", "generic", "+neon", lanes=4, registers=32)
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
 
 
@@ -151,8 +156,8 @@ def test_every_kind_of_kernel_compiles_for_aarch64(monkeypatch):
         (step,) = load(model)._runner.plans.main.executor.plan.steps
         step.program.machine.target = AARCH64
         inputs = [feeds[value.name] for value in step.partition.inputs]
-        assert not isinstance(step.program.prepare(inputs, None, step.program.machine.fusions), str)
-    for routine in (runner.CommandLoop(), runner.Worker(), Micro.choose(AARCH64, Arithmetic.HALF_WEIGHTS, 16)):
+        assert isinstance(step.program.prepare(inputs, None, step.program.machine.fusions), Launch)
+    for routine in (CommandLoop(), Worker(), Micro.choose(AARCH64, Arithmetic.HALF_WEIGHTS, 16)):
         cross_compile(None, routine)
     kinds = {kind for base in (compiler.Routine, Kernel, Micro) for kind in base.__subclasses__()} - {Kernel}
     assert {type(routine) for routine in objects} == kinds
@@ -199,3 +204,13 @@ def test_a_damaged_partition_is_refused(saved):
     holder.write_bytes(content)
     with pytest.raises(refrt.InvalidModelError, match="damaged"):
         refrt.load(saved, allow_native_code=True)
+
+
+def test_a_fault_in_tracing_gives_the_right_result_and_a_warning(monkeypatch):
+    def broken(x):
+        raise KeyError("slip")
+
+    monkeypatch.setitem(LOWERINGS, ("", "Relu"), dataclasses.replace(LOWERINGS["", "Relu"], function=broken))
+    model, feeds = node_model("Relu", [np.float32([-1, 2])])
+    with pytest.warns(RuntimeWarning, match="JIT failed on valid inputs.*KeyError"):
+        assert load(model).run(feeds)["y0"].tolist() == [0, 2]

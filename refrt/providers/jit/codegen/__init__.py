@@ -1,1 +1,1 @@
-"""From Python to machine code: the target, an LLVM IR builder, vector mathematics and the compiler with its caches."""
+"""From Python to machine code: the target, an LLVM IR builder, vector mathematics, the compiler and the native loop."""

@@ -15,8 +15,8 @@ from refrt.providers.jit.codegen.target import Target
 
 Operand: TypeAlias = "Val | int | float"
 
-FLOATS = {"half": "f16", "float": "f32", "double": "f64"}
-BYTES = {"i8": 1, "i16": 2, "i32": 4, "i64": 8, "half": 2, "float": 4, "double": 8, "ptr": 8}
+FLOAT_KINDS = {"half": "f16", "float": "f32", "double": "f64"}
+KIND_BYTES = {"i8": 1, "i16": 2, "i32": 4, "i64": 8, "half": 2, "float": 4, "double": 8, "ptr": 8}
 
 
 class Val:
@@ -35,16 +35,16 @@ class Val:
         return f"{self.type} {self.ref}"
 
     def __add__(self, other: Operand) -> "Val":
-        return self.f.binary("fadd" if self.kind in FLOATS else "add", self, other)
+        return self.f.binary("fadd" if self.kind in FLOAT_KINDS else "add", self, other)
 
     def __sub__(self, other: Operand) -> "Val":
-        return self.f.binary("fsub" if self.kind in FLOATS else "sub", self, other)
+        return self.f.binary("fsub" if self.kind in FLOAT_KINDS else "sub", self, other)
 
     def __rsub__(self, other: Operand) -> "Val":
-        return self.f.binary("fsub" if self.kind in FLOATS else "sub", other, self)
+        return self.f.binary("fsub" if self.kind in FLOAT_KINDS else "sub", other, self)
 
     def __mul__(self, other: Operand) -> "Val":
-        return self.f.binary("fmul" if self.kind in FLOATS else "mul", self, other)
+        return self.f.binary("fmul" if self.kind in FLOAT_KINDS else "mul", self, other)
 
     __radd__, __rmul__ = __add__, __mul__
 
@@ -80,25 +80,25 @@ class Val:
         return self ^ -1
 
     def __neg__(self) -> "Val":
-        return self.f.value(self.kind, self.lanes, f"fneg {self}") if self.kind in FLOATS else 0 - self
+        return self.f.value(self.kind, self.lanes, f"fneg {self}") if self.kind in FLOAT_KINDS else 0 - self
 
     def __abs__(self) -> "Val":
-        return self.f.math("fabs", self) if self.kind in FLOATS else self.f.select(self < 0, -self, self)
+        return self.f.math("fabs", self) if self.kind in FLOAT_KINDS else self.f.select(self < 0, -self, self)
 
     def __lt__(self, other: Operand) -> "Val":
-        return self.f.compare("olt" if self.kind in FLOATS else "slt", self, other)
+        return self.f.compare("olt" if self.kind in FLOAT_KINDS else "slt", self, other)
 
     def __le__(self, other: Operand) -> "Val":
-        return self.f.compare("ole" if self.kind in FLOATS else "sle", self, other)
+        return self.f.compare("ole" if self.kind in FLOAT_KINDS else "sle", self, other)
 
     def __gt__(self, other: Operand) -> "Val":
-        return self.f.compare("ogt" if self.kind in FLOATS else "sgt", self, other)
+        return self.f.compare("ogt" if self.kind in FLOAT_KINDS else "sgt", self, other)
 
     def __ge__(self, other: Operand) -> "Val":
-        return self.f.compare("oge" if self.kind in FLOATS else "sge", self, other)
+        return self.f.compare("oge" if self.kind in FLOAT_KINDS else "sge", self, other)
 
     def equals(self, other: Operand) -> "Val":
-        return self.f.compare("oeq" if self.kind in FLOATS else "eq", self, other)
+        return self.f.compare("oeq" if self.kind in FLOAT_KINDS else "eq", self, other)
 
     def is_within(self, size: Operand) -> "Val":
         """0 <= self < size."""
@@ -140,13 +140,13 @@ def type_name(kind: str, lanes: int) -> str:
 
 def _suffix(kind: str, lanes: int) -> str:
     """How the names of intrinsics spell a type."""
-    return (f"v{lanes}" if lanes else "") + FLOATS.get(kind, "p0" if kind == "ptr" else kind)
+    return (f"v{lanes}" if lanes else "") + FLOAT_KINDS.get(kind, "p0" if kind == "ptr" else kind)
 
 
 def _literal(number: float, kind: str) -> str:
     if kind == "half":
         return f"0xH{np.float16(number).view(np.uint16):04X}"
-    if kind in FLOATS:
+    if kind in FLOAT_KINDS:
         exact = float(np.float32(number)) if kind == "float" else float(number)
         return "0x" + struct.pack(">d", exact).hex()
     return ("true" if number else "false") if kind == "i1" else str(int(number))
@@ -216,7 +216,7 @@ class Function:
 
     def compare(self, predicate: str, left: Operand, right: Operand) -> Val:
         a, b = self.matched(left, right)
-        return self.value("i1", a.lanes, f"{'fcmp' if a.kind in FLOATS else 'icmp'} {predicate} {a}, {b.ref}")
+        return self.value("i1", a.lanes, f"{'fcmp' if a.kind in FLOAT_KINDS else 'icmp'} {predicate} {a}, {b.ref}")
 
     def select(self, condition: Val, yes: Operand, no: Operand) -> Val:
         a, b = self.matched(yes, no, lanes=condition.lanes)

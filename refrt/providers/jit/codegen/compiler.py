@@ -41,7 +41,7 @@ def generator_version() -> str:
     """Changes with anything that could change the code for one specification."""
     digest = hashlib.sha256(repr(llvm.llvm_version_info).encode())
     package = Path(__file__).parent.parent
-    for source in sorted([*package.glob("codegen/*.py"), *package.glob("kernels/*.py"), package / "runner.py"]):
+    for source in sorted([*package.glob("codegen/*.py"), *package.glob("kernels/*.py")]):
         digest.update(source.read_bytes())
     return digest.hexdigest()
 
@@ -89,9 +89,8 @@ def compile_object(routine: Routine, target: Target) -> bytes:
         module.triple, module.data_layout = target.triple, str(machine.target_data)
         module.verify()
         tuning = llvm.create_pipeline_tuning_options(speed_level=1)
-        tuning.loop_unrolling = tuning.loop_vectorization = tuning.loop_interleaving = (
-            False  # The kernels do their own.
-        )
+        # The kernels unroll and vectorize by themselves.
+        tuning.loop_unrolling = tuning.loop_vectorization = tuning.loop_interleaving = False
         passes = llvm.create_pass_builder(machine, tuning)
         passes.getModulePassManager().run(module, passes)
         code: bytes = machine.emit_object(module)

@@ -28,7 +28,6 @@ class Target:
 
 
 _AVX2 = "+avx,+avx2,+fma,+f16c,+bmi,+bmi2"
-AARCH64 = Target("neon", "aarch64-unknown-linux-gnu", "generic", "+neon", lanes=4, registers=32)
 
 
 @functools.cache

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from refrt.providers.jit.codegen.builder import Val, Variable
 from refrt.providers.jit.kernels.elementwise import allocate_stashes
-from refrt.providers.jit.kernels.formula import Formula, Sink, Term, evaluate
+from refrt.providers.jit.kernels.formula import Formula, Sink, evaluate
 from refrt.providers.jit.kernels.frame import Access, Cursor, Frame, Kernel, Lanes, describe_views
 from refrt.providers.jit.kernels.micro import Micro, call_micro
 from refrt.providers.jit.kernels.product import micro_for, pack_at_run_time
@@ -116,9 +116,7 @@ def _multiply(
 ) -> None:
     """A block of evenly spaced rows times one panel."""
     f = routine.f
-    offsets = f.stack("i64", micro.rows)
-    for index in range(micro.rows):
-        f.store(offsets.at(index, "i64"), pitch * (4 * index))
+    offsets = micro.even_offsets(pitch)
     pace = micro.step_bytes * micro.rows // _BLOCK_ROWS
     with f.loop(0, steps, _PASS_STEPS) as step, f.loop(0, rows, micro.rows) as row:
         part, length = panel.at(step * micro.step_bytes), f.at_most(steps - step, _PASS_STEPS)
@@ -156,7 +154,7 @@ def launch_attention(commands: CommandList, queries: View, keys: View, weights: 
     factors = [view.broadcast((*batch, *view.shape[-2:])) for view in factors]
     queries, *views = coalesce([queries, *factors, *weights.operands, *sink.views], 0, rank)
     batch_sizes, count = queries.shape[:-2], len(weights.operands)
-    row_formula = tuple(Term("load", t.dtype, detail=count) if t.op == "given" else t for t in weights.formula)
+    row_formula = weights.reading_given()
     accesses = tuple(map(Access.of, views[len(factors) :]))
     varies = [*(not same(view.strides[-1], 0) for view in weights.operands), True]
     pitch = scoring.panel_count(key_count) * scoring.width + 16  # Not a power of two, for the cache's sake.

@@ -2,8 +2,6 @@
 
 from dataclasses import dataclass
 
-import numpy as np
-
 from refrt.providers.jit.codegen.builder import Val
 from refrt.providers.jit.kernels.formula import Evaluation, Formula, Sink, Term
 from refrt.providers.jit.kernels.frame import Access, Frame, Kernel, describe_views, divide_work
@@ -12,6 +10,7 @@ from refrt.providers.jit.kernels.transpose import launch_transpose
 from refrt.providers.jit.tracing.commands import CommandList
 from refrt.providers.jit.tracing.sizes import Dim, ceil_div, larger, product, round_up, same, typical
 from refrt.providers.jit.tracing.views import View, coalesce
+from refrt.values.dtypes import UINT8
 
 _CHUNK = 4096  # Long rows are shared among tasks in pieces of this many elements.
 
@@ -116,4 +115,4 @@ def launch_rowwise(commands: CommandList, sink: Sink, axis: int) -> None:
 def allocate_stashes(commands: CommandList, passes: RowPasses, elements: Dim) -> View:
     """Bytes, in one row for each thread."""
     room = round_up(elements, 16) * (STASH_BYTES * len(passes.stashes))
-    return commands.allocate(np.dtype(np.uint8), (commands.threads, room))
+    return commands.allocate(UINT8, (commands.threads, room))

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from refrt.providers.jit.codegen import vector_math
-from refrt.providers.jit.codegen.builder import BYTES, FLOATS, Val
+from refrt.providers.jit.codegen.builder import FLOAT_KINDS, KIND_BYTES, Val
 from refrt.providers.jit.kernels.frame import KINDS, Cursor, Frame, Status
 from refrt.providers.jit.tracing.sizes import same
 from refrt.providers.jit.tracing.views import View
@@ -46,6 +46,11 @@ class Sink(NamedTuple):
     def views(self) -> list[View]:
         return [*self.operands, self.out]
 
+    def reading_given(self) -> Formula:
+        """The formula, with what was "given" loaded from one more operand after the others."""
+        position = len(self.operands)
+        return tuple(Term("load", t.dtype, detail=position) if t.op == "given" else t for t in self.formula)
+
     def mapped(self, change: Callable[[View], View]) -> "Sink":
         return Sink(self.formula, tuple(map(change, self.operands)), change(self.out))
 
@@ -73,7 +78,7 @@ class Evaluation:
         arguments = [self[index] for index in term.arguments]
         if term.op == "number":
             kind = KINDS[term.dtype]
-            return self._frame.f.constant(float(term.detail) if kind in FLOATS else int(term.detail), kind)
+            return self._frame.f.constant(float(term.detail) if kind in FLOAT_KINDS else int(term.detail), kind)
         if term.op in ("load", "take"):
             return self._cursors[int(term.detail)].load(self._mask, *arguments)
         source = self._formula[term.arguments[0]].dtype
@@ -81,7 +86,7 @@ class Evaluation:
             return self._cast(arguments[0], source, term.dtype)
         if term.op == "index":
             return self._index(*arguments)
-        if term.op == "div" and arguments[0].kind not in FLOATS:
+        if term.op == "div" and arguments[0].kind not in FLOAT_KINDS:
             return self._divide(arguments[0], arguments[1], source)
         return apply(term.op, source, *arguments)
 
@@ -102,7 +107,7 @@ class Evaluation:
         return f.select(negates, -a, f.binary("sdiv", a, f.select(negates | b.equals(0), 1, b)))
 
     def _cast(self, x: Val, source: str, target: str) -> Val:
-        if x.kind not in FLOATS or "int" not in target:
+        if x.kind not in FLOAT_KINDS or "int" not in target:
             return convert(x, source, target)
         f, limits = x.f, np.iinfo(target)
         x = x.convert("fpext", "float") if x.kind == "half" else x
@@ -163,15 +168,15 @@ def convert(x: Val, source: str, target: str) -> Val:
         return x
     if (x.kind, kind) == ("double", "half"):
         return _rounded_to_odd(x).convert("fptrunc", kind)
-    if x.kind in FLOATS and kind in FLOATS:
-        return x.convert("fpext" if BYTES[kind] > BYTES[x.kind] else "fptrunc", kind)
-    if x.kind in FLOATS:
-        if BYTES[kind] < 4:
+    if x.kind in FLOAT_KINDS and kind in FLOAT_KINDS:
+        return x.convert("fpext" if KIND_BYTES[kind] > KIND_BYTES[x.kind] else "fptrunc", kind)
+    if x.kind in FLOAT_KINDS:
+        if KIND_BYTES[kind] < 4:
             return x.convert("fptosi", "i32").convert("trunc", kind)
         return x.convert("fptosi" if target.startswith("int") else "fptoui", kind)
-    if kind in FLOATS:
+    if kind in FLOAT_KINDS:
         return x.convert("sitofp" if signed else "uitofp", kind)
-    if x.kind != "i1" and BYTES[kind] < BYTES[x.kind]:
+    if x.kind != "i1" and KIND_BYTES[kind] < KIND_BYTES[x.kind]:
         return x.convert("trunc", kind)
     return x.convert("sext" if signed else "zext", kind)
 
@@ -191,7 +196,7 @@ def _less(dtype: str, a: Val, b: Val) -> Val:
 def _extreme(dtype: str, a: Val, b: Val, largest: bool) -> Val:
     plain = a.f.select(_less(dtype, a, b) if largest else _less(dtype, b, a), b, a)
     # Adding keeps the two steps apart, so that a reduction waits only for the first.
-    return a.f.select(b.is_nan(), b + b, plain) if a.kind in FLOATS else plain
+    return a.f.select(b.is_nan(), b + b, plain) if a.kind in FLOAT_KINDS else plain
 
 
 _OPERATIONS: dict[str, Callable[..., Val]] = {
@@ -213,7 +218,7 @@ _OPERATIONS: dict[str, Callable[..., Val]] = {
 }
 _ORDERINGS: dict[str, Callable[..., Val]] = {
     "less": _less,
-    "less_equal": lambda dtype, a, b: a <= b if a.kind in FLOATS else ~_less(dtype, b, a),
+    "less_equal": lambda dtype, a, b: a <= b if a.kind in FLOAT_KINDS else ~_less(dtype, b, a),
     "max": lambda dtype, a, b: _extreme(dtype, a, b, largest=True),
     "min": lambda dtype, a, b: _extreme(dtype, a, b, largest=False),
     # For a bound that is no NaN.

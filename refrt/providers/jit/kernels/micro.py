@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from refrt.providers.jit.codegen.builder import BYTES, Function, Val, Variable
+from refrt.providers.jit.codegen.builder import KIND_BYTES, Function, Val, Variable
 from refrt.providers.jit.codegen.compiler import Routine
 from refrt.providers.jit.codegen.target import Target
 from refrt.providers.jit.tracing.commands import aligned_empty
@@ -87,6 +87,13 @@ class Micro(Routine):
             packed[:, panel, :, :, : part.shape[-2]] = part
         return packed
 
+    def even_offsets(self, pitch: Val) -> Val:
+        """The table of offsets for rows of float32 that lie `pitch` elements apart."""
+        offsets = pitch.f.stack("i64", self.rows)
+        for row in range(self.rows):
+            pitch.f.store(offsets.at(row, "i64"), pitch * (4 * row))
+        return offsets
+
     def emit(self, f: Function) -> None:
         for rows in range(self.rows, 0, -1):
             with f.when(f.parameters[0].equals(rows)):
@@ -123,7 +130,7 @@ class Micro(Routine):
 
     def _columns(self, right: Val, vector: int) -> Val:
         kind = "half" if self.arithmetic is Arithmetic.HALF_WEIGHTS else self.sum_kind
-        columns = right.f.load(right.at(vector * self.lanes * BYTES[kind]), kind, self.lanes)
+        columns = right.f.load(right.at(vector * self.lanes * KIND_BYTES[kind]), kind, self.lanes)
         return columns.convert("fpext", "float") if kind == "half" else columns
 
     def _multiply_add(self, left: Val, right: Val, total: Val) -> Val:

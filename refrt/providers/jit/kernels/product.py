@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
-from refrt.providers.jit.codegen.builder import BYTES, Val
+from refrt.providers.jit.codegen.builder import KIND_BYTES, Val
 from refrt.providers.jit.kernels.elementwise import launch_copy, launch_elementwise
 from refrt.providers.jit.kernels.formula import Epilogue, Formula, Sink, Term, varying
 from refrt.providers.jit.kernels.frame import Access, Cursor, Frame, Kernel, Lanes, describe_views
@@ -12,7 +12,7 @@ from refrt.providers.jit.tracing.commands import ALIGNMENT, CommandList
 from refrt.providers.jit.tracing.sizes import Dim, ceil_div, larger, product, round_up, smaller
 from refrt.providers.jit.tracing.views import View, coalesce
 
-_MOST_ROWS = 264  # In one task. Their sums lie on the stack.
+_MAX_ROWS = 264  # In one task. Their sums lie on the stack.
 _ROWS_FOR_SMALL_WEIGHTS = 48
 _SMALL_WEIGHTS = 160 << 10  # Weights that stay in the second level of cache from one block of rows to the next.
 _PASS_BYTES = 32 << 10  # Of a panel, for all tiles of a block before the next part is read.
@@ -45,8 +45,8 @@ class Product(Kernel):
         first_row, end_row = frame.share(block % row_blocks, block_rows, rows)
         count = end_row - first_row
         # Rows may lie anywhere, so each operand that they differ in gets a table of their offsets.
-        left_table = f.stack("i64", _MOST_ROWS)
-        tables = {index: f.stack("i64", _MOST_ROWS) for index, varies in enumerate(self.varies) if varies}
+        left_table = f.stack("i64", _MAX_ROWS)
+        tables = {index: f.stack("i64", _MAX_ROWS) for index, varies in enumerate(self.varies) if varies}
         origins = [replace(cursor, offset=f.constant(0)) for cursor in (*sink, left)]
         with frame.walk(origins, first_row, end_row, row_sizes, self.batch_rank) as (row, at_row):
             f.store(left_table.at(row - first_row, "i64"), at_row[-1].offset * micro.arithmetic.left.itemsize)
@@ -57,7 +57,7 @@ class Product(Kernel):
             shifts = {index: f.load(table.at(row, "i64"), "i64") for index, table in tables.items()}
             return [cursor.moved(shifts.get(index, 0)).along(-1, column) for index, cursor in enumerate(sink)]
 
-        sums = f.stack(micro.sum_kind, _MOST_ROWS * micro.width)
+        sums = f.stack(micro.sum_kind, _MAX_ROWS * micro.width)
         one_pass = (pass_taps >= taps) & (pass_steps >= steps)
         tiles = (count + micro.rows - 1) // micro.rows
         pace = (tiles + micro.step_bytes - 1) // tiles  # Together, the tiles fetch the part that comes next.
@@ -100,7 +100,7 @@ class Product(Kernel):
         """What the formula will read and write for one row, so that it arrives while the tile is multiplied."""
         for cursor, varies in zip(sink, self.varies, strict=True):
             if varies and cursor.access.in_memory and cursor.access.lanes is Lanes.DENSE:
-                for distance in range(0, self.micro.width * BYTES[cursor.kind], ALIGNMENT):
+                for distance in range(0, self.micro.width * KIND_BYTES[cursor.kind], ALIGNMENT):
                     cursor.base.f.prefetch(cursor.pointer.at(distance), level=1)
 
     def _finish_tile(
@@ -181,7 +181,7 @@ def _blocks(threads: int, micro: Micro, batches: Dim, rows: Dim, panels: Dim, st
     weights = steps * panels * micro.step_bytes
     small = isinstance(weights, int) and weights <= _SMALL_WEIGHTS
     # Large weights are best read once: each task then takes all the rows that it can, and few panels.
-    blocks = ceil_div(rows, _ROWS_FOR_SMALL_WEIGHTS if small else _MOST_ROWS)
+    blocks = ceil_div(rows, _ROWS_FOR_SMALL_WEIGHTS if small else _MAX_ROWS)
     work = batches * rows * steps * panels * micro.width
     wanted = smaller(work // _SMALLEST_TASK + 1, 3 * threads) if threads > 1 else 1
     blocks = larger(blocks, ceil_div(wanted, batches * panels))

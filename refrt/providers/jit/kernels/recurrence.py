@@ -49,7 +49,7 @@ def _length(lengths: Cursor, row: Val) -> Val:
     return length if length.kind == "i64" else length.convert("sext", "i64")
 
 
-class _Lanes:
+class _Units:
     """One vector of one sequence's hidden units."""
 
     def __init__(self, step: "_Step", row: Val, position: Val, mask: Val | None) -> None:
@@ -106,41 +106,39 @@ class _Step:
         cell, f = self.kernel.cell, self.frame.f
         if cell == "gru":  # The reset state goes through the candidate's weights. It waits in the slot of the cell.
             self._recall(0, range(2))
-            self._for_units(lambda lanes: lanes.set_state(1, sigmoid(lanes.gate(1)) * lanes.state(0)), running=True)
+            self._for_units(lambda units: units.set_state(1, sigmoid(units.gate(1)) * units.state(0)), running=True)
             self._recall(1, range(2, 3))
         else:
             self._recall(0, range(GATES[cell]))
         self._for_units(self._advance, running=True)
-        self._for_units(lambda lanes: lanes.set_output(f.constant(0, "float")), running=False)
+        self._for_units(lambda units: units.set_output(f.constant(0, "float")), running=False)
 
-    def _advance(self, lanes: _Lanes) -> None:
+    def _advance(self, units: _Units) -> None:
         if self.kernel.cell == "rnn":
-            state = tanh(lanes.gate(0))
+            state = tanh(units.gate(0))
         elif self.kernel.cell == "lstm":
-            cell = sigmoid(lanes.gate(2)) * lanes.state(1) + sigmoid(lanes.gate(0)) * tanh(lanes.gate(3))
-            lanes.set_state(1, cell)
-            state = sigmoid(lanes.gate(1)) * tanh(cell)
+            cell = sigmoid(units.gate(2)) * units.state(1) + sigmoid(units.gate(0)) * tanh(units.gate(3))
+            units.set_state(1, cell)
+            state = sigmoid(units.gate(1)) * tanh(cell)
         else:
-            update, recalled = sigmoid(lanes.gate(0)), lanes.recalled(2) + lanes.bias()
-            recalled = recalled if self.kernel.cell == "gru" else sigmoid(lanes.gate(1)) * recalled
-            state = (1 - update) * tanh(lanes.projected(2) + recalled) + update * lanes.state(0)
-        lanes.set_state(0, state)
-        lanes.set_output(state)
+            update, recalled = sigmoid(units.gate(0)), units.recalled(2) + units.bias()
+            recalled = recalled if self.kernel.cell == "gru" else sigmoid(units.gate(1)) * recalled
+            state = (1 - update) * tanh(units.projected(2) + recalled) + update * units.state(0)
+        units.set_state(0, state)
+        units.set_output(state)
 
-    def _for_units(self, body: Callable[[_Lanes], None], running: bool) -> None:
+    def _for_units(self, body: Callable[[_Units], None], running: bool) -> None:
         """For the sequences that have not ended, or for those that have."""
         f = self.frame.f
         with f.loop(0, self.rows) as row:
             runs = self.time < _length(self.cursors[-1], row)
             with f.when(runs if running else ~runs):
-                self.frame.vectors(0, self.hidden, lambda position, mask: body(_Lanes(self, row, position, mask)))
+                self.frame.vectors(0, self.hidden, lambda position, mask: body(_Units(self, row, position, mask)))
 
     def _recall(self, slot: int, gates: range) -> None:
         """Multiply one of the states by the weights of some gates."""
         f, micro, state = self.frame.f, self.kernel.micro, self.cursors[2].along(1, slot)
-        offsets = f.stack("i64", micro.rows)
-        for row in range(micro.rows):
-            f.store(offsets.at(row, "i64"), state.strides[2] * (4 * row))
+        offsets = micro.even_offsets(state.strides[2])
         with f.loop(self.gate_width * gates.start, self.gate_width * gates.stop, micro.width) as column:
             panel = self.weights.at(column * self.hidden, "float")
             call_micro(

@@ -15,7 +15,7 @@ from refrt.providers.jit.tracing.sizes import ceil_div
 from refrt.providers.jit.tracing.views import View
 
 _TILE_WIDTH = 7  # It divides the sizes that image models have.
-_MOST_UNROLLED_ROWS, _MOST_UNROLLED_COLUMNS = 3, 7
+_MAX_UNROLLED_ROWS, _MAX_UNROLLED_COLUMNS = 3, 7
 
 
 class _Axis(NamedTuple):
@@ -162,10 +162,10 @@ def launch_sliding(
     down, across = windows
     batch, height, width, channels = image.shape
     views = [image, *sink.views]
-    shallow = down.kernel <= _MOST_UNROLLED_ROWS
+    shallow = down.kernel <= _MAX_UNROLLED_ROWS
     two_lines = shallow and down.stride * down.dilation < down.kernel and commands.target.registers >= 32
     rows = _Axis(down.kernel, down.stride, down.dilation, 1 + two_lines, shallow)
-    columns = _Axis(across.kernel, across.stride, across.dilation, _TILE_WIDTH, across.kernel <= _MOST_UNROLLED_COLUMNS)
+    columns = _Axis(across.kernel, across.stride, across.dilation, _TILE_WIDTH, across.kernel <= _MAX_UNROLLED_COLUMNS)
     bands = ceil_div(down.count, rows.tile)
     cost = rows.tile * across.count * channels * (1 + down.kernel * across.kernel // 8)
     tasks, per_task = divide_work(batch * bands, cost, commands.threads)
@@ -180,16 +180,7 @@ def launch_sliding(
         varying(sink.views, (1, 2)),
         not isinstance(channels, int) or channels % commands.target.lanes != 0,
     )
-    sizes = [
-        per_task,
-        batch * bands,
-        bands,
-        height,
-        width,
-        channels,
-        down.count,
-        across.count,
-        down.begin,
-        across.begin,
-    ]
-    commands.launch(kernel, tasks, [*sizes, padding, weights or padding, *describe_views(views)])
+    sizes = [height, width, channels, down.count, across.count, down.begin, across.begin]
+    commands.launch(
+        kernel, tasks, [per_task, batch * bands, bands, *sizes, padding, weights or padding, *describe_views(views)]
+    )

@@ -1,29 +1,18 @@
 """Attention and rotary embedding, spelled so that each becomes one kernel."""
 
 import math
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Callable
 
 import numpy as np
 import onnx_ir as ir
 
 from refrt.model import graphs
-from refrt.providers.jit.lowering.lookups import checked, rows_of
-from refrt.providers.jit.lowering.movement import positions
-from refrt.providers.jit.lowering.products import Product, multiply, swap_last_axes
-from refrt.providers.jit.lowering.table import FLOATS, Site, lowers
+from refrt.providers.jit.lowering.indexing import checked, positions, rows_of
+from refrt.providers.jit.lowering.products import ValueProduct, multiply, swap_last_axes
+from refrt.providers.jit.lowering.table import FLOATS, Attributes, Site, lowers
+from refrt.providers.jit.tracing.assembly import concatenate, pad_axis
 from refrt.providers.jit.tracing.sizes import Dim, Shape, pinned, same
-from refrt.providers.jit.tracing.tensors import (
-    Constant,
-    Moved,
-    Number,
-    Tensor,
-    concatenate,
-    need,
-    pad,
-    scalar_of,
-    where,
-)
+from refrt.providers.jit.tracing.tensors import Constant, Moved, Tensor, need, scalar_of, where
 from refrt.providers.jit.tracing.views import View, dense_strides
 from refrt.values.dtypes import BOOL, FLOAT32
 
@@ -35,8 +24,8 @@ def split_heads(x: Tensor, heads: int | None) -> Tensor:
     if x.rank == 4:
         need(not heads or x.shape[1] == heads, "the number of heads differs from its attribute")
         return x
-    need(x.rank == 3 and heads is not None and heads > 0 and x.shape[2] % heads == 0, "the heads do not fit")
-    assert heads is not None
+    heads = heads or 0
+    need(x.rank == 3 and heads > 0 and x.shape[2] % heads == 0, "the heads do not fit")
     return x.reshape([*x.shape[:2], heads, x.shape[2] // heads]).transpose([0, 2, 1, 3])
 
 
@@ -120,7 +109,9 @@ class Scores:
     def mix(self, v: Tensor) -> Tensor:
         """[batch, heads, queries, head size], laid out so that merging the heads moves nothing."""
         need(v.shape[:3] == (self.shape[0], self._key_heads, self.shape[3]), "the values do not fit the keys")
-        return Product(self._values, self._shared(v), _HEADS_WITHIN_POSITIONS).reshape([*self.shape[:3], v.shape[3]])
+        return ValueProduct(self._values, self._shared(v), _HEADS_WITHIN_POSITIONS).reshape(
+            [*self.shape[:3], v.shape[3]]
+        )
 
 
 def appended(past: Tensor | None, new: Tensor) -> Tensor:
@@ -134,12 +125,11 @@ def appended(past: Tensor | None, new: Tensor) -> Tensor:
 def _with_mask(scores: Scores, mask: Tensor, may_be_short: bool) -> None:
     mask = mask if mask.dtype == BOOL else mask.cast(FLOAT32)
     if may_be_short and mask.rank and mask.shape[-1] < scores.shape[3] and mask.shape[-1] != 1:
-        widths: list[tuple[Dim, Dim]] = [*[(0, 0)] * (mask.rank - 1), (0, scores.shape[3] - mask.shape[-1])]
-        mask = pad(mask, widths, Number(0 if mask.dtype == BOOL else -math.inf, mask.dtype))
+        mask = pad_axis(mask, -1, 0, scores.shape[3] - mask.shape[-1], 0 if mask.dtype == BOOL else -math.inf)
     (scores.keep if mask.dtype == BOOL else scores.add)(mask)
 
 
-def _other_precision(node: ir.Node, attributes: Mapping[str, Any]) -> str | None:
+def _other_precision(node: ir.Node, attributes: Attributes) -> str | None:
     plain = attributes["softmax_precision"] in (None, 1) and graphs.dtype_of(node.inputs[2]) in FLOATS
     return None if plain else "it does not compute in float32"
 

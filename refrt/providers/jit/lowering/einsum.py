@@ -1,13 +1,13 @@
 """Einsum as transposes, sums and matrix products, from the first operand to the last."""
 
 import re
-from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import onnx_ir as ir
 
 from refrt.providers.jit.lowering.products import multiply
-from refrt.providers.jit.lowering.table import Site, lowers
+from refrt.providers.jit.lowering.table import Attributes, Site, lowers
 from refrt.providers.jit.tracing.sizes import Shape, product
 from refrt.providers.jit.tracing.tensors import Tensor, broadcast_shapes, need
 
@@ -53,7 +53,7 @@ def _contract(a: _Labelled, b: _Labelled, wanted: Sequence[str], site: Site) -> 
     return _Labelled(result.reshape([*result.shape[:-2], *a.sizes(rows), *b.sizes(columns)]), batch + rows + columns)
 
 
-def _odd_equation(node: ir.Node, attributes: Mapping[str, Any]) -> str | None:
+def _odd_equation(node: ir.Node, attributes: Attributes) -> str | None:
     terms = re.split(",|->", attributes["equation"].replace(" ", ""))
     letters = [term.replace("...", "") for term in terms]
     plain = all(map(_TERM.fullmatch, terms)) and all(len(set(term)) == len(term) for term in letters)

@@ -1,16 +1,15 @@
-"""Arithmetic, logic, casts and activations."""
+"""Arithmetic, logic and casts."""
 
 import functools
 import math
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Callable
 
 import numpy as np
 import onnx_ir as ir
 
 from refrt.model import graphs
-from refrt.providers.jit.lowering.table import ANY, FLOATS, INTEGERS, NUMBERS, lowers
-from refrt.providers.jit.tracing.tensors import Constant, Like, Tensor, need, where
+from refrt.providers.jit.lowering.table import ANY, FLOATS, INTEGERS, NUMBERS, Attributes, lowers
+from refrt.providers.jit.tracing.tensors import Constant, Number, Tensor, need, where
 from refrt.values import dtypes
 
 _EXACT = FLOATS | {dtypes.FLOAT64}
@@ -76,7 +75,7 @@ def identity(x: Tensor) -> Tensor:
     return x
 
 
-def _may_drop(node: ir.Node, attributes: Mapping[str, Any]) -> str | None:
+def _may_drop(node: ir.Node, attributes: Attributes) -> str | None:
     training = graphs.constant(node.inputs[2]) if len(node.inputs) > 2 else np.zeros(())
     if training is None or training.any() or any(value.uses() or value.is_graph_output() for value in node.outputs[1:]):
         return "it may run in training mode, or its mask is used"
@@ -92,7 +91,7 @@ def _single(tensor: Tensor) -> float | None:
     return float(tensor.load().item()) if isinstance(tensor, Constant) and math.prod(tensor.sizes) == 1 else None
 
 
-def _exponent_varies(node: ir.Node, attributes: Mapping[str, Any]) -> str | None:
+def _exponent_varies(node: ir.Node, attributes: Attributes) -> str | None:
     dtype = graphs.dtype_of(node.inputs[1])
     exponent = graphs.constant(node.inputs[1])
     if dtype in FLOATS or (exponent is not None and (abs(exponent.astype(np.float64)) < 2**24).all()):
@@ -123,69 +122,32 @@ def clip(x: Tensor, low: Tensor | None = None, high: Tensor | None = None) -> Te
     return x
 
 
-@lowers("Relu", since=6, types=NUMBERS)
-def relu(x: Tensor) -> Tensor:
-    return x.apply("at_least", 0)
-
-
-@lowers("LeakyRelu", since=6)
-def leaky_relu(x: Tensor, *, alpha: Like) -> Tensor:
-    return where(x < 0, x * alpha, x)
-
-
-@lowers("PRelu", since=7)
-def prelu(x: Tensor, slope: Tensor) -> Tensor:
-    return leaky_relu(x, alpha=slope.broadcast_to(x.shape))
-
-
-@lowers("Elu", since=6)
-def elu(x: Tensor, *, alpha: float) -> Tensor:
-    return where(x < 0, alpha * x.apply("expm1"), x)
-
-
-@lowers("Selu", since=6)
-def selu(x: Tensor, *, alpha: float, gamma: float) -> Tensor:
-    return gamma * elu(x, alpha=alpha)
-
-
-@lowers("HardSigmoid", since=6)
-def hard_sigmoid(x: Tensor, *, alpha: float, beta: float) -> Tensor:
-    return (alpha * x + beta).clamp(0, 1)
-
-
-@lowers("HardSwish")
-def hard_swish(x: Tensor) -> Tensor:
-    return x * ((x + 3).clamp(0, 6) / 6)
-
-
-@lowers("Swish")
-def swish(x: Tensor, *, alpha: float) -> Tensor:
-    return x * (x if alpha == 1 else alpha * x).apply("sigmoid")
-
-
-@lowers("Softplus")
-def softplus(x: Tensor) -> Tensor:
-    return relu(x) + (-abs(x)).apply("exp").apply("log1p")
-
-
-@lowers("Softsign")
-def softsign(x: Tensor) -> Tensor:
-    return x / (abs(x) + 1)
-
-
-@lowers("Mish")
-def mish(x: Tensor) -> Tensor:
-    return x * softplus(x).apply("tanh")
-
-
-@lowers("Gelu")
-def gelu(x: Tensor, *, approximate: str = "none") -> Tensor:
-    need(approximate in ("none", "tanh"), "the approximation is unknown")
-    if approximate == "tanh":
-        return x * (math.sqrt(8 / math.pi) * x * (0.044715 * x * x + 1)).apply("sigmoid")
-    return x * x.apply("normal_cdf")
-
-
 @lowers("Sign", types=NUMBERS)
 def sign(x: Tensor) -> Tensor:
     return where(x > 0, 1, x if x.dtype.kind == "u" else where(x < 0, -1, x))
+
+
+@lowers("IsInf", types=_EXACT)
+def is_inf(x: Tensor, *, detect_negative: int, detect_positive: int) -> Tensor:
+    signs = [-1] * bool(detect_negative) + [1] * bool(detect_positive)
+    if not signs:
+        return Number(0, dtypes.BOOL).broadcast_to(x.shape)
+    return abs(x).equals(math.inf) if len(signs) == 2 else x.equals(signs[0] * math.inf)
+
+
+@lowers("Mean", since=8, types=_EXACT)
+def mean_of_all(*inputs: Tensor) -> Tensor:
+    return functools.reduce(Tensor.__add__, (x.cast(dtypes.FLOAT64) for x in inputs)) / len(inputs)
+
+
+def _shifts_oddly(node: ir.Node, attributes: Attributes) -> str | None:
+    return None if attributes["direction"] in ("LEFT", "RIGHT") else "its direction is unknown"
+
+
+@lowers("BitShift", types={t for t in INTEGERS if t.kind == "u"}, constants=["amount"], declines=_shifts_oddly)
+def bit_shift(x: Tensor, amount: Constant, *, direction: str) -> Tensor:
+    """A product or a quotient with a power of two. An amount of the type's width or more shifts every bit out."""
+    amounts = amount.load()
+    inside = amounts < 8 * x.dtype.itemsize
+    powers = Constant.of(np.ones_like(amounts) << (amounts * inside))
+    return where(Constant.of(inside), x * powers if direction == "LEFT" else x / powers, 0)

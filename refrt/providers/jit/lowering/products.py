@@ -1,5 +1,6 @@
 """Matrix products."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -60,15 +61,14 @@ class WeightProduct(Anchor):
     def emit(self, scheduler: Scheduler, sink: Sink) -> None:
         (left,), (*batch, inner, columns) = self.inputs, self._right.sizes
         micro = Micro.choose(scheduler.commands.target, self._arithmetic, columns)
-        weights = self._right.reshape([product(batch), 1, inner, columns])
-        assert isinstance(weights, Constant)
+        weights = self._right.with_sizes([math.prod(batch), 1, inner, columns])
         batch_rank = self.rank - 2 if batch else 0
         panels = packed_panels(scheduler, micro, weights, tuple(batch)).broadcast(self.shape[:batch_rank])
         rows = left_operand(scheduler, left, range(left.rank), inner, self._arithmetic)
         launch_product(scheduler.commands, micro, rows.broadcast((*self.shape[:-1], inner)), panels, sink, batch_rank)
 
 
-class Product(Anchor):
+class ValueProduct(Anchor):
     """A product of two computed float tensors, each of at least two axes."""
 
     can_score = True
@@ -94,7 +94,7 @@ class Product(Anchor):
             launch_product(commands, micro, self._left(scheduler), panels, sink, self.rank - 2)
             return
         scores = group.anchor
-        assert isinstance(scores, Product)
+        assert isinstance(scores, ValueProduct)
         weights = scheduler.sink(group, View(None, self.dtype, group.shape, dense_strides(group.shape)))
         launch_attention(commands, scores._left(scheduler), scheduler.view(scores.inputs[1]), weights, right, sink)
 
@@ -111,14 +111,17 @@ def multiply(a: Tensor, b: Tensor, site: Site, arithmetic: Arithmetic | None = N
     if isinstance(b, Constant):
         return WeightProduct(a, b, arithmetic or arithmetic_for(b))
     (a, left_factor), (b, right_factor) = (_without_factor(x, site) for x in (a, b))
-    result = Product(a, b, _order_of_reader(site))
+    result = ValueProduct(a, b, _order_of_reader(site))
     for factor in filter(None, (left_factor, right_factor)):
         result = result * factor
     return result
 
 
 def _without_factor(x: Tensor, site: Site) -> tuple[Tensor, Tensor | None]:
-    """Exporters scale queries and keys before their product, which is cheaper to do after it."""
+    """Exporters scale queries and keys before their product. After it, the factor joins the softmax and costs no copy.
+
+    The pass `merge_scales` spares the keys on every provider; this takes the factor that it leaves on the queries.
+    """
     if "fuse_attention" in site.fusions and isinstance(x, Apply) and x.op == "mul" and not x.is_shared:
         operand, factor = x.inputs
         is_scalar = isinstance(factor, Constant) and product(factor.shape) == 1 and factor.rank <= operand.rank

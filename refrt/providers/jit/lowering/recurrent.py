@@ -1,7 +1,6 @@
 """RNN, GRU and LSTM: one product projects the inputs of all steps, and one kernel then runs the steps."""
 
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import onnx_ir as ir
@@ -11,7 +10,7 @@ from refrt.providers.jit.kernels.formula import Sink
 from refrt.providers.jit.kernels.micro import Arithmetic, Micro
 from refrt.providers.jit.kernels.recurrence import GATES, launch_recurrence
 from refrt.providers.jit.lowering.products import multiply
-from refrt.providers.jit.lowering.table import Site, lowers
+from refrt.providers.jit.lowering.table import Attributes, Site, lowers
 from refrt.providers.jit.tracing.commands import constant_view
 from refrt.providers.jit.tracing.scheduler import Scheduler
 from refrt.providers.jit.tracing.sizes import pinned
@@ -58,7 +57,7 @@ class _History(Anchor):
         launch_recurrence(commands, self._cell, micro, constant_view(packed), operands, self._first_backward)
 
 
-def _odd_cell(node: ir.Node, attributes: Mapping[str, Any]) -> str | None:
+def _odd_cell(node: ir.Node, attributes: Attributes) -> str | None:
     if attributes["direction"] not in _DIRECTIONS:
         return "its direction is unknown"
     usual, count = _ACTIVATIONS[node.op_type], _DIRECTIONS[attributes["direction"]][0]

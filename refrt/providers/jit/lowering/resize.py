@@ -3,7 +3,6 @@
 import functools
 from collections.abc import Mapping, Sequence
 from fractions import Fraction
-from typing import Any
 
 import numpy as np
 import onnx_ir as ir
@@ -12,10 +11,11 @@ from refrt import limits
 from refrt.model import graphs
 from refrt.ops.resize import Axis, Method, by_scales, by_sizes, transformations
 from refrt.ops.windows import Ints
-from refrt.providers.jit.lowering.movement import along, positions
-from refrt.providers.jit.lowering.table import ANY, FLOATS, Site, axes_of, lowers
+from refrt.providers.jit.lowering.indexing import along, positions
+from refrt.providers.jit.lowering.table import ANY, FLOATS, Attributes, Site, axes_of, lowers
+from refrt.providers.jit.tracing.assembly import sizes_in
 from refrt.providers.jit.tracing.sizes import Dim, hint, pinned, product, same
-from refrt.providers.jit.tracing.tensors import Constant, Take, Tensor, need, scalar_of, sizes_in
+from refrt.providers.jit.tracing.tensors import Constant, Take, Tensor, need, required, scalar_of
 from refrt.values.arrays import Array
 from refrt.values.dtypes import FLOAT32
 
@@ -117,7 +117,7 @@ def _resample(x: Tensor, method: Method, axes: Sequence[_Taps]) -> Tensor:
     return x
 
 
-def _resamples_oddly(node: ir.Node, attributes: Mapping[str, Any]) -> str | None:
+def _resamples_oddly(node: ir.Node, attributes: Attributes) -> str | None:
     if attributes.get("antialias") or attributes.get("coordinate_transformation_mode") == "tf_crop_and_resize":
         return "it smooths or crops"
     if attributes["mode"] != "nearest" and graphs.dtype_of(node.inputs[0]) not in FLOATS:
@@ -156,8 +156,7 @@ def resize(
 ) -> Tensor:
     """`roi` and `extrapolation_value` concern only cropping. In opset 10, the scales are the second input."""
     if site.version == 10:
-        assert roi is not None
-        return _asymmetric(x, sizes_in(roi).astype(np.float64), mode)
+        return _asymmetric(x, sizes_in(required(roi, "scales")).astype(np.float64), mode)
     need(mode in ("nearest", "linear", "cubic"), "the mode is unknown")
     need(coordinate_transformation_mode in transformations(site.version), "the transformation is unknown")
     need(keep_aspect_ratio_policy in ("stretch", "not_larger", "not_smaller"), "the policy is unknown")
@@ -175,15 +174,3 @@ def resize(
 def upsample(x: Tensor, scales: Constant, *, mode: str) -> Tensor:
     need((scales.load() >= 1).all(), "a scale is less than 1")
     return _asymmetric(x, scales.load(), "linear" if mode == "bilinear" else mode)
-
-
-@lowers("SpaceToDepth", types=ANY, widen=False)
-def space_to_depth(x: Tensor, *, blocksize: int, mode: str = "DCR") -> Tensor:
-    batch, channels, height, width = x.shape
-    need(blocksize > 0 and height % blocksize == width % blocksize == 0 and mode in ("DCR", "CRD"), "odd blocks")
-    rows, columns = height // blocksize, width // blocksize
-    blocks = x.reshape((batch, channels, rows, blocksize, columns, blocksize))
-    depth = (3, 5, 1) if mode == "DCR" else (1, 3, 5)
-    # The copy that this reshape makes is channels-last, as the convolution after it wants.
-    pixels = blocks.transpose([0, 2, 4, *depth]).reshape((batch, rows, columns, channels * blocksize**2))
-    return pixels.transpose([0, 3, 1, 2])

@@ -2,13 +2,13 @@
 
 import functools
 import itertools
-from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import onnx_ir as ir
 
 from refrt.model import graphs
-from refrt.providers.jit.lowering.table import FLOATS, Site, lowers
+from refrt.providers.jit.lowering.table import FLOATS, Attributes, Site, lowers
 from refrt.providers.jit.tracing.sizes import Dim
 from refrt.providers.jit.tracing.tensors import Take, Tensor, need, scalar_of, where
 from refrt.values.dtypes import FLOAT32, FLOAT64, INT64
@@ -48,7 +48,7 @@ def _corner(x: Tensor, taps: Sequence[_Tap]) -> Tensor:
     return values * functools.reduce(Tensor.__mul__, weights).cast(FLOAT32) if weights else values
 
 
-def _samples_oddly(node: ir.Node, attributes: Mapping[str, Any]) -> str | None:
+def _samples_oddly(node: ir.Node, attributes: Attributes) -> str | None:
     if "cubic" in attributes["mode"] or attributes["padding_mode"] not in ("zeros", "border"):
         return "it is cubic, or reflects"
     return None if graphs.dtype_of(node.inputs[1]) in FLOATS else "its grid is no float32 or float16"

@@ -1,9 +1,8 @@
 """Operators that write updates into a copy of a tensor, which is how exporters spell assignment to a slice."""
 
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
 
 import onnx_ir as ir
 
@@ -11,9 +10,8 @@ from refrt.model import graphs
 from refrt.providers.jit.kernels.elementwise import launch_copy, launch_elementwise
 from refrt.providers.jit.kernels.formula import Sink
 from refrt.providers.jit.kernels.scatter import launch_scatter
-from refrt.providers.jit.lowering.lookups import checked
-from refrt.providers.jit.lowering.movement import positions
-from refrt.providers.jit.lowering.table import ANY, NUMBERS, Site, axis_of, lowers
+from refrt.providers.jit.lowering.indexing import checked, positions
+from refrt.providers.jit.lowering.table import ANY, NUMBERS, Attributes, Site, axis_of, lowers
 from refrt.providers.jit.tracing.scheduler import Scheduler
 from refrt.providers.jit.tracing.sizes import pinned
 from refrt.providers.jit.tracing.tensors import Anchor, Tensor, need
@@ -42,9 +40,7 @@ class _Scattered(Anchor):
         target = replace(whole, shape=updates.shape, strides=strides)
         launch_scatter(commands, [view.broadcast(updates.shape) for view in indices], axes, updates, target, self._op)
         if not is_plain:  # Values are final only once all updates are in.
-            count = len(sink.operands)
-            formula = tuple(t._replace(op="load", detail=count) if t.op == "given" else t for t in sink.formula)
-            launch_elementwise(commands, Sink(formula, (*sink.operands, whole), sink.out))
+            launch_elementwise(commands, Sink(sink.reading_given(), (*sink.operands, whole), sink.out))
 
 
 def _scatter(
@@ -57,7 +53,7 @@ def _scatter(
     return _Scattered(x, updates, indices, kept, None if reduction == "none" else reduction)
 
 
-def _reduces_oddly(node: ir.Node, attributes: Mapping[str, Any]) -> str | None:
+def _reduces_oddly(node: ir.Node, attributes: Attributes) -> str | None:
     reduction, dtype = attributes.get("reduction", "none"), graphs.dtype_of(node.inputs[0])
     plain = reduction == "none" or (reduction in _REDUCTIONS_SINCE and dtype in NUMBERS - {FLOAT16})
     return None if plain else "it has no kernel for this reduction of this type"
@@ -87,7 +83,7 @@ def scatter_nd(x: Tensor, indices: Tensor, updates: Tensor, *, reduction: str = 
     return _scatter(x, updates, columns, [*[None] * len(points), *range(depth, x.rank)], reduction, site)
 
 
-def _wraps(node: ir.Node, attributes: Mapping[str, Any]) -> str | None:
+def _wraps(node: ir.Node, attributes: Attributes) -> str | None:
     return None if attributes["mode"] == "linear" else "its mode is not linear"
 
 

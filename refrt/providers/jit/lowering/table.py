@@ -18,11 +18,15 @@ from refrt.values import dtypes
 from refrt.values.dtypes import DType
 
 F = TypeVar("F", bound=Callable[..., Any])
+Attributes = Mapping[str, Any]
+Declines = Callable[[ir.Node, Attributes], str | None]
+"""Gives the reason why a node cannot be lowered, or None."""
 
 ANY = frozenset(np.dtype(name) for name in KINDS)
 INTEGERS = ANY & dtypes.INTEGERS
 FLOATS = frozenset({dtypes.FLOAT16, dtypes.FLOAT32})
 NUMBERS = ANY - {dtypes.BOOL}
+EIGHT_BITS = frozenset({dtypes.INT8, dtypes.UINT8})
 
 
 @dataclass(frozen=True)
@@ -44,7 +48,7 @@ class Lowering:
     sizes: Sequence[str]
     constants: Sequence[str]
     widen: bool
-    declines: Callable[[ir.Node, Mapping[str, Any]], str | None] | None
+    declines: Declines | None
 
     @functools.cached_property
     def parameters(self) -> Mapping[str, inspect.Parameter]:
@@ -69,7 +73,7 @@ def lowers(
     sizes: Sequence[str] = (),
     constants: Sequence[str] = (),
     widen: bool = True,
-    declines: Callable[[ir.Node, Mapping[str, Any]], str | None] | None = None,
+    declines: Declines | None = None,
 ) -> Callable[[F], F]:
     """Register a function from tensors (by position) and attributes (by keyword) to a tensor or a tuple of them.
 
@@ -102,5 +106,9 @@ def axes_of(axes: Sequence[Dim], rank: int) -> list[int]:
     return normal
 
 
-def only_first_output(node: ir.Node, attributes: Mapping[str, Any]) -> str | None:
+def only_first_output(node: ir.Node, attributes: Attributes) -> str | None:
     return "it has more than one output" if len(node.outputs) > 1 else None
+
+
+lowers_movement = functools.partial(lowers, types=ANY, widen=False)
+"""For an operator that does no arithmetic on its elements, and so takes any type as it is."""

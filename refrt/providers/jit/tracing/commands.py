@@ -6,9 +6,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from refrt.providers.jit.codegen.command_loop import COMMAND_HEAD
 from refrt.providers.jit.codegen.compiler import Routine
 from refrt.providers.jit.codegen.target import Target
-from refrt.providers.jit.runner import COMMAND_HEAD
 from refrt.providers.jit.tracing.sizes import Dim, Shape, Size, Sizes, hint, larger, product, same, typical
 from refrt.providers.jit.tracing.views import Buffer, View, dense_strides
 from refrt.values.arrays import Array

@@ -6,7 +6,7 @@ from collections.abc import Collection, Sequence
 from refrt.providers.jit.tracing.sizes import shapes_match
 from refrt.providers.jit.tracing.tensors import Anchor, Apply, Reduce, Take, Tensor
 
-_MOST_MEMBERS = 48
+_MAX_MEMBERS = 48
 
 
 class Group:
@@ -29,7 +29,7 @@ class Group:
         return self.anchor is not None and self.axis is not None
 
     def admit(self, tensor: Tensor, fusions: Collection[str]) -> bool:
-        if len(self.members) >= _MOST_MEMBERS:
+        if len(self.members) >= _MAX_MEMBERS:
             return False
         if isinstance(tensor, Anchor):
             fits = self._takes_anchor(tensor, fusions)

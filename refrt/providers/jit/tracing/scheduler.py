@@ -5,19 +5,18 @@ from dataclasses import replace
 
 from refrt.providers.jit.kernels.elementwise import launch_copy, launch_elementwise, launch_rowwise
 from refrt.providers.jit.kernels.formula import Sink, Term
+from refrt.providers.jit.tracing.assembly import Assembled, Symbolic
 from refrt.providers.jit.tracing.commands import CommandList, constant_view
 from refrt.providers.jit.tracing.fusion import Group, find_users, form_groups
 from refrt.providers.jit.tracing.sizes import Dim, same
 from refrt.providers.jit.tracing.tensors import (
     Apply,
-    Assembled,
     Constant,
     Moved,
     Number,
     Order,
     Reduce,
     Source,
-    Symbolic,
     Take,
     Tensor,
     need,
@@ -114,8 +113,8 @@ class Scheduler:
 
     def _assemble(self, tensor: Assembled) -> None:
         whole = self.view(tensor)
-        for index, (part, window) in enumerate(zip(tensor.inputs, tensor.windows, strict=True)):
-            target = window(whole)
+        for index, (part, place) in enumerate(zip(tensor.inputs, tensor.places, strict=True)):
+            target = place(whole)
             if (tensor, index) not in self._in_place and not any(same(size, 0) for size in target.shape):
                 launch_copy(self.commands, self.view(part).broadcast(target.shape), target)
 
@@ -129,16 +128,16 @@ class Scheduler:
             launch_elementwise(self.commands, sink)
 
     def _destination(self, group: Group) -> View:
-        """A part of an assembled tensor is computed straight into its window."""
+        """A part of an assembled tensor is computed straight into its place."""
         root = group.root
         user, *others = self._users[root]
         if isinstance(user, Assembled) and not others and root.rank:
             index = user.inputs.index(root)
-            window = user.windows[index](self.view(user))
-            if _suits(group, window):
+            place = user.places[index](self.view(user))
+            if _suits(group, place):
                 self._in_place.add((user, index))
-                self._views[root] = window
-                return window
+                self._views[root] = place
+                return place
         plain = self.commands.allocate(root.dtype, root.shape)
         is_result = user is None and not others and group.anchor is None and _suits(group, plain)
         order = (group.anchor or root).order

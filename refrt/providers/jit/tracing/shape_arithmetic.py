@@ -10,13 +10,14 @@ import onnx_ir as ir
 
 from refrt.model import graphs
 from refrt.ops.kernel import Kernel
+from refrt.providers.jit.tracing.assembly import from_sizes, sizes_in
 from refrt.providers.jit.tracing.sizes import Dim, larger, pinned, smaller
-from refrt.providers.jit.tracing.tensors import Tensor, from_sizes, sizes_in
+from refrt.providers.jit.tracing.tensors import Tensor
 from refrt.values import dtypes
 from refrt.values.arrays import Array
 
 TYPES = frozenset({dtypes.INT64, dtypes.INT32, dtypes.BOOL})
-MOST_ELEMENTS = 64
+MAX_ELEMENTS = 64
 
 
 def _divide(a: Dim, b: Dim) -> Dim:
@@ -70,10 +71,18 @@ def evaluate(node: ir.Node, kernel: Kernel, inputs: Sequence[Tensor | None]) -> 
     assert dtype is not None
     if node.op_type in _PICKING:
         results = _pick(node, kernel, inputs, elements)
+    elif node.op_type == "ReduceProd":
+        results = [_each(functools.partial(_wrapped, dtype), _multiplied(kernel, *elements))]
     else:
-        function = np.frompyfunc(_function(node, kernel, dtype), len(elements), 1)
-        results = [_as_array(function(*elements))]
+        results = [_each(_function(node, kernel, dtype), *elements)]
     return [from_sizes(result, dtype) for result in results]
+
+
+def _multiplied(kernel: Kernel, sizes: Any, axes: Array | None = None) -> object:
+    chosen = tuple(kernel.attributes.get("axes") or () if axes is None else map(pinned, axes.flat))
+    if not chosen and kernel.attributes.get("noop_with_empty_axes"):
+        return sizes
+    return sizes.prod(chosen or None, keepdims=bool(kernel.attributes["keepdims"]))
 
 
 def _function(node: ir.Node, kernel: Kernel, dtype: dtypes.DType) -> Callable[..., Any]:
@@ -93,7 +102,9 @@ def _wrapped(dtype: dtypes.DType, value: Dim) -> Dim:
     return value + 0 if -half <= value < half else (pinned(value) + half) % (2 * half) - half
 
 
-def _as_array(result: object) -> Array:
+def _each(function: Callable[..., Any], *operands: Any) -> Array:
+    """`function` of the elements of object arrays that broadcast, as an object array."""
+    result = np.frompyfunc(function, len(operands), 1)(*operands)
     if isinstance(result, np.ndarray):
         return result
     array = np.empty((), object)

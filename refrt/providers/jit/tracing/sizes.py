@@ -10,6 +10,7 @@ from typing import TypeAlias
 
 Dim: TypeAlias = "int | Size"
 Shape: TypeAlias = tuple[Dim, ...]
+Dims: TypeAlias = Sequence[Dim]
 _Terms: TypeAlias = dict[tuple[int, ...], int]
 """Coefficients by monomial. A monomial is the sorted numbers of its atoms."""
 

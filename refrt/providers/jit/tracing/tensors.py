@@ -1,6 +1,5 @@
 """The few kinds of tensors that all operators are lowered to. Building one computes nothing."""
 
-import functools
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Sequence
@@ -29,6 +28,13 @@ class UntraceableError(Exception):
 def need(condition: object, what: str) -> None:
     if not condition:
         raise UntraceableError(what)
+
+
+def required(tensor: "Tensor | None", name: str) -> "Tensor":
+    """An optional input that the node must have after all."""
+    if tensor is None:
+        raise UntraceableError(f"{name} is missing")
+    return tensor
 
 
 def extent(size: Dim) -> Dim:
@@ -194,8 +200,11 @@ class Constant(Tensor):
 
     def reshape(self, shape: Sequence[Dim]) -> Tensor:
         sizes = tuple(size for size in shape if isinstance(size, int))
-        if len(sizes) < len(shape):
-            return super().reshape(shape)
+        return self.with_sizes(sizes) if len(sizes) == len(shape) else super().reshape(shape)
+
+    def with_sizes(self, shape: Sequence[int]) -> "Constant":
+        """`reshape`, to sizes that are not symbolic."""
+        sizes = tuple(shape)
         return self.derived(sizes, self.dtype, lambda array: array.reshape(sizes), ("reshape", sizes))
 
     def transpose(self, axes: Sequence[int]) -> "Constant":
@@ -222,7 +231,7 @@ _FOLDS: dict[str, Callable[..., Array]] = {
     "xor": np.bitwise_xor,
     "cast": np.asarray,
 }
-MOST_FOLDED = 4096
+MAX_FOLDED = 4096
 
 
 def _folded(op: str, operands: Sequence[Tensor], dtype: DType) -> Tensor | None:
@@ -231,7 +240,7 @@ def _folded(op: str, operands: Sequence[Tensor], dtype: DType) -> Tensor | None:
     if op not in _FOLDS or len(constants) < len(operands):
         return None
     can_fail = dtype.kind != "f" and (op == "div" or operands[0].dtype.kind == "f")
-    if can_fail or product(broadcast_shapes(*(constant.shape for constant in constants))) > MOST_FOLDED:
+    if can_fail or product(broadcast_shapes(*(constant.shape for constant in constants))) > MAX_FOLDED:
         return None
     return Constant.of(_FOLDS[op](*(constant.load() for constant in constants)).astype(dtype))
 
@@ -292,79 +301,9 @@ def _settled_order(view: View) -> Order:
     return range(view.rank) if real == sorted(real) else view.order()
 
 
-Window: TypeAlias = Callable[[View], View]
-
-
-class Assembled(Tensor):
-    """A tensor whose parts are written, with broadcasting, to windows of it, as for Concat and Pad."""
-
-    def __init__(self, shape: Shape, dtype: DType, parts: Sequence[tuple[Tensor, Window]], order: Order | None) -> None:
-        filled = [(part, window) for part, window in parts if not part.is_empty]
-        super().__init__(shape, dtype, [part for part, _ in filled], order)
-        self.windows = [window for _, window in filled]
-
-
-def concatenate(parts: Sequence[Tensor], axis: int) -> Tensor:
-    first, start, placed = parts[0], 0, []
-    for part in parts:
-        others = (*part.shape[:axis], *part.shape[axis + 1 :]), (*first.shape[:axis], *first.shape[axis + 1 :])
-        need(part.rank == first.rank and others[0] == others[1], "the parts of a concatenation do not fit")
-        placed.append((part, functools.partial(View.sliced, axis=axis, start=start, count=part.shape[axis])))
-        start = start + part.shape[axis]  # type: ignore[assignment]
-    order = next((part.order for part in parts if not part.is_empty), None)
-    return Assembled((*first.shape[:axis], start, *first.shape[axis + 1 :]), first.dtype, placed, order)
-
-
-def pad(x: Tensor, pads: Sequence[tuple[Dim, Dim]], value: Tensor, order: Order | None = None) -> Tensor:
-    """`pads` gives each axis what comes before and after it; none is negative."""
-    shape = tuple(extent(before + size + after) for size, (before, after) in zip(x.shape, pads, strict=True))
-
-    def window(axis: int, start: Dim, count: Dim) -> Window:
-        def cut(view: View) -> View:
-            for outer in range(axis):
-                view = view.sliced(outer, pads[outer][0], x.shape[outer])
-            return view.sliced(axis, start, count)
-
-        return cut
-
-    parts = [(x, window(x.rank - 1, pads[-1][0], x.shape[-1]))]
-    for axis, (before, after) in enumerate(pads):
-        borders = (0, before), (before + x.shape[axis], after)  # Unlike a tensor, a window may turn out empty.
-        parts += [(value, window(axis, start, count)) for start, count in borders if not same(count, 0)]
-    return Assembled(shape, x.dtype, parts, order or x.order)
-
-
 def scalar_of(size: Dim, dtype: DType = dtypes.INT64) -> Tensor:
     """A size as a tensor, which reaches kernels as an argument."""
     return Source(View(None, dtypes.INT64, (), (), size)).cast(dtype)
-
-
-class Symbolic(Assembled):
-    """A few integers, some of which are sizes. It is written to memory only if a kernel needs it."""
-
-    def __init__(self, elements: Array, dtype: DType) -> None:
-        def window(index: int) -> Window:
-            return lambda view: View(view.buffer, dtype, (), (), view.offset + index)
-
-        parts = [(scalar_of(element, dtype), window(index)) for index, element in enumerate(elements.flat)]
-        super().__init__(elements.shape, dtype, parts, None)
-        self.elements = elements
-
-
-def from_sizes(elements: Array, dtype: DType) -> Tensor:
-    """`elements` is an object array of ints and sizes."""
-    if all(isinstance(element, int | np.generic) for element in elements.flat):
-        return Constant.of(elements.astype(dtype))
-    return Symbolic(elements, dtype)
-
-
-def sizes_in(tensor: Tensor) -> Array:
-    """The elements, as an object array, of a tensor whose content is known while tracing."""
-    if isinstance(tensor, Symbolic):
-        return tensor.elements
-    if not isinstance(tensor, Constant):
-        raise UntraceableError("a size depends on data")
-    return tensor.load().astype(object)
 
 
 class Anchor(Tensor, ABC):

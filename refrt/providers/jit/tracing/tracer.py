@@ -16,45 +16,19 @@ from refrt.providers.jit.claims import is_dequantized_weight
 from refrt.providers.jit.codegen.target import Target
 from refrt.providers.jit.kernels.elementwise import launch_copy
 from refrt.providers.jit.lowering.table import LOWERINGS, Site
+from refrt.providers.jit.region import Region
 from refrt.providers.jit.tracing import shape_arithmetic
+from refrt.providers.jit.tracing.assembly import Assembled, Symbolic, from_sizes, sizes_in
 from refrt.providers.jit.tracing.commands import Command, CommandList
 from refrt.providers.jit.tracing.scheduler import Scheduler
 from refrt.providers.jit.tracing.sizes import Dim, Shape, Sizes, hint, product, same
-from refrt.providers.jit.tracing.tensors import (
-    MOST_FOLDED,
-    Assembled,
-    Constant,
-    Source,
-    Symbolic,
-    Tensor,
-    from_sizes,
-    need,
-    sizes_in,
-)
+from refrt.providers.jit.tracing.tensors import MAX_FOLDED, Constant, Source, Tensor, need
 from refrt.providers.jit.tracing.views import Buffer, View, dense_strides
 from refrt.providers.jit.weights import Weights
 from refrt.values import dtypes
 from refrt.values.arrays import Array
 
 _MAKE_SIZES = frozenset({"Expand", "ConstantOfShape", "Range", "Tile", "Pad"})
-
-
-@dataclass(frozen=True)
-class Region:
-    """The nodes of a partition, with the kernels that define them."""
-
-    nodes: Sequence[tuple[ir.Node, Kernel]]
-    inputs: Sequence[ir.Value]
-    outputs: Sequence[ir.Value]
-
-    def inputs_read_as_sizes(self) -> list[int]:
-        """The positions of the inputs whose content, not just whose shape, decides other shapes."""
-        wanted: set[ir.Value | None] = set()
-        for node, _ in reversed(self.nodes):
-            lowering = LOWERINGS[node.domain, node.op_type]
-            passes_on = shape_arithmetic.covers(node) and not wanted.isdisjoint(node.outputs)
-            wanted.update(v for i, v in enumerate(node.inputs) if passes_on or lowering.input_name(i) in lowering.sizes)
-        return [position for position, value in enumerate(self.inputs) if value in wanted]
 
 
 @dataclass(frozen=True)
@@ -145,7 +119,7 @@ class Tracer:
 
     def _content(self, position: int) -> Tensor:
         array = self._arrays[position]
-        need(array.size <= shape_arithmetic.MOST_ELEMENTS, "an input that decides shapes is large")
+        need(array.size <= shape_arithmetic.MAX_ELEMENTS, "an input that decides shapes is large")
         for axis, size in enumerate(array.shape):
             self._size(f"x[{position}].shape[{axis}]", size, size, is_first=False)
         elements = np.empty(array.size, object)
@@ -183,11 +157,11 @@ class Tracer:
         constants = [tensor for tensor in given if isinstance(tensor, Constant)]
         if is_dequantized_weight(node):
             return [_deferred(node, kernel, constants)]
-        if len(constants) == len(given) and node.op_type not in _MAKE_SIZES and _is_small(constants, MOST_FOLDED):
+        if len(constants) == len(given) and node.op_type not in _MAKE_SIZES and _is_small(constants, MAX_FOLDED):
             contents = [tensor.load() if isinstance(tensor, Constant) else None for tensor in inputs]
             return [Constant.of(result) for result in kernel(*contents)]
-        known = node.op_type != "ReduceProd" and all(isinstance(tensor, Constant | Symbolic) for tensor in given)
-        if known and shape_arithmetic.covers(node) and _is_small(given, shape_arithmetic.MOST_ELEMENTS):
+        known = all(isinstance(tensor, Constant | Symbolic) for tensor in given)
+        if known and shape_arithmetic.covers(node) and _is_small(given, shape_arithmetic.MAX_ELEMENTS):
             return shape_arithmetic.evaluate(node, kernel, inputs)
         return self._call_lowering(node, kernel, inputs)
 
@@ -253,9 +227,9 @@ def _starts_with(tensor: Assembled, target: View, held: Tensor | None) -> bool:
     """Whether the input `held` already is the tensor's first part, in its place. It starts where the target does."""
     if not isinstance(held, Source) or tensor.inputs[0] is not held:
         return False
-    window = tensor.windows[0](target)
-    steps = zip(window.shape, window.strides, held.view.strides, strict=True)
-    return same(window.offset, 0) and all(ours == theirs or size == 1 for size, ours, theirs in steps)
+    place = tensor.places[0](target)
+    steps = zip(place.shape, place.strides, held.view.strides, strict=True)
+    return same(place.offset, 0) and all(ours == theirs or size == 1 for size, ours, theirs in steps)
 
 
 def _is_small(tensors: Sequence[Tensor], most: int) -> bool:

@@ -1,42 +1,37 @@
 """onnxruntime's operators on 8-bit tensors. Each QLinear one is dequantize, the float operator, quantize."""
 
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
 
-import numpy as np
 import onnx_ir as ir
 
 from refrt.ops.windows import Ints
-from refrt.providers.jit.lowering.contrib import lowers_contrib
-from refrt.providers.jit.lowering.convolution import average_pool
-from refrt.providers.jit.lowering.elementwise import leaky_relu
+from refrt.providers.jit.lowering.activations import leaky_relu
+from refrt.providers.jit.lowering.contrib.common import lowers_contrib
+from refrt.providers.jit.lowering.normalization import softmax
+from refrt.providers.jit.lowering.pooling import average_pool
 from refrt.providers.jit.lowering.products import swap_last_axes
-from refrt.providers.jit.lowering.quantized import (
-    dynamic_quantize_linear,
-    matmul_integer,
-    to_levels,
-    unless_byte_matrix,
-)
-from refrt.providers.jit.lowering.reductions import softmax
-from refrt.providers.jit.lowering.table import Site, axis_of
+from refrt.providers.jit.lowering.quantization import as_scalar, dynamic_quantize_linear, to_levels
+from refrt.providers.jit.lowering.quantized_products import matmul_integer, unless_byte_matrix
+from refrt.providers.jit.lowering.table import EIGHT_BITS, Attributes, Site, axis_of
+from refrt.providers.jit.tracing.assembly import concatenate
 from refrt.providers.jit.tracing.sizes import product
-from refrt.providers.jit.tracing.tensors import Constant, Tensor, concatenate, need, scalar_of
+from refrt.providers.jit.tracing.tensors import Constant, Tensor, need, required, scalar_of
 from refrt.values.dtypes import FLOAT32, FLOAT64, INT32, DType
 
-_BYTES = {np.dtype(np.int8), np.dtype(np.uint8)}
-_on_bytes = functools.partial(lowers_contrib, types=_BYTES)
+_on_bytes = functools.partial(lowers_contrib, types=EIGHT_BITS)
 
 
 def _one(x: Tensor | None, dtype: DType) -> Tensor:
-    need(x is not None and x.dtype == dtype and product(x.shape) == 1, "a parameter is no scalar of the right type")
-    assert x is not None
-    return x.reshape(())
+    x = required(x, "a parameter")
+    need(x.dtype == dtype, "a parameter has the wrong type")
+    return as_scalar(x)
 
 
 def _centred(x: Tensor | None, zero_point: Tensor | None) -> Tensor:
-    need(x is not None and x.dtype in _BYTES, "an operand holds no bytes")
-    assert x is not None
+    x = required(x, "an operand")
+    need(x.dtype in EIGHT_BITS, "an operand holds no bytes")
     return x.cast(FLOAT32) if zero_point is None else x.cast(FLOAT32) - _one(zero_point, x.dtype).cast(FLOAT32)
 
 
@@ -45,7 +40,7 @@ def _real(x: Tensor | None, scale: Tensor | None, zero_point: Tensor | None) -> 
 
 
 def _levels(y: Tensor, scale: Tensor | None, zero_point: Tensor | None, dtype: DType) -> Tensor:
-    need(dtype in _BYTES, "the output holds no bytes")
+    need(dtype in EIGHT_BITS, "the output holds no bytes")
     return to_levels(y / _one(scale, FLOAT32).cast(y.dtype), zero_point and _one(zero_point, dtype), dtype)
 
 
@@ -95,7 +90,7 @@ def qlinear_global_average_pool(
     return _levels(means, y_scale, y_zero, x.dtype).reshape([*x.shape[:first], *[1] * (end - first), *x.shape[end:]])
 
 
-def _pools_oddly(node: ir.Node, attributes: Mapping[str, Any]) -> str | None:
+def _pools_oddly(node: ir.Node, attributes: Attributes) -> str | None:
     return "it has more than two spatial axes" if len(attributes["kernel_shape"]) > 2 else None
 
 
@@ -187,6 +182,4 @@ def qgemm(
     y = sums.cast(FLOAT64) * _within(_one(a_scale, FLOAT32).cast(FLOAT64) * alpha * b_scale.cast(FLOAT64), sums)
     if y_scale is None:
         return y.cast(FLOAT32)
-    need(y_zero, "y_zero_point is missing")
-    assert y_zero is not None
-    return _levels(y, y_scale, y_zero, y_zero.dtype)
+    return _levels(y, y_scale, y_zero, required(y_zero, "y_zero_point").dtype)

@@ -1,8 +1,5 @@
 """MatMulNBits, whose weights stay as small as they are in the model."""
 
-from collections.abc import Mapping
-from typing import Any
-
 import numpy as np
 import onnx_ir as ir
 
@@ -10,12 +7,13 @@ from refrt.model import graphs
 from refrt.providers.jit.kernels.blockwise import BlockMicro
 from refrt.providers.jit.kernels.formula import Sink
 from refrt.providers.jit.kernels.product import launch_product
-from refrt.providers.jit.lowering.contrib import lowers_contrib, vector
-from refrt.providers.jit.lowering.table import FLOATS
+from refrt.providers.jit.lowering.contrib.common import biased, lowers_contrib
+from refrt.providers.jit.lowering.table import FLOATS, Attributes
+from refrt.providers.jit.tracing.assembly import pad_axis
 from refrt.providers.jit.tracing.commands import constant_view
 from refrt.providers.jit.tracing.scheduler import Scheduler
-from refrt.providers.jit.tracing.sizes import Dim, product
-from refrt.providers.jit.tracing.tensors import Anchor, Constant, Number, Tensor, need, pad
+from refrt.providers.jit.tracing.sizes import product
+from refrt.providers.jit.tracing.tensors import Anchor, Constant, Tensor, need
 from refrt.values.arrays import Array
 from refrt.values.dtypes import FLOAT32
 
@@ -49,7 +47,7 @@ class BlockProduct(Anchor):
         launch_product(scheduler.commands, micro, first_block, constant_view(packed).permuted([]), sink, 0, taps)
 
 
-def _odd_blocks(node: ir.Node, attributes: Mapping[str, Any]) -> str | None:
+def _odd_blocks(node: ir.Node, attributes: Attributes) -> str | None:
     codes, scales, zeros, groups = (*node.inputs[1:5], None, None)[:4]
     if attributes["bits"] not in (2, 4, 8) or attributes["block_size"] not in _BLOCK_SIZES:
         return "it has no kernel for blocks of this size"
@@ -82,9 +80,5 @@ def matmul_nbits(
     need(product(codes.shape) == product(shape) and product(scales.shape) == N * blocks, "the weights do not fit")
     need(zeros is None or product(zeros.shape) == N * -(-blocks * bits // 8), "the zero points do not fit")
     if K % block_size:
-        widths: list[tuple[Dim, Dim]] = [*[(0, 0)] * (a.rank - 1), (0, -K % block_size)]
-        a = pad(a, widths, Number(0, a.dtype), range(a.rank))
-    by_block = codes.reshape(shape)
-    assert isinstance(by_block, Constant)
-    y = BlockProduct(a, by_block, scales, zeros, bits)
-    return y if bias is None else y + vector(bias, y)
+        a = pad_axis(a, -1, 0, -K % block_size, 0, range(a.rank))
+    return biased(BlockProduct(a, codes.with_sizes(shape), scales, zeros, bits), bias)

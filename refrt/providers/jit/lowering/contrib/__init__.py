@@ -1,0 +1,1 @@
+"""onnxruntime's own operators, of the domain com.microsoft."""
