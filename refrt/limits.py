@@ -16,6 +16,7 @@ __all__ = [
     "MAX_EXPANDED_BYTES",
     "MAX_FOLDED_BYTES",
     "MAX_FOLDED_TOTAL_BYTES",
+    "MAX_FOLDING_STEPS",
     "MAX_NESTING",
     "MAX_NODES",
     "MAX_PACKED_BYTES",
@@ -42,6 +43,9 @@ MAX_FOLDED_BYTES: int = 64 << 20
 
 MAX_FOLDED_TOTAL_BYTES: int = min(2 << 30, MAX_TENSOR_BYTES // 4)
 """How much the folded values of one model may take together. Further ones are computed in each run instead."""
+
+MAX_FOLDING_STEPS: int = 1 << 31
+"""The work of constant folding, in bytes moved and multiplications, beyond a share for each byte of the weights."""
 
 MAX_PACKED_BYTES: int = 2 << 30
 """The float32 matrices of one graph that the JIT may copy into its own layout. Larger ones are multiplied in place."""
@@ -72,14 +76,14 @@ def tensor_size_cap(size: int) -> Iterator[None]:
 
 def check_tensor_size(shape: Iterable[int], itemsize: int) -> None:
     """Refuse a tensor before it is allocated. Call it wherever data, not an input's size, decides a shape."""
-    dims = [int(d) for d in shape]
-    if len(dims) > MAX_AXES:
-        raise LimitError(f"a tensor cannot have {len(dims):,} axes; the most is {MAX_AXES}.")
-    size, limit = math.prod(dims) * itemsize, min(MAX_TENSOR_BYTES, _cap.get())
-    if size > limit:
+    sizes = [int(size) for size in shape]
+    if len(sizes) > MAX_AXES:
+        raise LimitError(f"a tensor cannot have {len(sizes):,} axes; the most is {MAX_AXES}.")
+    needed, limit = math.prod(sizes) * itemsize, min(MAX_TENSOR_BYTES, _cap.get())
+    if needed > limit:
         setting = "refrt.limits.MAX_TENSOR_BYTES" if limit == MAX_TENSOR_BYTES else "the session's memory_limit"
         raise LimitError(
-            f"a tensor of shape {dims[:16]} needs {size:,} bytes, above the limit of {limit:,}.\n"
+            f"a tensor of shape {sizes[:16]} needs {needed:,} bytes, above the limit of {limit:,}.\n"
             f"Check the sizes that produce it, or raise {setting}."
         )
 

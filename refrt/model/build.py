@@ -16,7 +16,7 @@ import onnx_ir as ir
 from onnx import AttributeProto, FunctionProto, GraphProto, ModelProto, NodeProto, ValueInfoProto
 
 from refrt.errors import InvalidModelError, UnsupportedError, quoted, suggestion
-from refrt.model import structure
+from refrt.model import structure, wide_node
 from refrt.model.attributes import read_attribute
 from refrt.model.tensors import TensorReader
 from refrt.model.types import read_type, text
@@ -184,7 +184,8 @@ class _Builder:
         ]
         names = _without_trailing_gaps(proto.output)
         outputs = [self._define(name, scope) if name else ir.Value(name="") for name in names]
-        return ir.Node(
+        kind = ir.Node if len(inputs) < wide_node.MIN_INPUTS else wide_node.WideNode
+        return kind(
             domain,
             text(proto.op_type),
             inputs,

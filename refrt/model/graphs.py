@@ -1,5 +1,6 @@
 """Questions about a built graph, and the few edits that passes make to one."""
 
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -12,6 +13,7 @@ from refrt.values.arrays import Array
 from refrt.values.dtypes import DType
 
 _Kind = ir.AttributeType
+_OUTPUT_POSITIONS = "output_positions"
 
 
 def constant(value: ir.Value | None) -> Array | None:
@@ -34,6 +36,11 @@ def all_graphs(graph: ir.Graph) -> Iterator[ir.Graph]:
     for node in graph:
         for body in subgraphs(node).values():
             yield from all_graphs(body)
+
+
+def own_values(graph: ir.Graph) -> list[ir.Value]:
+    """The values that `graph` itself defines. An input with an initializer comes twice."""
+    return [*graph.inputs, *graph.initializers.values(), *(value for node in graph for value in node.outputs)]
 
 
 def captures(graph: ir.Graph) -> list[ir.Value]:
@@ -93,22 +100,46 @@ def make_constant(value: ir.Value, tensor: ir.TensorProtocol, graph: ir.Graph) -
     )
     graph.initializers[name] = new
     redirect(value, new)
-    for _ in range(graph.outputs.count(value) if value.is_graph_output() else 0):
-        graph.outputs[graph.outputs.index(value)] = new
+    replace_output(value, new)
     return new
 
 
 def redirect(old: ir.Value, new: ir.Value) -> None:
     """Make every node that reads `old` read `new`. A graph's outputs stay, since their names are its interface."""
-    for node, position in tuple(old.uses()):
+    for node, position in old.uses():
         node.replace_input_with(position, new)
 
 
-def remove_nodes(graph: ir.Graph, nodes: Iterable[ir.Node]) -> None:
-    """Take nodes out, with the uses that they and their subgraphs make of other values."""
-    for node in list(nodes):
-        inner = [n for body in subgraphs(node).values() for within in all_graphs(body) for n in within]
-        for user in (node, *inner):
-            for position in range(len(user.inputs)):
+def replace_output(old: ir.Value, new: ir.Value) -> None:
+    """Put `new` wherever `old` is an output of its graph."""
+    while old.is_graph_output() and (graph := old.graph) is not None:
+        # A search for each of many outputs would take quadratic time, so their positions are kept until they are stale.
+        kept = graph.meta.get(_OUTPUT_POSITIONS, {}).pop(id(old), ())
+        positions = [at for at in kept if at < len(graph.outputs) and graph.outputs[at] is old]
+        for position in positions:
+            graph.outputs[position] = new
+        if not positions:
+            table = graph.meta[_OUTPUT_POSITIONS] = defaultdict(list)
+            for position, output in enumerate(graph.outputs):
+                table[id(output)].append(position)
+
+
+def is_unused(value: ir.Value) -> bool:
+    return not (value.is_graph_output() or value.uses())
+
+
+def detach(node: ir.Node) -> None:
+    """End the uses that a node and its subgraphs make of other values."""
+    inner = [user for body in subgraphs(node).values() for graph in all_graphs(body) for user in graph]
+    for user in (node, *inner):
+        for position, value in enumerate(user.inputs):
+            if value is not None:
                 user.replace_input_with(position, None)
-        graph.remove(node)
+
+
+def remove_nodes(graph: ir.Graph, nodes: Iterable[ir.Node]) -> None:
+    """Detach nodes and take them out. Give all at once: the IR goes through the graph's outputs at each call."""
+    removed = list(nodes)
+    for node in removed:
+        detach(node)
+    graph.remove(removed)

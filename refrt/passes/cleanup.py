@@ -7,53 +7,65 @@ import onnx_ir as ir
 from refrt.model import graphs
 from refrt.passes.nodes import Semantics
 
-_SMALL = 64  # Constants of up to this many elements count as one when their contents are equal.
+_MAX_COMPARED_ELEMENTS = 64  # Constants up to this size count as one when their contents are equal.
 
 
 def remove_identities(graph: ir.Graph, semantics: Semantics) -> None:
+    bypassed = []
     for node in graph:
         if semantics.is_standard(node, "Identity") and (source := node.inputs[0]) is not None:
             graphs.redirect(node.outputs[0], source)
-            if not node.outputs[0].is_graph_output():
-                graphs.remove_nodes(graph, [node])
+            bypassed.append(node)
+    _remove_unless_output(graph, bypassed)
 
 
 def share_duplicates(graph: ir.Graph, semantics: Semantics) -> None:
     seen: dict[Hashable, ir.Node] = {}
+    duplicates = []
     for node in graph:
         if not semantics.is_pure(node) or not all(map(_is_plain, node.attributes.values())):
             continue
-        attributes = tuple(sorted((name, repr(attribute.value)) for name, attribute in node.attributes.items()))
-        named = tuple(bool(value.name) for value in node.outputs)
-        key = (node.domain, node.op_type, node.version, attributes, named, *map(_identity, node.inputs))
-        first = seen.setdefault(key, node)
+        first = seen.setdefault(_node_key(node), node)
         if first is not node:
             for duplicate, original in zip(node.outputs, first.outputs, strict=True):
                 graphs.redirect(duplicate, original)
-            if not any(value.is_graph_output() for value in node.outputs):
-                graphs.remove_nodes(graph, [node])
+            duplicates.append(node)
+    _remove_unless_output(graph, duplicates)
+
+
+def _remove_unless_output(graph: ir.Graph, nodes: list[ir.Node]) -> None:
+    graphs.remove_nodes(graph, [node for node in nodes if not any(value.is_graph_output() for value in node.outputs)])
 
 
 def _is_plain(attribute: ir.Attr) -> bool:
     return attribute.type.name.removesuffix("S") in ("INT", "FLOAT", "STRING")
 
 
-def _identity(value: ir.Value | None) -> Hashable:
+def _node_key(node: ir.Node) -> Hashable:
+    attributes = tuple(sorted((name, repr(attribute.value)) for name, attribute in node.attributes.items()))
+    named = tuple(bool(value.name) for value in node.outputs)
+    return node.domain, node.op_type, node.version, attributes, named, *map(_value_key, node.inputs)
+
+
+def _value_key(value: ir.Value | None) -> Hashable:
     tensor = None if value is None else value.const_value
-    if tensor is None or tensor.size > _SMALL or tensor.dtype == ir.DataType.STRING:
+    if tensor is None or tensor.size > _MAX_COMPARED_ELEMENTS or tensor.dtype == ir.DataType.STRING:
         return value
     return tensor.dtype, tensor.shape.numpy(), tensor.numpy().tobytes()
 
 
 def remove_dead_nodes(graph: ir.Graph, semantics: Semantics) -> None:
+    dead = []
     for node in reversed(graph):
-        if not any(value.uses() or value.is_graph_output() for value in node.outputs):
-            graphs.remove_nodes(graph, [node])
+        if all(map(graphs.is_unused, node.outputs)):
+            graphs.detach(node)
+            dead.append(node)
         else:
             for body in graphs.subgraphs(node).values():
                 remove_dead_nodes(body, semantics)
+    graphs.remove_nodes(graph, dead)
     for name, value in list(graph.initializers.items()):
-        if not (value.uses() or value.is_graph_output()):
+        if graphs.is_unused(value):
             del graph.initializers[name]
 
 

@@ -1,6 +1,8 @@
+import re
 import tracemalloc
 
 import numpy as np
+import onnx
 import onnx_ir as ir
 import pytest
 
@@ -9,6 +11,7 @@ from refrt import InvalidInputError, LimitError, limits
 from refrt.model import graphs
 from refrt.model.source import open_model
 from refrt.passes import pipeline
+from refrt.passes.costs import QUADRATIC
 from refrt.passes.nodes import Semantics
 from tests.support import parse_model
 
@@ -116,3 +119,62 @@ def test_changing_a_constant_result_does_not_change_the_next():
     session = refrt.load(parse_model("g () => (y) { y = Neg(w) }", w=np.float32([1])))
     session.run()["y"][0] = 9
     assert session.run()["y"].tolist() == [-1]
+
+
+def operators_left(nodes, **constants):
+    return [node.op_type for node in optimized(open_model(parse_model(f"g () => (y) {{ {nodes} }}", **constants)))]
+
+
+@pytest.mark.parametrize(
+    ("node", "shape"),
+    [
+        ("MatMul(a, a)", [4000, 4000]),
+        ("Gemm <transA = 1> (a, a)", [4000, 4000]),
+        ("Conv <pads = [500, 500, 500, 500]> (a, a)", [1, 1, 1000, 1000]),
+        ("ConvTranspose(a, a)", [1, 1, 1000, 1000]),
+        ("Det(a)", [4000, 4000]),
+        ('Einsum <equation = "ij,jk,kl,li,ik,jl->"> (a, a, a, a, a, a)', [500, 500]),
+        ("Cast <to = 8> (a)", [10**7]),
+        (f"Max({', '.join(['a'] * 1000)})", [10**7]),
+    ],
+    ids=lambda value: str(value)[:14],
+)
+def test_a_node_that_would_take_long_is_left_to_the_run(node, shape):
+    assert operators_left(f"a = ConstantOfShape(shape) y = {node}", shape=np.int64(shape)) == [
+        re.match(r"\w+", node)[0]
+    ]
+
+
+@pytest.mark.parametrize("node", ["MatMul(a, a)", "Conv(a, a)", "ConvTranspose(a, a)", "Det(a)", "Cast <to = 8> (a)"])
+def test_the_same_node_is_folded_when_it_is_small(node):
+    assert operators_left(f"y = {node}", a=np.ones((2, 2, 8, 8), np.float32)) == []
+
+
+@pytest.mark.parametrize("link", ["Neg(v{i})", "MatMul(v{i}, v0)", "Cast <to = 11> (v0)"])
+def test_the_work_of_many_nodes_adds_up_but_shape_arithmetic_still_folds(monkeypatch, link):
+    monkeypatch.setattr(limits, "MAX_FOLDING_STEPS", 10**6)
+    links = " ".join(f"v{i + 1} = {link.format(i=i)}" for i in range(50))
+    nodes = f"v0 = ConstantOfShape(shape) {links} n = Size(v0) m = Neg(n) y = Reshape(v50, m)"
+    left = operators_left(nodes, shape=np.int64([64, 64]))
+    assert left[-1] == "Reshape" and set(left[:-1]) == {re.match(r"\w+", link)[0]} and len(left) < 50
+
+
+def test_a_models_own_weights_earn_work(monkeypatch):
+    monkeypatch.setattr(limits, "MAX_FOLDING_STEPS", 0)
+    assert operators_left("a = Neg(w) b = Transpose(a) y = Abs(b)", w=WEIGHT) == []
+
+
+def test_a_text_that_doubles_again_and_again_stops_at_the_budget():
+    links = " ".join(f"v{i + 1} = StringConcat(v{i}, v{i})" for i in range(60))
+    assert folded_bytes(parse_model(f"g () => (v60) {{ {links} }}", v0=np.array(["a"], object))) < 1 << 20
+
+
+def test_small_results_count_against_the_room_too(monkeypatch):
+    monkeypatch.setattr(limits, "MAX_FOLDED_TOTAL_BYTES", 40_000)
+    names = [f"y{i}" for i in range(50)]
+    nodes = " ".join(f"{name} = ConstantOfShape(shape)" for name in names)
+    assert folded_bytes(parse_model(f"g () => ({', '.join(names)}) {{ {nodes} }}", shape=np.int64([1000]))) == 40_008
+
+
+def test_each_quadratic_operator_exists():
+    assert {schema.name for schema in onnx.defs.get_all_schemas()} >= QUADRATIC
