@@ -1,17 +1,14 @@
 """A bounded cache of runners, keyed by a model's digest, its device and its pool size."""
 
-import asyncio
 import functools
 import re
 from collections.abc import Callable
-from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 from refrt.errors import InvalidInputError, quoted
 from refrt.serving.artifact import Bytes, ModelArtifact, as_artifact, as_artifact_async
-from refrt.serving.closing import Closing
-from refrt.serving.leases import DEFAULT_BYTES, DEFAULT_ENTRIES, CacheMetrics, LeaseCache
+from refrt.serving.leases import DEFAULT_BYTES, DEFAULT_ENTRIES, LeaseCache
 from refrt.serving.runner import Feeds, Names, Results, Runner
 from refrt.serving.slots import require_count
 from refrt.serving.state import ModelState, in_turn
@@ -45,7 +42,7 @@ Compiler: TypeAlias = Callable[[ModelArtifact, RunnerKey], InferenceSession]
 """Makes a new session for `key.device`. The cache closes it."""
 
 
-class RunnerCache(Closing):
+class RunnerCache(LeaseCache[RunnerKey, Runner]):
     """Holds at most `max_entries` runners, whose models' files add up to at most `max_bytes`.
 
     A larger model is compiled for its run and then released. A runner that leaves the cache serves its runs to the end.
@@ -67,7 +64,7 @@ class RunnerCache(Closing):
         Options.of(options)
         _check_compiler(compiler)
         self._compiler: Compiler = compiler or (lambda artifact, key: load(artifact.data, device=key.device, **options))
-        self._runners: LeaseCache[RunnerKey, Runner] = LeaseCache(max_entries, max_bytes, Runner._shut)
+        super().__init__(max_entries, max_bytes, Runner._shut)
 
     def run(
         self,
@@ -82,7 +79,7 @@ class RunnerCache(Closing):
         cancel: CancellationToken | None = None,
     ) -> Results:
         """Run a model, compiled first on a miss. Bytes are hashed on every call, and an artifact only once."""
-        with self._runners.lease(*self._request(as_artifact(model), device, pool_size, compiler)) as (runner, _):
+        with self._lease(*self._request(as_artifact(model), device, pool_size, compiler)) as (runner, _):
             return runner.run(feeds, outputs, state=state, cancel=cancel)
 
     async def run_async(
@@ -97,11 +94,10 @@ class RunnerCache(Closing):
         compiler: Compiler | None = None,
     ) -> Results:
         async with in_turn(state):
-            return await self._run_async(
-                await as_artifact_async(model), feeds, outputs, device, pool_size, state, compiler
-            )
+            artifact = await as_artifact_async(model)
+            return await self._run_in_turn(artifact, feeds, outputs, device, pool_size, state, compiler)
 
-    async def _run_async(
+    async def _run_in_turn(
         self,
         artifact: ModelArtifact,
         feeds: Feeds,
@@ -111,7 +107,8 @@ class RunnerCache(Closing):
         state: ModelState | None,
         compiler: Compiler | None = None,
     ) -> Results:
-        async with self._runners.lease_async(*self._request(artifact, device, pool_size, compiler)) as (runner, _):
+        """For a caller whose turn on `state` has come. A runtime keeps that turn through its retry."""
+        async with self._lease_async(*self._request(artifact, device, pool_size, compiler)) as (runner, _):
             return await runner.run_async(feeds, outputs, state=state)
 
     def _request(
@@ -120,23 +117,6 @@ class RunnerCache(Closing):
         _check_compiler(compiler)
         key = RunnerKey(artifact.digest, device, pool_size)
         return key, functools.partial(_compile, compiler or self._compiler, artifact, key)
-
-    def keys(self) -> tuple[RunnerKey, ...]:
-        """What is stored, the next to be evicted first."""
-        return self._runners.keys()
-
-    def metrics(self) -> CacheMetrics:
-        return self._runners.metrics()
-
-    def clear(self) -> int:
-        """Remove every runner and return their number. Compiles in flight are not stored, and the counters stay."""
-        return self._runners.clear()
-
-    async def clear_async(self) -> int:
-        return await asyncio.to_thread(self.clear)
-
-    def _shut(self) -> "Future[None]":
-        return self._runners.shut()
 
 
 def _check_compiler(compiler: object) -> None:

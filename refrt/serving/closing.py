@@ -9,12 +9,12 @@ from typing import Self, TypeVar
 
 from refrt.errors import InvalidInputError
 
-T = TypeVar("T")
+_T = TypeVar("_T")
 
 
-def promise() -> "Future[T]":
+def promise() -> "Future[_T]":
     """A future that none of those who wait for it can cancel for the others."""
-    future: Future[T] = Future()
+    future: Future[_T] = Future()
     future.set_running_or_notify_cancel()
     return future
 

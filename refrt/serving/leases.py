@@ -1,4 +1,4 @@
-"""A bounded cache of things that are slow to build and must be released, but never while somebody uses them."""
+"""The base of caches whose values are slow to build and must be released, but never while somebody uses them."""
 
 import asyncio
 import contextlib
@@ -10,11 +10,11 @@ from dataclasses import dataclass, field
 from typing import Generic, TypeVar
 
 from refrt.errors import ProviderError
-from refrt.serving.closing import Pending, promise
+from refrt.serving.closing import Closing, Pending, promise
 from refrt.serving.slots import require_count
 
-K = TypeVar("K", bound=Hashable)
-V = TypeVar("V")
+_K = TypeVar("_K", bound=Hashable)
+_V = TypeVar("_V")
 
 DEFAULT_ENTRIES = 32
 DEFAULT_BYTES = 64 << 20
@@ -36,30 +36,30 @@ class CacheMetrics:
 
 
 @dataclass(eq=False)
-class _Entry(Generic[V]):
+class _Entry(Generic[_V]):
     size: int = 0
     holders: int = 0
     """Its borrowers, its build while that lasts, and the cache while it is stored."""
-    value: "Future[V]" = field(default_factory=promise)
+    value: "Future[_V]" = field(default_factory=promise)
 
 
-class LeaseCache(Generic[K, V]):
+class LeaseCache(Closing, Generic[_K, _V]):
     """Least recently used goes first. A value is built once however many ask for it at a time."""
 
-    def __init__(self, max_entries: int, max_bytes: int, release: "Callable[[V], Future[None]]") -> None:
+    def __init__(self, max_entries: int, max_bytes: int, release: "Callable[[_V], Future[None]]") -> None:
         """`release` must not wait. It gives a future that is done when the value is gone."""
         self._max_entries = require_count("max_entries", max_entries)
         self._max_bytes = require_count("max_bytes", max_bytes, least=0)
         self._release = release
-        self._stored: OrderedDict[K, _Entry[V]] = OrderedDict()
-        self._building: dict[K, _Entry[V]] = {}
+        self._stored: OrderedDict[_K, _Entry[_V]] = OrderedDict()
+        self._building: dict[_K, _Entry[_V]] = {}
         self._counts: Counter[str] = Counter()
         self._bytes = 0
         self._unreleased = Pending("cache")
         self._lock = threading.Lock()
 
     @contextlib.contextmanager
-    def lease(self, key: K, build: Callable[[], tuple[V, int]]) -> Iterator[tuple[V, bool]]:
+    def _lease(self, key: _K, build: Callable[[], tuple[_V, int]]) -> Iterator[tuple[_V, bool]]:
         """Borrow the value for `key`, and learn whether it was a hit. `build` gives a value and its size."""
         entry, hit, first = self._borrow(key)
         try:
@@ -70,7 +70,7 @@ class LeaseCache(Generic[K, V]):
             self._give_back([entry])
 
     @contextlib.asynccontextmanager
-    async def lease_async(self, key: K, build: Callable[[], tuple[V, int]]) -> AsyncIterator[tuple[V, bool]]:
+    async def _lease_async(self, key: _K, build: Callable[[], tuple[_V, int]]) -> AsyncIterator[tuple[_V, bool]]:
         """A build outlives a caller who is cancelled, since others may be waiting for it."""
         entry, hit, first = self._borrow(key)
         try:
@@ -80,7 +80,7 @@ class LeaseCache(Generic[K, V]):
         finally:
             self._give_back([entry])
 
-    def _borrow(self, key: K) -> tuple[_Entry[V], bool, bool]:
+    def _borrow(self, key: _K) -> tuple[_Entry[_V], bool, bool]:
         """The entry, whether it is stored, and whether this caller must build it."""
         with self._lock:
             self._unreleased.require_open()
@@ -97,12 +97,12 @@ class LeaseCache(Generic[K, V]):
             entry.holders += 1
             return entry, hit, first
 
-    def _build(self, key: K, entry: _Entry[V], build: Callable[[], tuple[V, int]]) -> None:
+    def _build(self, key: _K, entry: _Entry[_V], build: Callable[[], tuple[_V, int]]) -> None:
         try:
             value, entry.size = build()
         except BaseException as error:
             with self._lock:
-                self._claim(key, entry)
+                self._end_build(key, entry)
             self._unreleased.end()
             if not isinstance(error, Exception):  # An interrupt is meant for this thread, not for those that wait.
                 entry.value.set_exception(ProviderError("the compile that this run waited for was interrupted."))
@@ -111,19 +111,19 @@ class LeaseCache(Generic[K, V]):
             return
         evicted = []
         with self._lock:
-            if self._claim(key, entry) and entry.size <= self._max_bytes:
+            if self._end_build(key, entry) and entry.size <= self._max_bytes:
                 evicted = self._store(key, entry)
             entry.value.set_result(value)
         self._give_back([*evicted, entry])
 
-    def _claim(self, key: K, entry: _Entry[V]) -> bool:
-        """End a build, and say whether it is still wanted: `clear` disowns those in flight."""
+    def _end_build(self, key: _K, entry: _Entry[_V]) -> bool:
+        """Say whether the value is still wanted: `clear` disowns those in flight."""
         wanted = self._building.get(key) is entry
         if wanted:
             del self._building[key]
         return wanted
 
-    def _store(self, key: K, entry: _Entry[V]) -> list[_Entry[V]]:
+    def _store(self, key: _K, entry: _Entry[_V]) -> list[_Entry[_V]]:
         entry.holders += 1
         self._stored[key] = entry
         self._bytes += entry.size
@@ -134,7 +134,7 @@ class LeaseCache(Generic[K, V]):
         self._counts["evictions"] += len(evicted)
         return evicted
 
-    def _give_back(self, entries: list[_Entry[V]]) -> None:
+    def _give_back(self, entries: list[_Entry[_V]]) -> None:
         with self._lock:
             for entry in entries:
                 entry.holders -= 1
@@ -143,6 +143,7 @@ class LeaseCache(Generic[K, V]):
             self._release(entry.value.result()).add_done_callback(lambda _: self._unreleased.end())
 
     def clear(self) -> int:
+        """Remove every entry and return their number. Compiles in flight are not stored, and the counters stay."""
         with self._lock:
             removed = list(self._stored.values())
             self._stored.clear()
@@ -151,24 +152,29 @@ class LeaseCache(Generic[K, V]):
         self._give_back(removed)
         return len(removed)
 
-    def shut(self) -> "Future[None]":
-        """Refuse new leases. The future is done once every value, stored or not, is released."""
+    async def clear_async(self) -> int:
+        return await asyncio.to_thread(self.clear)
+
+    def _shut(self) -> "Future[None]":
         with self._lock:
             drained = self._unreleased.shut()
         self.clear()
         return drained
 
-    def keys(self) -> tuple[K, ...]:
-        """From the least to the most recently used."""
+    def keys(self) -> tuple[_K, ...]:
+        """What is stored, the next to be evicted first."""
         with self._lock:
             return tuple(self._stored)
 
     def metrics(self) -> CacheMetrics:
         with self._lock:
-            hits, misses, compilations, evictions = (
-                self._counts[name] for name in ("hits", "misses", "compilations", "evictions")
-            )
-            entries = len(self._stored)
             return CacheMetrics(
-                hits, misses, compilations, evictions, entries, self._bytes, self._max_entries, self._max_bytes
+                hits=self._counts["hits"],
+                misses=self._counts["misses"],
+                compilations=self._counts["compilations"],
+                evictions=self._counts["evictions"],
+                entries=len(self._stored),
+                resident_bytes=self._bytes,
+                entry_capacity=self._max_entries,
+                byte_capacity=self._max_bytes,
             )

@@ -11,7 +11,7 @@ from refrt.model.source import ModelLike
 from refrt.serving.artifact import Bytes, ModelArtifact, as_artifact
 from refrt.serving.closing import Closing
 from refrt.serving.slots import Slots, require_count
-from refrt.serving.state import ModelState, checked_state
+from refrt.serving.state import ModelState, StateValues, advance, checked_state
 from refrt.session.builder import load
 from refrt.session.cancellation import CancellationToken, make_check
 from refrt.session.meta import IoMeta
@@ -29,6 +29,7 @@ class Runner(Closing):
         """`options` are those of `refrt.load`. A session that is passed as the model closes with the runner."""
         require_count("pool_size", pool_size)
         self._identity: object = object()
+        """What a `ModelState` knows its model by: the digest, where there is one."""
         if isinstance(model, ModelArtifact | Bytes):
             artifact = as_artifact(model)
             self._identity, model = artifact.digest, artifact.data
@@ -108,16 +109,14 @@ class Runner(Closing):
     ) -> Results:
         if state is None:
             return self._session._run_with_state(feeds, outputs, {}, cancel)[0]
-        with state._lock:  # The queue orders one runner's calls; this is for a state that two runners share.
-            owner, values = before = state._current
-            if owner not in (None, self._identity):
-                raise InvalidInputError("the state belongs to another model.\nUse one state a model, or reset it.")
+
+        def step(values: StateValues) -> tuple[Results, StateValues]:
             results, following = self._session._run_with_state(feeds, outputs, values, cancel)
             if check := make_check(None, cancel):  # A caller who gave up during the last kernel gets no result.
                 check()
-            if state._current is before:
-                state._current = (self._identity, following)
-        return results
+            return results, following
+
+        return advance(state, self._identity, step)
 
     def close(self) -> None:
         """Refuse new runs, wait for the accepted ones, and release the model. It may be called again."""

@@ -117,10 +117,10 @@ class Runtime(Closing):
             async with in_turn(state):
                 arguments, size = (await as_artifact_async(model), feeds, outputs), self._pool_size
                 try:
-                    return await self._cache._run_async(*arguments, self._device, size, state)
+                    return await self._cache._run_in_turn(*arguments, self._device, size, state)
                 except Exception as error:
                     with self._retrying(error):
-                        return await self._cpu_cache._run_async(*arguments, "cpu", size, state)
+                        return await self._cpu_cache._run_in_turn(*arguments, "cpu", size, state)
 
     @contextlib.contextmanager
     def _accepted(self) -> Iterator[None]:

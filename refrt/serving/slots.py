@@ -13,7 +13,7 @@ from refrt.errors import InvalidInputError
 from refrt.serving.closing import closed_error, promise
 from refrt.session.cancellation import Check
 
-T = TypeVar("T")
+_T = TypeVar("_T")
 
 _POLL_SECONDS = 0.02
 
@@ -45,7 +45,7 @@ class Slots:
         self._lock = threading.RLock()
         self._workers = ThreadPoolExecutor(self.size, thread_name_prefix="refrt-slot")
 
-    def run(self, work: Callable[[], T], lane: object = None, check: Check | None = None) -> T:
+    def run(self, work: Callable[[], _T], lane: object = None, check: Check | None = None) -> _T:
         """If `check` raises, waiting work leaves the queue."""
         turn = threading.Lock()
         turn.acquire()
@@ -59,9 +59,9 @@ class Slots:
         finally:
             self._leave(ticket)
 
-    async def run_async(self, work: Callable[[], T], interrupt: Callable[[], None], lane: object = None) -> T:
+    async def run_async(self, work: Callable[[], _T], interrupt: Callable[[], None], lane: object = None) -> _T:
         """If the caller is cancelled, waiting work never starts, and running work is told to stop by `interrupt`."""
-        result: Future[T] = Future()
+        result: Future[_T] = Future()
         ticket = _Ticket(lambda: self._workers.submit(self._work_for, result, work, ticket), lane)
         self._enter(ticket)
         try:
@@ -73,7 +73,7 @@ class Slots:
                 interrupt()
             raise
 
-    def _work_for(self, result: "Future[T]", work: Callable[[], T], ticket: _Ticket) -> None:
+    def _work_for(self, result: "Future[_T]", work: Callable[[], _T], ticket: _Ticket) -> None:
         if not result.set_running_or_notify_cancel():
             self._leave(ticket)
             return

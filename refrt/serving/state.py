@@ -3,28 +3,45 @@
 import asyncio
 import contextlib
 import threading
-from collections.abc import AsyncIterator, Mapping
+from collections import deque
+from collections.abc import AsyncIterator, Callable, Mapping
 from concurrent.futures import Future
+from typing import TypeAlias, TypeVar
 
 from refrt.errors import InvalidInputError
 from refrt.serving.closing import promise
 from refrt.values.arrays import Value
+
+_T = TypeVar("_T")
+StateValues: TypeAlias = Mapping[str, Value]
 
 
 class ModelState:
     """One caller's memory of a stateful model. Pass it to each of that caller's runs; they then happen in order."""
 
     def __init__(self) -> None:
-        self._lock = threading.Lock()
+        self._advancing = threading.Lock()
+        self._turns: deque[Future[None]] = deque()
+        """One for each task that has begun a run. The first is running, and the others wait for their future."""
         self._turns_lock = threading.Lock()
-        self._last_turn: Future[None] = promise()
-        self._last_turn.set_result(None)
         self.reset()
 
     def reset(self) -> None:
         """Start again from the model's first state. A run in progress leaves no trace."""
-        self._current: tuple[object, Mapping[str, Value]] = (None, {})
+        self._current: tuple[object, StateValues] = (None, {})
         """The model that it belongs to, once it has run, and the values."""
+
+
+def advance(state: ModelState, model: object, step: Callable[[StateValues], tuple[_T, StateValues]]) -> _T:
+    """Take one `step` from the state's values to the next ones, which are kept only if it succeeds."""
+    with state._advancing:  # A runner's queue orders its own calls; this is for a state that two runners share.
+        owner, values = before = state._current
+        if owner not in (None, model):
+            raise InvalidInputError("the state belongs to another model.\nUse one state a model, or reset it.")
+        result, following = step(values)
+        if state._current is before:
+            state._current = (model, following)
+    return result
 
 
 def checked_state(state: ModelState | None) -> ModelState | None:
@@ -41,10 +58,15 @@ async def in_turn(state: ModelState | None) -> AsyncIterator[None]:
         return
     own: Future[None] = promise()
     with state._turns_lock:
-        earlier, state._last_turn = state._last_turn, own
+        waits = bool(state._turns)
+        state._turns.append(own)
     try:
-        if not earlier.done():
-            await asyncio.wrap_future(earlier)
+        if waits:
+            await asyncio.wrap_future(own)
         yield
     finally:
-        earlier.add_done_callback(lambda _: own.set_result(None))
+        with state._turns_lock:
+            was_first = state._turns[0] is own
+            state._turns.remove(own)
+            if was_first and state._turns:
+                state._turns[0].set_result(None)

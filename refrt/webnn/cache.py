@@ -1,16 +1,13 @@
 """A bounded cache of programs, keyed by graph hash, device, input shapes and pool size."""
 
-import asyncio
 import functools
 import json
 from collections.abc import Callable, Iterable, Mapping
-from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from refrt.errors import InvalidInputError, quoted
-from refrt.serving.closing import Closing
-from refrt.serving.leases import DEFAULT_BYTES, DEFAULT_ENTRIES, CacheMetrics, LeaseCache
+from refrt.serving.leases import DEFAULT_BYTES, DEFAULT_ENTRIES, LeaseCache
 from refrt.serving.slots import require_count
 from refrt.webnn.descriptors import Shape, whole_numbers
 from refrt.webnn.graph import MLGraph, Program
@@ -62,47 +59,28 @@ class CachedRun(NamedTuple):
     hit: bool
 
 
-class ProgramCache(Closing):
+class ProgramCache(LeaseCache[ProgramKey, Program]):
     """Owns its programs, so no caller can close one under another. It behaves as `refrt.serving.RunnerCache` does."""
 
     def __init__(self, max_entries: int = DEFAULT_ENTRIES, max_bytes: int = _DEFAULT_BYTES) -> None:
         """`max_bytes` bounds the sum of the graphs' constants."""
-        self._programs: LeaseCache[ProgramKey, Program] = LeaseCache(
-            max_entries, max_bytes, lambda program: program._runner._shut()
-        )
+        super().__init__(max_entries, max_bytes, lambda program: program._runner._shut())
 
     def run_or_compile(self, key: ProgramKey, compiler: Callable[[], MLGraph], inputs: Inputs) -> CachedRun:
         """Run the program for `key`. `compiler` builds its graph, and is called only on a miss."""
-        with self._programs.lease(key, _build(key, compiler)) as (program, hit):
+        with self._lease(key, _request(key, compiler)) as (program, hit):
             return CachedRun(program.run(inputs), hit)
 
     async def run_or_compile_async(self, key: ProgramKey, compiler: Callable[[], MLGraph], inputs: Inputs) -> CachedRun:
-        async with self._programs.lease_async(key, _build(key, compiler)) as (program, hit):
+        async with self._lease_async(key, _request(key, compiler)) as (program, hit):
             return CachedRun(await program.run_async(inputs), hit)
-
-    def keys(self) -> tuple[ProgramKey, ...]:
-        """What is stored, the next to be evicted first."""
-        return self._programs.keys()
-
-    def metrics(self) -> CacheMetrics:
-        return self._programs.metrics()
-
-    def clear(self) -> int:
-        """Remove every program, and return their number."""
-        return self._programs.clear()
-
-    async def clear_async(self) -> int:
-        return await asyncio.to_thread(self.clear)
-
-    def _shut(self) -> "Future[None]":
-        return self._programs.shut()
 
 
 def _shapes(graph: MLGraph) -> dict[str, Shape]:
     return {name: descriptor.shape for name, descriptor in graph.inputs.items()}
 
 
-def _build(key: ProgramKey, compiler: Callable[[], MLGraph]) -> Callable[[], tuple[Program, int]]:
+def _request(key: ProgramKey, compiler: Callable[[], MLGraph]) -> Callable[[], tuple[Program, int]]:
     if not isinstance(key, ProgramKey):
         raise InvalidInputError(f"the key is {type(key).__name__}, but must be a ProgramKey.")
     if not callable(compiler):

@@ -1,3 +1,5 @@
+"""Artifacts, and the keys that are made from them."""
+
 import asyncio
 import dataclasses
 import hashlib

@@ -1,3 +1,5 @@
+"""The runner cache, against a model of it and under racing threads."""
+
 import asyncio
 import random
 import sys

@@ -91,6 +91,23 @@ def test_tasks_on_one_state_keep_their_order(make):
     assert asyncio.run(scenario()) == [1, 101, 1101]
 
 
+def test_a_state_goes_on_after_a_long_line_of_its_tasks_is_cancelled():
+    model, state, go = ModelArtifact(accumulator()), ModelState(), threading.Event()
+
+    async def scenario():
+        async with RunnerCache(compiler=lambda model, key: go.wait(PATIENCE) and refrt.load(model.data)) as cache:
+            calls = (cache.run_async(model, {"x": np.float32([[1]])}, state=state) for _ in range(1500))
+            first, *abandoned, last = map(asyncio.create_task, calls)
+            await asyncio.sleep(0)
+            for task in abandoned:
+                task.cancel()
+            await asyncio.wait(abandoned)
+            go.set()
+            return (await first)["y"], (await asyncio.wait_for(last, PATIENCE))["y"]
+
+    assert asyncio.run(scenario()) == (1, 2)
+
+
 def test_a_run_that_is_cancelled_in_its_last_kernel_leaves_the_state(monkeypatch):
     session, token, state = refrt.load(accumulator(), providers=["reference"]), refrt.CancellationToken(), ModelState()
     run, one = session._run_with_state, {"x": np.float32([[1]])}

@@ -1,3 +1,5 @@
+"""A runner's slots, its queue, and its callers' states."""
+
 import asyncio
 
 import numpy as np

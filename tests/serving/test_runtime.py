@@ -1,3 +1,5 @@
+"""Runtimes, and their retry on the CPU."""
+
 import asyncio
 
 import numpy as np
