@@ -47,6 +47,7 @@ PASSES = (
     Pass("fuse_rows", _ALL, "Runs reductions along rows, as in layer norm and softmax, within such a chain."),
     Pass("fuse_epilogue", _ALL, "Applies bias, activation and residual within a matrix product or convolution."),
     Pass("fuse_attention", _ALL, "Runs product, softmax and product as one tiled kernel."),
+    Pass("fuse_quantized", _ALL, "Multiplies and convolves dequantized tensors as the integers that they come from."),
     Pass("winograd", _ALL, "Computes 3x3 convolutions with fewer multiplications."),
 )
 

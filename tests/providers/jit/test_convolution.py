@@ -128,3 +128,10 @@ def test_dequantized_weights_are_packed_in_a_later_partition_too(shared):
     assert_same(session.run(feeds)["y"], refrt.load(model, providers=["reference"]).run(feeds)["y"], 1e-4)
     assert (len({p.partition for p in session.placements}), machine_of(session).fallbacks) == (3, 0)
     assert shared or "DequantizeLinear" not in kernels_run(session, feeds)
+
+
+@pytest.mark.parametrize("name", ["MaxPool", "AveragePool"])
+def test_pooling_of_volumes(name):
+    attributes = {"kernel_shape": [3, 2, 3], "strides": [2, 1, 2], "pads": [1, 0, 1, 0, 1, 1], "ceil_mode": 1}
+    check_node(name, random(2, 5, 6, 7, 8), **attributes)
+    check_node(name, random(1, 3, 4, 3, 4, 5), kernel_shape=[2, 2, 1, 3], targets=TARGETS[:1])

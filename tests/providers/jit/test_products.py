@@ -94,3 +94,13 @@ def test_new_batch_sizes_and_lengths_compile_and_trace_nothing():
 def test_weights_that_attention_also_returns_are_stored():
     graph = ATTENTION.replace("=> (y)", "=> (y, weights, scores)")
     check(parse_model(graph, scale=np.float32(0.25), lowest=np.float32(-1e4)), attention_feeds(2, 5, 9))
+
+
+def test_a_residual_stream_takes_the_layout_of_its_products():
+    graph = """g (float[32, 48] x) => (y) {
+        turned = Transpose(x)  h = MatMul(turned, w)  total = Add(h, turned)
+        normal = LayerNormalization(total, scale)  y = MatMul(normal, w)
+    }"""
+    feeds = {"x": random(32, 48)}
+    session = check(parse_model(graph, w=random(32, 32), scale=random(32)), feeds, targets=TARGETS[:1])
+    assert kernels_run(session, feeds) == ["MatMul", "MatMul", "LayerNormalization", "MatMul"]  # One copy, of x.

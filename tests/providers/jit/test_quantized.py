@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 
 from refrt.providers.jit.codegen.target import host_targets
-from tests.providers.jit.twins import check, check_node, kernels_run, random
+from refrt.providers.jit.kernels.micro import Micro
+from tests.providers.jit.twins import check, check_node, kernels_run, machine_of, random
 from tests.support import parse_model
 
 EVERY_TARGET = list(host_targets())
@@ -65,3 +66,60 @@ def test_dequantized_weights_are_packed_once_and_not_in_each_run():
     graph = "g (float[n, 20] x) => (y) { w = DequantizeLinear(levels, scale)  y = MatMul(x, w) }"
     model, feeds = parse_model(graph, levels=random(20, 9, dtype=np.int8), scale=abs(random(9))), {"x": random(3, 20)}
     assert kernels_run(check(model, feeds), feeds) == ["MatMul"]
+
+
+@pytest.mark.parametrize("inner", [5, 258, 259, 700])
+def test_products_of_two_computed_operands_are_exact(inner):
+    a, b = random(2, 3, 5, inner, dtype=np.uint8), random(3, inner, 7, dtype=np.int8)
+    a[0, 0, 0], b[0, :, 0] = 255, -128
+    check_node("MatMulInteger", a, b, np.uint8(0), np.full(7, 127, np.int8))
+    inputs = [a, np.float32(0.02), np.uint8(120), b, np.float32(0.01), np.int8(3), np.float32(0.4), np.uint8(9)]
+    check_node("QLinearMatMul", *inputs, constant=[1, 2, 4, 5, 6, 7], targets=EVERY_TARGET[:1])
+
+
+def test_a_depthwise_convolution_pads_with_a_zero_point_that_is_computed():
+    inputs = random(2, 19, 7, 9, dtype=np.uint8), random(19, 1, 3, 3, dtype=np.uint8), np.uint8(77), np.uint8(130)
+    session = check_node("ConvInteger", *inputs, constant=[1, 3], group=19, pads=[1, 1, 1, 1])
+    assert arithmetics_of(session) == set()
+
+
+def arithmetics_of(session):
+    return {routine.arithmetic.name for routine in machine_of(session)._linked if isinstance(routine, Micro)}
+
+
+def dequantized_layer(layer, x, w, axis, scales=None, w_zero=0):
+    graph = f"""g ({x.dtype}{list(x.shape)} levels) => (y) {{
+        x = DequantizeLinear(levels, x_scale, x_zero)
+        w = DequantizeLinear<axis = {axis}>(w_levels, w_scale, w_zero)
+        y = {layer}
+    }}"""
+    scales = abs(random(w.shape[axis])) + np.float32(0.1) if scales is None else scales
+    weights = {"w_levels": w, "w_scale": scales, "w_zero": np.full(scales.shape, w_zero, w.dtype)}
+    return parse_model(graph, x_scale=np.float32(0.03), x_zero=x.dtype.type(11), **weights), {"levels": x}
+
+
+@pytest.mark.parametrize("dtype", [np.uint8, np.int8])
+@pytest.mark.parametrize(
+    ("layer", "x", "w", "axis", "in_integers"),
+    [
+        ("MatMul(x, w)", (2, 5, 37), (37, 19), -1, True),
+        ("Gemm<transB = 1, alpha = 0.5>(x, w)", (5, 37), (19, 37), 0, True),
+        ("Conv<pads = [1, 0, 1, 2], group = 2>(x, w)", (2, 6, 7, 5), (18, 3, 3, 3), 0, True),
+        ("Conv<pads = [2, 1], group = 6>(x, w)", (2, 6, 7), (6, 1, 3), 0, None),
+        ("MatMul(x, w)", (5, 19), (19, 19), 0, False),  # Scales along the inner axis do not leave the sum.
+        ("Conv(x, w)", (1, 6, 7, 5), (6, 6, 1, 1), 1, False),
+    ],
+)
+def test_dequantized_operands_are_multiplied_in_integers(dtype, layer, x, w, axis, in_integers):
+    model, feeds = dequantized_layer(layer, random(*x, dtype=dtype), random(*w, dtype=np.int8), axis)
+    name, target = next(iter(host_targets().items()))
+    expected = set() if in_integers is None else {"BYTES" if in_integers and target.byte_dot else "FLOAT"}
+    assert arithmetics_of(check(model, feeds, targets=[name])) == expected
+    assert "BYTES" not in arithmetics_of(check(model, feeds, targets=[name], disabled_passes=["fuse_quantized"]))
+
+
+@pytest.mark.parametrize(("scale", "w_zero"), [(np.inf, 0), (0.5, 100)])
+def test_wild_scales_and_weights_that_fit_no_byte_stay_floats(scale, w_zero):
+    operands = random(5, 37, dtype=np.uint8), random(37, 19, dtype=np.int8)
+    model, feeds = dequantized_layer("MatMul(x, w)", *operands, 1, np.float32(scale), w_zero)
+    assert arithmetics_of(check(model, feeds, targets=EVERY_TARGET[:1])) == {"FLOAT"}

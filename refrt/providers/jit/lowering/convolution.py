@@ -16,16 +16,16 @@ from refrt.providers.jit.kernels.formula import Sink
 from refrt.providers.jit.kernels.micro import Arithmetic, Micro
 from refrt.providers.jit.kernels.product import launch_product
 from refrt.providers.jit.kernels.window import launch_sliding
+from refrt.providers.jit.lowering.integers import InIntegers, IntegerOperands
 from refrt.providers.jit.lowering.normalization import per_channel
 from refrt.providers.jit.lowering.products import arithmetic_for, left_operand, packed_panels
 from refrt.providers.jit.lowering.table import Site, lowers
 from refrt.providers.jit.tracing.assembly import pad
-from refrt.providers.jit.tracing.commands import constant_view
 from refrt.providers.jit.tracing.scheduler import Scheduler
-from refrt.providers.jit.tracing.sizes import pinned, same, typical
+from refrt.providers.jit.tracing.sizes import Dim, pinned, same, typical
 from refrt.providers.jit.tracing.tensors import Anchor, Constant, Number, Tensor, extent, need
 from refrt.providers.jit.tracing.views import View
-from refrt.values.dtypes import DType
+from refrt.values.dtypes import FLOAT32, INT32, DType
 
 sliding_windows: Any = geometry.sliding_windows.__wrapped__  # Symbolic sizes cannot be keys of its cache.
 
@@ -37,6 +37,11 @@ _LARGEST_UNROLLED_STEP = 1 << 20
 
 def channels_last(rank: int) -> list[int]:
     return [0, *range(2, rank), 1]
+
+
+def single_taps(size: Dim) -> Window:
+    """The window that leaves an axis as it is."""
+    return Window(size, 1, 1, 1, 0, 0, size)  # type: ignore[arg-type]
 
 
 class _OverImage(Anchor):
@@ -120,19 +125,25 @@ class PerChannel(_OverImage):
     """Each channel on its own, over one or two spatial axes. `weights` is [channels, 1, kernel...]."""
 
     def __init__(
-        self, x: Tensor, windows: Sequence[Window], fill: Constant, reduction: str, weights: Constant | None = None
+        self, x: Tensor, windows: Sequence[Window], fill: Tensor, reduction: str, weights: Constant | None = None
     ) -> None:
         need(all(window.stride * window.dilation < _LARGEST_UNROLLED_STEP for window in windows), "a step is huge")
-        super().__init__([x], pinned(x.shape[1]), windows, (weights or x).dtype)
-        self._fill, self._reduction, self._weights = fill, reduction, weights
+        channels = pinned(x.shape[1])
+        pixel = (
+            Constant.of(np.full(channels, fill.load()))
+            if isinstance(fill, Constant)
+            else fill.broadcast_to((channels,))
+        )
+        super().__init__([x, pixel], channels, windows, (weights or x).dtype)
+        self._reduction, self._weights = reduction, weights
 
     def emit(self, scheduler: Scheduler, sink: Sink) -> None:
         image = self._image(scheduler, pinned(self.shape[1]))
         sink, windows = self._channels_last(sink), self._windows
         if len(windows) == 1:
             image, sink = image.with_unit_axis(1), sink.mapped(lambda view: view.with_unit_axis(1))
-            windows = [Window(1, 1, 1, 1, 0, 0, 1), *windows]
-        padding = constant_view(np.full(pinned(self.shape[1]), self._fill.load()))
+            windows = [single_taps(1), *windows]
+        padding = scheduler.dense(self.inputs[1], [0])
         weights = scheduler.view(self._weights.transpose([*range(1, self.rank), 0])) if self._weights else None
         launch_sliding(scheduler.commands, image, windows, padding, sink, reduction=self._reduction, weights=weights)
 
@@ -147,11 +158,11 @@ def filter_windows(
     return windows
 
 
-def is_depthwise(w: Constant, group: int) -> bool:
+def _is_depthwise(w: Constant, group: int) -> bool:
     return w.sizes[:2] == (group, 1) and w.rank <= 4 and group > 1
 
 
-def convolve(
+def _convolve(
     x: Tensor, w: Constant, group: int, windows: Sequence[Window], fill: Tensor, arithmetic: Arithmetic
 ) -> Tensor:
     pads = [(window.begin, window.end) for window in windows]
@@ -159,6 +170,21 @@ def convolve(
         order = range(x.rank) if _is_planar(x, group, windows, arithmetic) else channels_last(x.rank)
         x = pad(x, [(0, 0), (0, 0), *pads], fill, order)
     return Convolution(x, w, group, windows, arithmetic)
+
+
+def convolve_levels(
+    x: Tensor, x_zero: Tensor | None, w: Constant, group: int, windows: Sequence[Window], site: Site
+) -> Tensor:
+    """Bytes less their zero point, convolved with `centred` filters, as int32."""
+    inner, by_filter = tuple(range(1, w.rank)), [-1, *[1] * (w.rank - 2)]
+    if not _is_depthwise(w, group):
+        operands = IntegerOperands(x, x_zero, w, site)
+        return operands.corrected(
+            _convolve(operands.left, w, group, windows, operands.fill, operands.arithmetic), inner, by_filter
+        )
+    zero, filters = x_zero or Number(0, x.dtype), w.load().astype(np.int32)
+    totals = Constant.of(filters.sum(inner, np.int32).reshape(by_filter))
+    return PerChannel(x, windows, zero, "sum", Constant.of(filters)) - zero.cast(INT32) * totals
 
 
 def _winograd_tile(w: Constant, group: int, windows: Sequence[Window], site: Site) -> int | None:
@@ -191,10 +217,13 @@ def conv(
     )
     zero = Number(0, x.dtype)
     y: Tensor
-    if is_depthwise(w, group):
+    if exact := InIntegers.find(x, w, 0, site):
+        sums = convolve_levels(exact.levels, exact.zero_point, exact.weights, group, windows, site)
+        y = sums.cast(FLOAT32) * Constant.of(exact.scales.reshape(-1, *[1] * len(windows)))
+    elif _is_depthwise(w, group):
         y = PerChannel(x, windows, zero, "sum", w)
     elif tile := _winograd_tile(w, group, windows, site):
         y = WinogradConvolution(x, w, windows, tile)
     else:
-        y = convolve(x, w, group, windows, zero, arithmetic_for(w))
+        y = _convolve(x, w, group, windows, zero, arithmetic_for(w))
     return y if bias is None else y + per_channel(bias, y)

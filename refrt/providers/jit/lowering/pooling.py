@@ -10,7 +10,7 @@ import onnx_ir as ir
 from refrt.ops.pooling import window_divisors
 from refrt.ops.windows import Ints, Window
 from refrt.providers.jit.kernels.formula import identity_of
-from refrt.providers.jit.lowering.convolution import PerChannel, sliding_windows
+from refrt.providers.jit.lowering.convolution import PerChannel, single_taps, sliding_windows
 from refrt.providers.jit.lowering.reductions import mean, over_merged_axes
 from refrt.providers.jit.lowering.table import (
     EIGHT_BITS,
@@ -19,15 +19,13 @@ from refrt.providers.jit.lowering.table import (
     lowers,
     only_first_output,
 )
-from refrt.providers.jit.tracing.sizes import pinned
+from refrt.providers.jit.tracing.sizes import pinned, product
 from refrt.providers.jit.tracing.tensors import Constant, Number, Source, Tensor, extent, need, scalar_of
 from refrt.providers.jit.tracing.views import View
 from refrt.values.dtypes import FLOAT32, INT64
 
 
 def _pools_oddly(node: ir.Node, attributes: Attributes) -> str | None:
-    if len(attributes["kernel_shape"]) > 2:
-        return "it has more than two spatial axes"
     if max(attributes["pads"] or (), default=0) >= max(attributes["kernel_shape"], default=0):
         return "a window may lie wholly in the padding"
     return only_first_output(node, attributes)
@@ -40,6 +38,19 @@ def _pool_windows(x: Tensor, kernel_shape: Ints, **attributes: Any) -> Sequence[
         reads = window.begin <= span and window.end <= span and (window.dilation == 1 or window.dilation <= window.size)
         need(reads and (window.kernel <= 64 or window.kernel <= 2 * window.size), "a window is mostly padding")
     return windows
+
+
+def _pooled(x: Tensor, windows: Sequence[Window], reduction: str) -> Tensor:
+    """A volume is pooled slice by slice, and then across the slices."""
+    if len(windows) <= 2:
+        return PerChannel(x, windows, Number(identity_of(reduction, x.dtype.name), x.dtype), reduction)
+    batch, channels, depth, *rest = x.shape
+    slices = x.transpose([0, 2, 1, *range(3, x.rank)]).reshape([batch * depth, channels, *rest])
+    pooled = _pooled(slices, windows[1:], reduction)
+    area = product(pooled.shape[2:])
+    stacked = pooled.reshape([batch, depth, channels, area]).transpose([0, 2, 1, 3])
+    y = _pooled(stacked, [windows[0], single_taps(area)], reduction)
+    return y.reshape([*y.shape[:3], *pooled.shape[2:]])
 
 
 @lowers("MaxPool", types=FLOATS | EIGHT_BITS, declines=_pools_oddly)
@@ -58,7 +69,7 @@ def max_pool(
     need(storage_order in (0, 1), "the storage order is unknown")
     options = {"pads": pads, "strides": strides, "dilations": dilations, "ceil_mode": ceil_mode}
     windows = _pool_windows(x, kernel_shape, auto_pad=auto_pad, **options)
-    return PerChannel(x, windows, Number(identity_of("largest", x.dtype.name), x.dtype), "largest")
+    return _pooled(x, windows, "largest")
 
 
 @lowers("AveragePool", declines=_pools_oddly)
@@ -77,7 +88,7 @@ def average_pool(
     windows = _pool_windows(x, kernel_shape, auto_pad=auto_pad, **options)
     counts = [_taps_counted(window, count_include_pad) for window in windows]
     divisor = functools.reduce(lambda rows, columns: rows.reshape([*rows.shape, 1]) * columns, counts)
-    return PerChannel(x, windows, Number(0, x.dtype), "sum") / divisor
+    return _pooled(x, windows, "sum") / divisor
 
 
 def _taps_counted(window: Window, count_include_pad: int) -> Tensor:

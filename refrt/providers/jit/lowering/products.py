@@ -8,12 +8,14 @@ from refrt.providers.jit.kernels.attention import launch_attention
 from refrt.providers.jit.kernels.formula import Sink
 from refrt.providers.jit.kernels.micro import Arithmetic, Micro
 from refrt.providers.jit.kernels.product import launch_product, micro_for, pack_at_run_time
+from refrt.providers.jit.lowering.integers import InIntegers, IntegerOperands
 from refrt.providers.jit.lowering.table import Site, lowers
 from refrt.providers.jit.tracing.commands import constant_view
 from refrt.providers.jit.tracing.scheduler import Scheduler
 from refrt.providers.jit.tracing.sizes import Dim, Shape, matches, product, same, shapes_match
 from refrt.providers.jit.tracing.tensors import Anchor, Apply, Constant, Order, Tensor, broadcast_shapes, need
 from refrt.providers.jit.tracing.views import View, dense_strides
+from refrt.values.dtypes import FLOAT32
 
 
 def arithmetic_for(weights: Constant) -> Arithmetic:
@@ -109,12 +111,21 @@ def multiply(a: Tensor, b: Tensor, site: Site, arithmetic: Arithmetic | None = N
         result = multiply(a.reshape([1, *a.shape]), b, site, arithmetic)
         return result.reshape([*result.shape[:-2], result.shape[-1]])
     if isinstance(b, Constant):
+        if b.rank == 2 and (exact := InIntegers.find(a, b, 1, site)):
+            sums = multiply_levels(exact.levels, exact.zero_point, exact.weights, site)
+            return sums.cast(FLOAT32) * Constant.of(exact.scales)
         return WeightProduct(a, b, arithmetic or arithmetic_for(b))
     (a, left_factor), (b, right_factor) = (_without_factor(x, site) for x in (a, b))
     result = ValueProduct(a, b, _order_of_reader(site))
     for factor in filter(None, (left_factor, right_factor)):
         result = result * factor
     return result
+
+
+def multiply_levels(a: Tensor, a_zero: Tensor | None, weights: Constant, site: Site) -> Tensor:
+    """Bytes less their zero point, times a `centred` matrix, as int32."""
+    operands = IntegerOperands(a, a_zero, weights, site)
+    return operands.corrected(multiply(operands.left, weights, site, operands.arithmetic), (0,), [-1])
 
 
 def _without_factor(x: Tensor, site: Site) -> tuple[Tensor, Tensor | None]:

@@ -1,12 +1,16 @@
 """From floats to integer levels, and back."""
 
+from collections.abc import Sequence
+
 import numpy as np
 import onnx_ir as ir
 
 from refrt.model import graphs
-from refrt.providers.jit.lowering.table import Attributes, Site, axis_of, lowers
+from refrt.ops.kernel import Kernel
+from refrt.providers.jit.lowering.integers import Dequantized, DequantizedWeights, centred, shifted
+from refrt.providers.jit.lowering.table import EIGHT_BITS, Attributes, Site, axis_of, lowers
 from refrt.providers.jit.tracing.sizes import product
-from refrt.providers.jit.tracing.tensors import Tensor, need, where
+from refrt.providers.jit.tracing.tensors import Constant, Tensor, need, where
 from refrt.values.dtypes import FLOAT32, INT8, INT16, INT32, UINT8, UINT16, DType
 
 
@@ -72,7 +76,28 @@ def dequantize_linear(
 ) -> Tensor:
     need(output_dtype in (0, 1, 10), "the output is no float32 or float16")
     scale, zero_point = _spread(x, scale, zero_point, axis)
-    return (x.cast(FLOAT32) if zero_point is None else x.cast(FLOAT32) - zero_point.cast(FLOAT32)) * scale
+    if x.dtype in EIGHT_BITS and isinstance(scale, Constant) and not scale.rank:
+        return Dequantized(x, zero_point, scale)
+    return shifted(x, zero_point) * scale
+
+
+def dequantized_weights(node: ir.Node, kernel: Kernel, inputs: Sequence[Constant]) -> Constant:
+    """A DequantizeLinear of constants, of any type. Its floats exist only while they are packed."""
+    levels, *parameters = inputs
+    dtype = graphs.dtype_of(node.outputs[0])
+    assert dtype is not None
+    how = (repr(kernel.attributes), *(parameter.key for parameter in parameters))
+    floats = levels.derived(levels.sizes, dtype, lambda array: kernel(array, *(p.load() for p in parameters))[0], how)
+    floats.holds_halves = False
+    in_bytes = levels.dtype in EIGHT_BITS and dtype == parameters[0].dtype == FLOAT32
+    if not in_bytes or kernel.attributes.get("block_size"):
+        return floats
+    scale, zero_point = _spread(
+        levels, parameters[0], parameters[1] if parameters[1:] else None, kernel.attributes.get("axis")
+    )
+    assert isinstance(scale, Constant) and isinstance(zero_point, Constant | None)
+    scales = scale.load().reshape((1,) * (levels.rank - scale.rank) + scale.sizes)
+    return DequantizedWeights(floats, centred(levels, zero_point.load() if zero_point else np.zeros(())), scales)
 
 
 @lowers("DynamicQuantizeLinear", types={FLOAT32})

@@ -49,6 +49,8 @@ class Tensor:
     label: tuple[str, str] | None = None
     is_shared = False
     """Whether several nodes read it, so that a lowering must not compute it again in another form."""
+    has_firm_order = False
+    """Whether a heavy kernel lays it out so. Other operands of an elementwise operation yield to it."""
     reduced: tuple[int, Shape] | None = None
     """If it holds one value for each row of a reduction: that axis, and the shape before."""
 
@@ -249,8 +251,9 @@ class Apply(Tensor):
     def __init__(self, op: str, inputs: Sequence[Tensor], dtype: DType) -> None:
         shape = broadcast_shapes(*(tensor.shape for tensor in inputs))
         whole = [tensor for tensor in inputs if shapes_match(tensor.shape, shape)]
-        super().__init__(shape, dtype, inputs, next((t.order for t in whole if t.order != sorted(t.order)), None))
-        self.op = op
+        leader = max(whole, key=lambda t: (t.has_firm_order, t.order != sorted(t.order)), default=None)
+        super().__init__(shape, dtype, inputs, leader.order if leader else None)
+        self.op, self.has_firm_order = op, leader is not None and leader.has_firm_order
         self.reduced = next((tensor.reduced for tensor in whole if tensor.reduced), None)
         self.anchored: bool = not self.is_empty and inputs[0] in whole and _is_epilogue(inputs)
 
@@ -309,6 +312,7 @@ def scalar_of(size: Dim, dtype: DType = dtypes.INT64) -> Tensor:
 class Anchor(Tensor, ABC):
     """The result of a heavy kernel, which applies a formula to it before it is stored."""
 
+    has_firm_order = True
     regroups = False
     """Whether `reshape` gives an anchor again when the last axis stays."""
     can_score = False

@@ -15,6 +15,7 @@ from refrt.passes.nodes import Semantics
 from refrt.providers.jit.claims import is_dequantized_weight
 from refrt.providers.jit.codegen.target import Target
 from refrt.providers.jit.kernels.elementwise import launch_copy
+from refrt.providers.jit.lowering.quantization import dequantized_weights
 from refrt.providers.jit.lowering.table import LOWERINGS, Site
 from refrt.providers.jit.region import Region
 from refrt.providers.jit.tracing import shape_arithmetic
@@ -156,7 +157,7 @@ class Tracer:
         given = [tensor for tensor in inputs if tensor is not None]
         constants = [tensor for tensor in given if isinstance(tensor, Constant)]
         if is_dequantized_weight(node):
-            return [_deferred(node, kernel, constants)]
+            return [dequantized_weights(node, kernel, constants)]
         if len(constants) == len(given) and node.op_type not in _MAKE_SIZES and _is_small(constants, MAX_FOLDED):
             contents = [tensor.load() if isinstance(tensor, Constant) else None for tensor in inputs]
             return [Constant.of(result) for result in kernel(*contents)]
@@ -236,14 +237,3 @@ def _is_small(tensors: Sequence[Tensor], most: int) -> bool:
     return math.prod(max(hint(product(tensor.shape)), 1) for tensor in tensors) <= most**2 and all(
         hint(product(tensor.shape)) <= most for tensor in tensors
     )
-
-
-def _deferred(node: ir.Node, kernel: Kernel, inputs: Sequence[Constant]) -> Constant:
-    """Dequantized weights. They exist only while they are packed."""
-    weights, *parameters = inputs
-    dtype = graphs.dtype_of(node.outputs[0])
-    assert dtype is not None
-    how = (repr(kernel.attributes), *(parameter.key for parameter in parameters))
-    result = weights.derived(weights.sizes, dtype, lambda array: kernel(array, *(p.load() for p in parameters))[0], how)
-    result.holds_halves = False
-    return result

@@ -6,15 +6,17 @@ from typing import Any
 
 import onnx_ir as ir
 
+from refrt.model import graphs
 from refrt.ops.windows import Ints
 from refrt.providers.jit.lowering.activations import leaky_relu
 from refrt.providers.jit.lowering.contrib.common import lowers_contrib
+from refrt.providers.jit.lowering.integers import shifted
 from refrt.providers.jit.lowering.normalization import softmax
 from refrt.providers.jit.lowering.pooling import average_pool
 from refrt.providers.jit.lowering.products import swap_last_axes
 from refrt.providers.jit.lowering.quantization import as_scalar, dynamic_quantize_linear, to_levels
-from refrt.providers.jit.lowering.quantized_products import matmul_integer, unless_byte_matrix
-from refrt.providers.jit.lowering.table import EIGHT_BITS, Attributes, Site, axis_of
+from refrt.providers.jit.lowering.quantized_products import matmul_integer
+from refrt.providers.jit.lowering.table import EIGHT_BITS, Attributes, Declines, Site, axis_of
 from refrt.providers.jit.tracing.assembly import concatenate
 from refrt.providers.jit.tracing.sizes import product
 from refrt.providers.jit.tracing.tensors import Constant, Tensor, need, required, scalar_of
@@ -29,14 +31,10 @@ def _one(x: Tensor | None, dtype: DType) -> Tensor:
     return as_scalar(x)
 
 
-def _centred(x: Tensor | None, zero_point: Tensor | None) -> Tensor:
+def _real(x: Tensor | None, scale: Tensor | None, zero_point: Tensor | None) -> Tensor:
     x = required(x, "an operand")
     need(x.dtype in EIGHT_BITS, "an operand holds no bytes")
-    return x.cast(FLOAT32) if zero_point is None else x.cast(FLOAT32) - _one(zero_point, x.dtype).cast(FLOAT32)
-
-
-def _real(x: Tensor | None, scale: Tensor | None, zero_point: Tensor | None) -> Tensor:
-    return _centred(x, zero_point) * _one(scale, FLOAT32)
+    return shifted(x, zero_point and _one(zero_point, x.dtype)) * _one(scale, FLOAT32)
 
 
 def _levels(y: Tensor, scale: Tensor | None, zero_point: Tensor | None, dtype: DType) -> Tensor:
@@ -90,11 +88,7 @@ def qlinear_global_average_pool(
     return _levels(means, y_scale, y_zero, x.dtype).reshape([*x.shape[:first], *[1] * (end - first), *x.shape[end:]])
 
 
-def _pools_oddly(node: ir.Node, attributes: Attributes) -> str | None:
-    return "it has more than two spatial axes" if len(attributes["kernel_shape"]) > 2 else None
-
-
-@_on_bytes("QLinearAveragePool", declines=_pools_oddly)
+@_on_bytes("QLinearAveragePool")
 def qlinear_average_pool(
     x: Tensor,
     *parameters: Tensor | None,
@@ -121,6 +115,16 @@ def qlinear_concat(y_scale: Tensor, y_zero: Tensor, *inputs: Tensor, axis: int) 
     return concatenate(parts, axis_of(axis, parts[0].rank))
 
 
+def _unless_byte_matrix(position: int) -> Declines:
+    def declines(node: ir.Node, attributes: Attributes) -> str | None:
+        weights = node.inputs[position]
+        tensor = None if weights is None else weights.const_value
+        fine = tensor is not None and tensor.shape.rank() == 2 and graphs.dtype_of(weights) in EIGHT_BITS
+        return None if fine else "its right operand is no constant matrix of bytes"
+
+    return declines
+
+
 def _sums(a: Tensor, b: Constant, a_zero: Tensor | None, b_zero: Constant | None, site: Site) -> Tensor:
     need(all(zero is None or zero.dtype == x.dtype for x, zero in ((a, a_zero), (b, b_zero))), "the types differ")
     return matmul_integer(a, b, a_zero, b_zero, site=site)
@@ -132,7 +136,7 @@ def _within(operand: Tensor, y: Tensor) -> Tensor:
     return operand
 
 
-@_on_bytes("MatMulIntegerToFloat", constants=["b", "b_zero"], declines=unless_byte_matrix(1))
+@_on_bytes("MatMulIntegerToFloat", constants=["b", "b_zero"], declines=_unless_byte_matrix(1))
 def matmul_integer_to_float(
     a: Tensor,
     b: Constant,
@@ -150,7 +154,7 @@ def matmul_integer_to_float(
     return y if bias is None else y + _within(bias, y)
 
 
-@lowers_contrib("DynamicQuantizeMatMul", types={FLOAT32}, constants=["b", "b_zero"], declines=unless_byte_matrix(1))
+@lowers_contrib("DynamicQuantizeMatMul", types={FLOAT32}, constants=["b", "b_zero"], declines=_unless_byte_matrix(1))
 def dynamic_quantize_matmul(
     a: Tensor, b: Constant, b_scale: Tensor, b_zero: Constant | None = None, bias: Tensor | None = None, *, site: Site
 ) -> Tensor:
@@ -158,7 +162,7 @@ def dynamic_quantize_matmul(
     return matmul_integer_to_float(levels, b, scale, b_scale, zero_point, b_zero, bias, site=site)
 
 
-@_on_bytes("QGemm", constants=["b", "b_zero"], declines=unless_byte_matrix(3))
+@_on_bytes("QGemm", constants=["b", "b_zero"], declines=_unless_byte_matrix(3))
 def qgemm(
     a: Tensor,
     a_scale: Tensor,
