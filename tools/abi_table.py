@@ -103,18 +103,18 @@ def make_table(headers: Path) -> str:
 
 def assertions() -> list[str]:
     """What refrt_capi takes for granted, as C expressions."""
-    from refrt_capi.abi import native, table
+    from refrt_capi.abi import c, table
 
     facts = [f"ORT_API_VERSION == {table.API_VERSION}"]
     facts += [f"{name} == {value}" for name, value in table.CONSTANTS.items()]
     for name in table.ENUMS:
         facts.append(f"sizeof({'enum ' * (name == 'OrtSparseIndicesFormat')}{name}) == sizeof(int)")
     for name, fields in table.STRUCTS.items():
-        size, offsets = native.layout(name)
-        facts.append(f"sizeof({name}) == {size}")
+        struct = c.struct_type(name).item
+        facts.append(f"sizeof({name}) == {c.ffi.sizeof(struct)}")
         for field in fields.values():
             kind = field.declaration("").replace("OrtSparseIndicesFormat", "enum OrtSparseIndicesFormat")
-            facts.append(f"offsetof({name}, {field.name}) == {offsets[field.name]}")
+            facts.append(f"offsetof({name}, {field.name}) == {c.ffi.offsetof(struct, field.name)}")
             facts.append(f"__builtin_types_compatible_p(__typeof__((({name}*)0)->{field.name}), {kind})")
     return facts
 

@@ -7,7 +7,7 @@ typedef struct {
   OrtKernelRegistry* registry;
   ContextConfig context;
   long delay_us;
-  size_t most_nodes; /* In one partition. */
+  size_t max_nodes; /* In one partition. */
 } Ep;
 
 static const char* get_name(const OrtEp* self) { return EP_NAME; }
@@ -37,7 +37,7 @@ static OrtStatus* is_fusable(const OrtNode* node, bool* fusable) {
 static OrtStatus* claim(const Ep* ep, const OrtNode** nodes, size_t count, OrtEpGraphSupportInfo* support) {
   for (size_t start = 0, end; start < count; start = end) {
     bool fusable = true, own;
-    for (end = start; end < count && end - start < ep->most_nodes; end++) {
+    for (end = start; end < count && end - start < ep->max_nodes; end++) {
       TRY(is_fusable(nodes[end], &fusable));
       if (!fusable) break;
     }
@@ -132,7 +132,7 @@ static OrtStatus* configure(Ep* ep, const OrtSessionOptions* options) {
   TRY(read_count(options, "ep.context_enable", &enable));
   TRY(read_count(options, "ep.context_embed_mode", &embed));
   TRY(read_entry(options, "ep.context_file_path", ep->context.path, sizeof ep->context.path));
-  ep->most_nodes = fuse ? MAX_NODES : 1;
+  ep->max_nodes = fuse ? MAX_NODES : 1;
   ep->context.enable = enable;
   ep->context.embed = embed;
   return new_registry(&ep->registry);

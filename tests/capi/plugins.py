@@ -52,6 +52,11 @@ class Builder:
         self._compile("-shared", *parts, "-o", f"lib{name}.so")
         return self.folder / f"lib{name}.so"
 
+    def build_alone(self, source):
+        """A plugin that is one file."""
+        self._compile("-Wall", "-Werror", "-shared", source, "-o", f"lib{source.stem}.so")
+        return self.folder / f"lib{source.stem}.so"
+
 
 def installed_library(package, pattern):
     """A plugin's library within its package, which is not imported, since it might import onnxruntime."""

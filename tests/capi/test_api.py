@@ -14,8 +14,9 @@ from refrt.errors import ProviderError
 from refrt.model.source import open_model
 from refrt.passes.inference import infer_shapes
 from refrt_capi.abi import c, handles, native, slots, table
-from refrt_capi.api import basics, graphs, kernel_calls, kernels, values
+from refrt_capi.api import basics, kernel_calls, kernels, values, views
 from refrt_capi.api.allocators import HOST_POOL
+from refrt_capi.api.streams import SyncStream
 from tests.capi.plugins import W, model_of
 from tests.support import ROOT
 
@@ -24,9 +25,8 @@ KEEP = handles.Handle()
 
 
 def address_of(name):
-    struct = next(struct for struct in c.FUNCTION_TABLES if name in table.STRUCTS[struct])
-    pointers = c.ffi.cast("uintptr_t*", slots.function_table(struct))
-    return table.STRUCTS[struct][name], pointers[list(table.STRUCTS[struct]).index(name)]
+    struct, fields = next(item for item in table.FUNCTION_TABLES.items() if name in item[1])
+    return fields[name], c.ffi.cast("uintptr_t*", slots.function_table(struct))[list(fields).index(name)]
 
 
 def api(name, *arguments):
@@ -52,7 +52,7 @@ def view_of(model):
     source = open_model(model)
     built = source.build()
     infer_shapes(built)
-    return graphs.whole(graphs.ModelView(built, source.path), built.graph)
+    return views.whole_graph(views.ModelView(built, source.path), built.graph)
 
 
 def test_the_table_agrees_with_the_real_headers():
@@ -74,7 +74,7 @@ def test_each_version_of_a_struct_has_its_known_length():
 def test_every_slot_takes_or_fills_all_its_parameters():
     for place, (_, readers) in slots._definitions.items():
         struct, name = place.split(".")
-        parameters = table.STRUCTS[struct][name].parameters
+        parameters = (table.STRUCTS | table.FUNCTION_TABLES)[struct][name].parameters
         assert len(readers) <= len(parameters), place
         assert all(c.erased(kind).endswith("*") for kind in parameters[len(readers) :]), place
 
@@ -87,9 +87,73 @@ def test_versions_on_offer():
 def test_a_missing_slot_names_itself():
     with pytest.raises(ProviderError, match=r"ORT_NOT_IMPLEMENTED.*OrtApi\.CreateSessionOptions"):
         api("CreateSessionOptions")
-    later = c.ffi.cast("uintptr_t*", slots.function_table("OrtApi"))[425]
     with pytest.raises(ProviderError, match=r"OrtApi\.slot 425"):
-        native.call("later", table.Field("later", 0, "OrtStatus*", ()), later)
+        api("slot 425")
+
+
+def test_the_later_slots_that_plugins_rely_on():
+    assert list(table.FUNCTION_TABLES["OrtApi"])[422:424] == ["GetExperimentalFunction", "KernelContext_GetSyncStream"]
+    assert api("GetExperimentalFunction", "anything") == 0
+    stream = SyncStream(0, 0)
+    assert api("KernelContext_GetSyncStream", kernel_calls.KernelContext([], [], stream, None)) == stream.handle
+    assert api("KernelContext_GetSyncStream", kernel_calls.KernelContext([], [], None, None)) == 0
+
+
+def test_session_options_can_be_kept_as_a_clone():
+    clone = api("CloneSessionOptions", basics.SessionOptions({"key": "value"}))
+    assert api("HasSessionConfigEntry", clone, "key") == 1
+    api("ReleaseSessionOptions", clone)
+    assert clone not in handles.owned
+
+
+@pytest.mark.parametrize(
+    ("name", "memory_type", "mem_type"),
+    [("Cuda", "DEFAULT", "OrtMemTypeDefault"), ("CudaPinned", "HOST_ACCESSIBLE", "OrtMemTypeCPU")],
+)
+def test_both_ways_to_describe_memory_agree(name, memory_type, mem_type):
+    gpu, memory_type = C["OrtMemoryInfoDeviceType_GPU"], C[f"OrtDeviceMemoryType_{memory_type}"]
+    old = api("CreateMemoryInfo", name, 0, 1, C[mem_type])
+    new = api("CreateMemoryInfo_V2", name, gpu, 0x10DE, 1, memory_type, 0, 0)
+    assert api("CompareMemoryInfo", old, new) == 0
+    for info in (old, new):
+        api("ReleaseMemoryInfo", info)
+
+
+def test_schemas_name_their_type_constraints():
+    def listed(slot, owner, c_type):
+        address, count = api(slot, owner)
+        return list(c.ffi.cast(c_type, address)[0:count])
+
+    assert api("GetOpSchema", "Nothing", 20, "") == api("GetOpSchema", "Relu", 0, "") == 0
+    schema = api("GetOpSchema", "Reshape", 15, "ai.onnx")
+    assert [api(f"OpSchema_Get{part}", schema) for part in ("SinceVersion", "NumInputs", "NumOutputs")] == [14, 2, 1]
+    assert c.read_text(api("OpSchema_GetInputName", schema, 1)) == "shape"
+    assert c.read_text(api("OpSchema_GetOutputName", schema, 0)) == "reshaped"
+    assert (api("OpSchema_GetTypeConstraintCount", schema), api("OpSchema_GetInputTypeConstraint", schema, 1)) == (1, 0)
+    (constraint,) = {api(f"OpSchema_Get{side}TypeConstraint", schema, 0) for side in ("", "Input", "Output")}
+    assert c.read_text(api("OpSchemaTypeConstraint_GetTypeParamName", constraint)) == "T"
+    assert "tensor(float)" in map(c.read_text, listed("OpSchemaTypeConstraint_GetAllowedTypes", constraint, "size_t*"))
+    for side in ("Input", "Output"):
+        assert listed(f"OpSchemaTypeConstraint_Get{side}Indices", constraint, "size_t*") == [0]
+    with pytest.raises(ProviderError, match="ORT_INVALID_ARGUMENT"):
+        api("OpSchema_GetInputName", schema, 2)
+    api("ReleaseOpSchema", schema)
+
+
+def test_a_value_of_unknown_type_is_a_tensor_of_undefined_elements():
+    view = view_of(model_of("a = Relu(x) y = Neg(a)"))
+    view.nodes[0].node.outputs[0].type = None
+    tensor = api("CastTypeInfoToTensorInfo", api("GetValueInfoTypeInfo", view.nodes[0].outputs[0]))
+    assert (api("GetTensorElementType", tensor), api("TensorTypeAndShape_HasShape", tensor)) == (0, False)
+
+
+def test_paths_are_wide_on_windows(monkeypatch, tmp_path):
+    onnx.save(model_of("y = Relu(x)"), path := tmp_path / "mödel.onnx")
+    view = view_of(path)
+    assert c.read_text(api("Graph_GetModelPath", view)) == str(path)
+    with monkeypatch.context() as patch:
+        patch.setattr(sys, "platform", "win32")
+        assert c.ffi.string(c.ffi.cast("wchar_t*", api("Graph_GetModelPath", view))) == str(path)
 
 
 class Failing:
@@ -225,6 +289,16 @@ def test_tensors_are_laid_out_as_in_a_model_file(dtype):
     result = values.allocate(array.shape, array.dtype)
     c.write_bytes(api("GetTensorMutableData", result), content)
     assert np.array_equal(values.to_array(result), array)
+
+
+def test_an_element_is_found_by_its_coordinates():
+    value = values.from_array(np.arange(6, dtype=np.int16).reshape(2, 3))
+    assert c.read_bytes(api("TensorAt", value, c.ffi.new("int64_t[]", [1, 1]), 2), 2) == np.int16(4).tobytes()
+    assert (api("IsTensor", value), api("IsSparseTensor", value), api("HasValue", value)) == (1, 0, 1)
+    with pytest.raises(ProviderError, match=r"no element at \[0, 3\]"):
+        api("TensorAt", value, c.ffi.new("int64_t[]", [0, 3]), 2)
+    with pytest.raises(ProviderError, match=r"ORT_INVALID_ARGUMENT.*99, which is no element type"):
+        api("CreateTensorAsOrtValue", api("GetAllocatorWithDefaultOptions"), c.ffi.NULL, 0, 99)
 
 
 def test_string_tensors():

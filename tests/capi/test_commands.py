@@ -5,6 +5,7 @@ import onnx
 import pytest
 
 from refrt_capi.abi.header import c_header
+from refrt_capi.check import contract
 from tests.capi.plugins import W, X, model_of
 from tests.cli.calling import call
 
@@ -71,6 +72,13 @@ def test_what_is_no_plugin_cannot_be_checked(tmp_path):
         assert "there is no plugin library" in result.err
 
 
+def test_a_report_never_replaces_the_plugin(library):
+    content = library.read_bytes()
+    for command in (["info"], ["check", "--contract-only"]):
+        assert call("ep", *command, library, "--json", library).status == 2
+    assert library.read_bytes() == content
+
+
 def test_the_sample_passes(library, cases):
     result = call("ep", "check", library, "--cases", cases, "--json", "-")
     assert {check["status"] for check in result.report["checks"]} == {"passed"}
@@ -79,8 +87,6 @@ def test_the_sample_passes(library, cases):
 
 @pytest.mark.parametrize("name", BROKEN)
 def test_a_broken_variant_is_caught(builder, name, monkeypatch):
-    from refrt_capi.check import contract
-
     change, check, finding = BROKEN[name]
     monkeypatch.setattr(contract, "CHECKS", [check] * (check != "loading"))  # The other checks would only take time.
     result = call("ep", "check", builder.build(name, *change), "--contract-only", "--json", "-")
@@ -90,8 +96,6 @@ def test_a_broken_variant_is_caught(builder, name, monkeypatch):
 
 
 def test_cases_go_on_after_a_crash_and_catch_wrong_numbers(builder, cases, monkeypatch):
-    from refrt_capi.check import contract
-
     monkeypatch.setattr(contract, "CHECKS", [])
     library = builder.build(
         "bad_math", "device.c", "{a + b, a - b,", "{work->op == OP_ADD ? *(volatile float*)0 : 0, b - a,"
@@ -99,6 +103,14 @@ def test_cases_go_on_after_a_crash_and_catch_wrong_numbers(builder, cases, monke
     result = call("ep", "check", library, "--cases", cases, "--json", "-", "--option", "refrt.streams=0")
     assert (result.status, statuses(result)) == (1, ["crash", "declined", "wrong"])
     assert result.report["cases"][0]["plugin_call"] == "OrtNodeComputeInfo.Compute"
+
+
+def test_a_crash_that_needs_an_earlier_case_is_a_finding(builder, cases, monkeypatch):
+    monkeypatch.setattr(contract, "CHECKS", [])
+    library = builder.build("tiring", "program.c", COMPUTING, "static int runs; if (runs++) abort();" + COMPUTING)
+    result = call("ep", "check", library, "--cases", cases, "--json", "-")
+    assert (result.status, statuses(result)) == (1, ["pass", "declined", "pass"])
+    assert "only after other cases" in result.report["checks"][-1]["findings"][0]
 
 
 def test_header(tmp_path):

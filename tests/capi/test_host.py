@@ -17,7 +17,7 @@ import refrt.compat as ort
 import refrt_capi
 from refrt.errors import InvalidInputError, ProviderError
 from refrt.providers.registry import register_provider
-from refrt_capi.abi import handles
+from refrt_capi.abi import handles, trace
 from refrt_capi.host import hardware
 from tests.capi.plugins import W, X, model_of, runners
 
@@ -106,6 +106,21 @@ def test_success_without_an_output_is_an_error(builder):
         refrt.load(model_of("y = Relu(x)"), providers=[f"plugin:{library}"]).run({"x": X})
 
 
+def test_a_failed_compile_leaves_nothing_behind(builder):
+    failing = 'free(programs);\n  return fail("it gives up");'
+    library = builder.build("giving_up", "ep.c", "free(programs);\n  return status;", failing)
+    calls, held = [], set(handles.owned)
+    trace.listeners.append(calls.append)
+    try:
+        with pytest.raises(ProviderError, match="it gives up"):
+            config = refrt.EpContextDumpConfig(file_path=library.with_suffix(".onnx"))
+            refrt.load(model_of(MIXED), providers=[f"plugin:{library}"], ep_context=config)
+    finally:
+        trace.listeners.remove(calls.append)
+    assert calls.count("> OrtEp.ReleaseNodeComputeInfos") == 1
+    assert {type(handles.owned[number]).__name__ for number in set(handles.owned) - held} == {"MemoryInfo"}
+
+
 def test_libraries_that_cannot_be_used(builder, tmp_path, sample):
     (tmp_path / "text.so").write_text("not a library, though long enough to have a header" * 9)
     asking = "api = base->GetApi(ORT_API_VERSION);"
@@ -117,6 +132,7 @@ def test_libraries_that_cannot_be_used(builder, tmp_path, sample):
         builder.build("newer", "factory.c", asking, "if (!base->GetApi(99)) return NULL;"): "wants version 99",
         builder.build("newer_loud", "factory.c", asking, "api = base->GetApi(99);"): "wants version 99",
         builder.build("null", "ep.c", ".GetCapability = get_capability,", ""): r"OrtEp\.GetCapability is NULL",
+        builder.build("keeping", "ep.c", ".ReleaseNodeComputeInfos = release_infos,", ""): "ComputeInfos is NULL",
     }
     for path, message in cases.items():
         with pytest.raises(ProviderError, match=message):

@@ -15,7 +15,6 @@ Pointer: TypeAlias = Any
 """A cffi pointer or array, which can be indexed."""
 
 _NUMBER = re.compile(r"bool|float|int|size_t|u?int\d+_t")
-FUNCTION_TABLES = ("OrtApiBase", "OrtApi", "OrtEpApi", "OrtModelEditorApi")
 
 
 def erased(c_type: str) -> str:

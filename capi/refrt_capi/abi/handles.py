@@ -4,6 +4,7 @@ A handle is a number that is never used again, so a stale or foreign one is reco
 """
 
 import itertools
+import sys
 import weakref
 from collections.abc import Iterable
 from typing import Self, TypeVar
@@ -55,6 +56,10 @@ class Handle:
     def text(self, text: str) -> int:
         """The address of a C string that lives as long as this object."""
         return self._keep(text, "char[]", c.encode(text))
+
+    def path_text(self, path: str) -> int:
+        """`text` for an `ORTCHAR_T*`, which is wide on Windows."""
+        return self._keep(("wide", path), "wchar_t[]", path) if sys.platform == "win32" else self.text(path)
 
     def array(self, c_type: str, items: Iterable[int]) -> int:
         """The address of a C array that lives as long as this object."""

@@ -14,10 +14,10 @@ _REQUIRED = {
     "OrtDataTransferImpl": ("Release", "CanCopy", "CopyTensors"),
     "OrtSyncStreamImpl": ("Release", "GetHandle", "CreateNotification", "Flush", "OnSessionRunEnd"),
     "OrtSyncNotificationImpl": ("Release", "Activate", "WaitOnDevice", "WaitOnHost"),
-    "OrtNodeComputeInfo": ("CreateState", "Compute", "ReleaseState"),
+    "OrtNodeComputeInfo": ("CreateState", "Compute"),
     "OrtKernelImpl": ("Compute", "Release"),
 }
-_LONGEST_MESSAGE = 600
+_MAX_MESSAGE_LENGTH = 600
 _IMPLAUSIBLE_VERSION = 1000
 _CODES = {code: name for name, code in table.ENUMS["OrtErrorCode"].items()}
 
@@ -54,7 +54,7 @@ def _failure(place: str, number: int) -> BaseException:
     handles.owned.pop(number, None)
     message = " ".join(status.message.split())
     trace.emit(f"! {place}: {message}")
-    shown = "".join(letter if letter.isprintable() else "?" for letter in message[:_LONGEST_MESSAGE])
+    shown = "".join(letter if letter.isprintable() else "?" for letter in message[:_MAX_MESSAGE_LENGTH])
     return status.cause or ProviderError(
         f"the plugin's {place} failed ({_CODES.get(status.code, status.code)}): {shown}"
     )
@@ -78,11 +78,17 @@ class Native:
                 f"the plugin's {struct} has the version {self.version}, but refrt hosts {table.OLDEST_API} and later.\n"
                 "Its author must set the field to ORT_API_VERSION."
             )
-        if missing := [name for name in _REQUIRED[struct] if not getattr(self._pointer, name)]:
-            raise ContractError(f"the plugin's {struct}.{missing[0]} is NULL, but the host must call it.")
+        self._least_version = max(self._fields[name].since for name in _REQUIRED[struct])
+        self.require(*_REQUIRED[struct])
+
+    def require(self, *names: str) -> None:
+        for name in names:
+            if not self.has(name):
+                raise ContractError(f"the plugin's {self.struct}.{name} is NULL, but the host must call it.")
 
     def has(self, name: str) -> bool:
-        present = self._fields[name].since <= self.version or name in _REQUIRED[self.struct]
+        """A struct whose version was left at 0 still works, as far as it does under onnxruntime."""
+        present = self._fields[name].since <= max(self.version, self._least_version)
         return present and bool(getattr(self._pointer, name))
 
     def functions(self) -> list[str]:
@@ -90,8 +96,7 @@ class Native:
 
     def call(self, name: str, *arguments: Any) -> Any:
         """Call a function, with the struct itself before `arguments`."""
-        if not self.has(name):
-            raise ContractError(f"the plugin's {self.struct}.{name} is NULL, but the host must call it.")
+        self.require(name)
         return call(f"{self.struct}.{name}", self._fields[name], getattr(self._pointer, name), self.address, *arguments)
 
     def get(self, name: str, *arguments: Any) -> Any:
@@ -103,9 +108,3 @@ class Native:
     def text(self, name: str, *arguments: Any) -> str:
         """Call a function that returns a string, if it is there."""
         return c.read_text(self.call(name, *arguments)) if self.has(name) else ""
-
-
-def layout(struct: str) -> tuple[int, dict[str, int]]:
-    """A struct's size and the offsets of its fields, as the host takes them to be."""
-    kind = c.struct_type(struct).item
-    return c.ffi.sizeof(kind), {name: field.offset for name, field in kind.fields}

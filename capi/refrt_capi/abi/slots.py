@@ -21,8 +21,6 @@ from refrt_capi.abi.handles import Handle, SlotError, Status
 F = TypeVar("F", bound=Callable[..., Any])
 Reader = Callable[[Any], Any]
 
-_SPARE_SLOTS = 128
-_RETURN_NULL = {("OrtApi", 422)}  # GetExperimentalFunction, which is newer than the table.
 _FAIL = table.CONSTANTS["ORT_FAIL"]
 _LAST_RESORT = Status(_FAIL, "the host failed while it reported a failure")
 
@@ -85,18 +83,24 @@ def fill(target: c.Pointer, room: int, items: Sequence[Any]) -> None:
         target[index] = item
 
 
+def fill_bytes(target: int, room: int, content: bytes) -> None:
+    if room < len(content) or (content and not target):
+        raise SlotError(f"needs a buffer of {len(content)} bytes, but got {room if target else 0}")
+    c.write_bytes(target, content)
+
+
 def fill_text(target: int, size: c.Pointer, text: str) -> None:
     """Copy a string with its NUL. Its size is always reported, and NULL asks for nothing more."""
     content, room = c.encode(text) + b"\0", size[0]
     size[0] = len(content)
     if target:
-        if room < len(content):
-            raise SlotError(f"needs a buffer of {len(content)} bytes, but got {room}")
-        c.write_bytes(target, content)
+        fill_bytes(target, room, content)
 
 
 def _qualified(name: str) -> str:
-    return name if "." in name else next(f"{s}.{name}" for s in c.FUNCTION_TABLES if name in table.STRUCTS[s])
+    if "." in name:
+        return name
+    return next(f"{struct}.{name}" for struct, fields in table.FUNCTION_TABLES.items() if name in fields)
 
 
 def _reader(annotation: Any, place: str) -> Reader | None:
@@ -186,14 +190,10 @@ def _address(struct: str, field: table.Field) -> int:
 
 
 def function_table(struct: str) -> int:
-    """The address of one of the host's tables, with room at its end for the slots of later versions."""
+    """The address of one of the host's tables."""
     if struct not in _callbacks:
-        fields = table.STRUCTS[struct].values()
-        spare = range(len(fields), len(fields) + _SPARE_SLOTS * (struct != "OrtApiBase"))
-        later = [
-            table.Field(f"slot {i}", 0, "void*" if (struct, i) in _RETURN_NULL else "OrtStatus*", ()) for i in spare
-        ]
-        _callbacks.setdefault(struct, c.addresses(_address(struct, field) for field in (*fields, *later)))
+        fields = table.FUNCTION_TABLES[struct].values()
+        _callbacks.setdefault(struct, c.addresses(_address(struct, field) for field in fields))
     return c.address_of(_callbacks[struct])
 
 

@@ -15,7 +15,7 @@ listeners: list[Callable[[str], None]] = []
 violations: Counter[str] = Counter()
 missing_slots: Counter[str] = Counter()
 
-_MOST_VIOLATIONS = 1000
+_MAX_VIOLATIONS = 1000
 _lock = threading.RLock()
 
 
@@ -28,7 +28,7 @@ def violation(message: str) -> None:
     """Something that onnxruntime would not survive, or only by luck."""
     if message not in violations:
         log.warning("A plugin breaks the contract: %s", message)
-    if message in violations or len(violations) < _MOST_VIOLATIONS:
+    if message in violations or len(violations) < _MAX_VIOLATIONS:
         violations[message] += 1
     emit(f"! {message}")
 

@@ -10,7 +10,7 @@ from refrt import limits
 from refrt.errors import LimitError, ProviderError
 from refrt.values.arrays import Array
 from refrt_capi.abi import c, handles, trace
-from refrt_capi.abi.handles import Handle
+from refrt_capi.abi.handles import Handle, SlotError
 from refrt_capi.abi.native import Native
 from refrt_capi.abi.slots import Exported, releases, slot, slot_of
 from refrt_capi.api.basics import KeyValuePairs
@@ -123,18 +123,22 @@ def pool_at(address: int) -> Pool:
     return PluginPool(native, handles.resolve(native.call("Info"), MemoryInfo, "the caller of OrtAllocator.Info"))
 
 
+def require_host_allocator(address: int) -> None:
+    if not pool_at(address).info.device.on_host:
+        raise SlotError("needs an allocator of host memory")
+
+
 def allocate_text(allocator: int, text: str) -> int:
     """A copy of a string, which the plugin frees with that allocator."""
-    content = c.encode(text) + b"\0"
-    address = pool_at(allocator).allocate(len(content))
-    c.write_bytes(address, content)
-    return address
+    return _allocate_copy(allocator, c.encode(text) + b"\0")
 
 
 def allocate_texts(allocator: int, texts: list[str]) -> int:
-    if not texts:
-        return 0
-    content = bytes(c.ffi.buffer(c.addresses(allocate_text(allocator, text) for text in texts)))
+    pointers = c.addresses(allocate_text(allocator, text) for text in texts)
+    return _allocate_copy(allocator, bytes(c.ffi.buffer(pointers))) if texts else 0
+
+
+def _allocate_copy(allocator: int, content: bytes) -> int:
     address = pool_at(allocator).allocate(len(content))
     c.write_bytes(address, content)
     return address

@@ -1,22 +1,20 @@
 """`OrtOpAttr`: a node's attributes as a plugin reads them, and as it makes them for an EPContext node."""
 
-import functools
 from typing import Any
 
 import numpy as np
-import onnx
 import onnx_ir as ir
 
 from refrt.model import tensors
 from refrt_capi.abi import c
 from refrt_capi.abi.handles import Handle, SlotError
-from refrt_capi.abi.slots import getters, releases, slot
+from refrt_capi.abi.slots import fill_bytes, getters, releases, slot
 from refrt_capi.abi.table import CONSTANTS, ENUMS
 from refrt_capi.api import values
+from refrt_capi.api.schemas import find_schema
 
 _KIND_NAMES = {code: name.removeprefix("ORT_OP_ATTR_") for name, code in ENUMS["OrtOpAttrType"].items()}
 _NUMBERS = {"INT": np.int64, "INTS": np.int64, "FLOAT": np.float32, "FLOATS": np.float32}
-_NEWEST = 2**31 - 1
 
 
 class OpAttr(Handle):
@@ -30,6 +28,10 @@ class OpAttr(Handle):
             raise SlotError(f"the attribute {self.name!r} is {self.kind}, not {kind}")
         return self.value
 
+    def new_tensor(self) -> values.Value:
+        """A copy, which the plugin owns."""
+        return values.from_array(tensors.to_array(self.expect("TENSOR")).copy()).give()
+
     def content(self) -> bytes:
         if self.kind in _NUMBERS:
             return np.array(self.value, _NUMBERS[self.kind]).tobytes()
@@ -38,19 +40,6 @@ class OpAttr(Handle):
         if self.kind == "STRINGS":
             return b"".join(c.encode(text) + b"\0" for text in self.value)
         raise SlotError(f"the attribute {self.name!r} is {self.kind}, which has no plain bytes")
-
-
-def find_schema(domain: str, name: str, opset: int) -> onnx.defs.OpSchema | None:
-    """Every fused node has an operator name of its own, so unknown names must stay out of the cache."""
-    return _schema(domain, name, opset) if onnx.defs.has(name, domain) else None
-
-
-@functools.lru_cache(maxsize=1024)
-def _schema(domain: str, name: str, opset: int) -> onnx.defs.OpSchema | None:
-    try:
-        return onnx.defs.get_schema(name, min(opset, _NEWEST), domain)
-    except onnx.defs.SchemaError:
-        return None
 
 
 def attributes_of(node: ir.Node) -> dict[str, OpAttr]:
@@ -71,14 +60,12 @@ def ReadOpAttr(attribute: OpAttr, code: int, target: int, room: int, size: c.Poi
     attribute.expect(_KIND_NAMES.get(code, str(code)))
     content = attribute.content()
     size[0] = len(content)
-    if content and (room < len(content) or not target):
-        raise SlotError(f"the attribute {attribute.name!r} needs a buffer of {len(content)} bytes")
-    c.write_bytes(target, content)
+    fill_bytes(target, room, content)
 
 
 @slot
 def OpAttr_GetTensorAttributeAsOrtValue(attribute: OpAttr) -> values.Value:
-    return values.from_array(tensors.to_array(attribute.expect("TENSOR")).copy()).give()
+    return attribute.new_tensor()
 
 
 @slot

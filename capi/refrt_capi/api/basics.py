@@ -75,6 +75,11 @@ def GetModelEditorApi() -> int:
 
 
 @slot
+def GetExperimentalFunction(name: str) -> None:
+    return None
+
+
+@slot
 def CreateStatus(code: int, message: str) -> Status:
     return Status(code, message).give()
 
@@ -134,6 +139,11 @@ def GetSessionOptionsConfigEntries(options: SessionOptions) -> KeyValuePairs:
 
 
 @slot
+def CloneSessionOptions(options: SessionOptions) -> SessionOptions:
+    return SessionOptions(options.config).give()
+
+
+@slot
 def GetRunConfigEntry(options: RunOptions, key: str) -> None:
     return None
 
@@ -161,4 +171,4 @@ getters(
     RunOptionsGetRunLogVerbosityLevel="verbosity",
     RunOptionsGetRunLogSeverityLevel="severity",
 )
-releases(Status, KeyValuePairs, CustomOpDomain)
+releases(Status, KeyValuePairs, SessionOptions, CustomOpDomain)

@@ -11,9 +11,27 @@ from refrt_capi.abi.slots import getters, releases, slot
 from refrt_capi.abi.table import CONSTANTS
 from refrt_capi.api.basics import KeyValuePairs
 
-_CPU, _GPU = CONSTANTS["OrtMemoryInfoDeviceType_CPU"], CONSTANTS["OrtMemoryInfoDeviceType_GPU"]
-DEFAULT_MEMORY = CONSTANTS["OrtDeviceMemoryType_DEFAULT"]
+DEFAULT_MEM_TYPE = CONSTANTS["OrtMemTypeDefault"]
+"""An `OrtMemType` says whether a kernel wants an operand on its device, as it does by default, or on the host."""
+_HOST_MEM_TYPE = CONSTANTS["OrtMemTypeCPU"]
+_CPU, _GPU, _NPU = (CONSTANTS[f"OrtMemoryInfoDeviceType_{kind}"] for kind in ("CPU", "GPU", "NPU"))
+_DEFAULT_MEMORY = CONSTANTS["OrtDeviceMemoryType_DEFAULT"]
+_HOST_ACCESSIBLE = CONSTANTS["OrtDeviceMemoryType_HOST_ACCESSIBLE"]
 _DEVICE_ALLOCATOR, _READ_ONLY_ALLOCATOR = CONSTANTS["OrtDeviceAllocator"], CONSTANTS["OrtReadOnlyAllocator"]
+
+_NAMED_MEMORIES = {
+    "Cpu": (_CPU, _DEFAULT_MEMORY, 0),
+    "CpuAligned4K": (_CPU, _DEFAULT_MEMORY, 0),
+    "Cuda": (_GPU, _DEFAULT_MEMORY, 0x10DE),
+    "CudaPinned": (_GPU, _HOST_ACCESSIBLE, 0x10DE),
+    "DML": (_GPU, _DEFAULT_MEMORY, 0x1414),
+    "Hip": (_GPU, _DEFAULT_MEMORY, 0x1002),
+    "HipPinned": (_GPU, _HOST_ACCESSIBLE, 0x1002),
+    "OpenVINO_GPU": (_GPU, _DEFAULT_MEMORY, 0x8086),
+    "OpenVINO_RT_NPU": (_NPU, _DEFAULT_MEMORY, 0x8086),
+    "QnnHtpShared": (_NPU, _HOST_ACCESSIBLE, 0x5143),
+}
+"""The device type, memory type and vendor that a name implies in `CreateMemoryInfo`. Any other name is a GPU's."""
 
 
 class HardwareType(enum.IntEnum):
@@ -43,13 +61,13 @@ class HardwareDevice(Handle):
 @dataclass(unsafe_hash=True)
 class MemoryDevice(Handle):
     type: int = _CPU
-    memory_type: int = DEFAULT_MEMORY
+    memory_type: int = _DEFAULT_MEMORY
     vendor_id: int = 0
     device_id: int = 0
 
     @property
     def on_host(self) -> bool:
-        return self.type == _CPU or self.memory_type != DEFAULT_MEMORY
+        return self.type == _CPU or self.memory_type != _DEFAULT_MEMORY
 
 
 @dataclass(unsafe_hash=True)
@@ -57,7 +75,7 @@ class MemoryInfo(Handle):
     name: str
     device: MemoryDevice
     allocator_type: int = _DEVICE_ALLOCATOR
-    mem_type: int = CONSTANTS["OrtMemTypeDefault"]
+    mem_type: int = DEFAULT_MEM_TYPE
 
 
 HOST_MEMORY = MemoryInfo("Cpu", MemoryDevice())
@@ -92,7 +110,7 @@ class EpDevice(Handle):
 
 def device_memory(device: EpDevice) -> MemoryInfo | None:
     """Where the device keeps tensors, unless that is the host's own memory."""
-    info = device._memories.get(DEFAULT_MEMORY)
+    info = device._memories.get(_DEFAULT_MEMORY)
     return None if info is None or info.device.on_host else info
 
 
@@ -137,13 +155,14 @@ def EpDevice_MemoryInfo(device: EpDevice, memory_type: int) -> MemoryInfo | None
 def CreateMemoryInfo_V2(
     name: str, kind: int, vendor_id: int, device_id: int, memory_type: int, alignment: int, allocator_type: int
 ) -> MemoryInfo:
-    return MemoryInfo(name, MemoryDevice(kind, memory_type, vendor_id, device_id), allocator_type).give()
+    mem_type = DEFAULT_MEM_TYPE if memory_type == _DEFAULT_MEMORY else _HOST_MEM_TYPE
+    return MemoryInfo(name, MemoryDevice(kind, memory_type, vendor_id, device_id), allocator_type, mem_type).give()
 
 
 @slot
 def CreateMemoryInfo(name: str, allocator_type: int, device_id: int, mem_type: int) -> MemoryInfo:
-    on_host = name == HOST_MEMORY.name or name.endswith("Pinned")
-    device = MemoryDevice() if on_host else MemoryDevice(_GPU, device_id=device_id)
+    kind, memory_type, vendor_id = _NAMED_MEMORIES.get(name, (_GPU, _DEFAULT_MEMORY, 0))
+    device = MemoryDevice(kind, memory_type, vendor_id, 0 if kind == _CPU else device_id)
     return MemoryInfo(name, device, allocator_type, mem_type).give()
 
 

@@ -2,23 +2,21 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import onnx_ir as ir
 
-from refrt.model import tensors
 from refrt.values.dtypes import DType
 from refrt_capi.abi import c
 from refrt_capi.abi.handles import Handle, SlotError
 from refrt_capi.abi.slots import fill, fill_text, getters, releases, slot
 from refrt_capi.api import types, values
-from refrt_capi.api.allocators import HOST_POOL, Allocator, Pool, allocate_texts, pool_at
+from refrt_capi.api.allocators import HOST_POOL, Allocator, Pool, allocate_texts, require_host_allocator
+from refrt_capi.api.attributes import OpAttr
 from refrt_capi.api.basics import KeyValuePairs, Logger
-from refrt_capi.api.devices import MemoryInfo
-from refrt_capi.api.graphs import Node
-from refrt_capi.api.kernels import DEFAULT_MEM_TYPE
+from refrt_capi.api.devices import DEFAULT_MEM_TYPE, MemoryInfo
 from refrt_capi.api.streams import SyncStream
-from refrt_capi.api.values import Value
+from refrt_capi.api.values import AnyValue, Value
+from refrt_capi.api.views import Node
 
 
 @dataclass(frozen=True)
@@ -50,16 +48,16 @@ class KernelInfo(Handle):
     constants: Mapping[int, Value]
     around: Surroundings
 
-    def attribute(self, name: str, kind: str) -> Any:
+    def attribute(self, name: str) -> OpAttr:
         if name not in self.node.by_name:
             raise SlotError(f"the node has no attribute {name!r}", "ORT_FAIL")
-        return self.node.by_name[name].expect(kind)
+        return self.node.by_name[name]
 
 
 class KernelContext(Handle):
     def __init__(
         self,
-        inputs: Sequence[Value | None],
+        inputs: Sequence[AnyValue | None],
         wanted: Sequence[tuple[DType, Pool] | None],
         stream: SyncStream | None,
         around: Surroundings,
@@ -70,7 +68,7 @@ class KernelContext(Handle):
 
 
 @slot
-def KernelContext_GetInput(context: KernelContext, position: int) -> Value | None:
+def KernelContext_GetInput(context: KernelContext, position: int) -> AnyValue | None:
     return context.inputs[position] if position < context.input_count else None
 
 
@@ -112,24 +110,23 @@ def KernelContext_ParallelFor(context: KernelContext, function: int, total: int,
 
 @slot
 def KernelInfoGetAttribute_float(info: KernelInfo, name: str) -> float:
-    return float(info.attribute(name, "FLOAT"))
+    return float(info.attribute(name).expect("FLOAT"))
 
 
 @slot
 def KernelInfoGetAttribute_int64(info: KernelInfo, name: str) -> int:
-    return int(info.attribute(name, "INT"))
+    return int(info.attribute(name).expect("INT"))
 
 
 @slot
 def KernelInfoGetAttribute_string(info: KernelInfo, name: str, target: int, size: c.Pointer) -> None:
-    fill_text(target, size, info.attribute(name, "STRING"))
+    fill_text(target, size, info.attribute(name).expect("STRING"))
 
 
 @slot
 def KernelInfoGetAttribute_tensor(info: KernelInfo, name: str, allocator: int) -> Value:
-    if not pool_at(allocator).info.device.on_host:
-        raise SlotError("needs an allocator of host memory")
-    return values.from_array(tensors.to_array(info.attribute(name, "TENSOR")).copy()).give()
+    require_host_allocator(allocator)
+    return info.attribute(name).new_tensor()
 
 
 def _fill_numbers(target: c.Pointer, size: c.Pointer, numbers: Sequence[float]) -> None:
@@ -140,17 +137,17 @@ def _fill_numbers(target: c.Pointer, size: c.Pointer, numbers: Sequence[float]) 
 
 @slot
 def KernelInfoGetAttributeArray_float(info: KernelInfo, name: str, target: c.Pointer, size: c.Pointer) -> None:
-    _fill_numbers(target, size, info.attribute(name, "FLOATS"))
+    _fill_numbers(target, size, info.attribute(name).expect("FLOATS"))
 
 
 @slot
 def KernelInfoGetAttributeArray_int64(info: KernelInfo, name: str, target: c.Pointer, size: c.Pointer) -> None:
-    _fill_numbers(target, size, info.attribute(name, "INTS"))
+    _fill_numbers(target, size, info.attribute(name).expect("INTS"))
 
 
 @slot
 def KernelInfoGetAttributeArray_string(info: KernelInfo, name: str, allocator: int, target: c.Pointer) -> int:
-    texts = list(info.attribute(name, "STRINGS"))
+    texts = list(info.attribute(name).expect("STRINGS"))
     if target:
         target[0] = allocate_texts(allocator, texts)
     return len(texts)
@@ -187,8 +184,8 @@ def KernelInfo_GetOutputName(info: KernelInfo, position: int, target: int, size:
 
 
 def _new_type_info(value: ir.Value | None) -> types.TypeInfo:
-    if value is None or value.type is None:
-        raise SlotError("the operand is omitted, or has no known type", "ORT_INVALID_GRAPH")
+    if value is None:
+        raise SlotError("the operand is omitted", "ORT_INVALID_GRAPH")
     return types.type_info(value).give()
 
 
@@ -239,5 +236,6 @@ getters(
     KernelContext_GetInputCount="input_count",
     KernelContext_GetOutputCount="output_count",
     KernelContext_GetLogger="around.logger",
+    KernelContext_GetSyncStream="stream",
 )
 releases(KernelInfo)

@@ -12,12 +12,10 @@ from refrt.model import graphs
 from refrt_capi.abi import c, handles
 from refrt_capi.abi.handles import Handle, SlotError
 from refrt_capi.abi.slots import getters, releases, slot
-from refrt_capi.abi.table import CONSTANTS
 from refrt_capi.api import types
-from refrt_capi.api.graphs import Node, nodes_at
-
-DEFAULT_MEM_TYPE = CONSTANTS["OrtMemTypeDefault"]
-_NEWEST = 2**31 - 1
+from refrt_capi.api.devices import DEFAULT_MEM_TYPE
+from refrt_capi.api.schemas import MAX_OPSET, normalize_domain
+from refrt_capi.api.views import Node, nodes_at
 
 
 class DataType(Handle):
@@ -30,7 +28,7 @@ class Definition:
     operator: str = ""
     domain: str = ""
     provider: str = ""
-    versions: tuple[int, int] = (1, _NEWEST)
+    versions: tuple[int, int] = (1, MAX_OPSET)
     constraints: dict[str, frozenset[int]] = field(default_factory=dict)
     """The element types allowed for a type variable, or for a parameter by its name."""
     input_memory: dict[int, int] = field(default_factory=dict)
@@ -39,7 +37,7 @@ class Definition:
     def covers(self, node: Node) -> bool:
         """An open range means its first version alone: the plugin cannot know what later ones changed."""
         first, last = self.versions
-        if not (node.since_version == first or first <= node.since_version <= last < _NEWEST):
+        if not (node.since_version == first or first <= node.since_version <= last < MAX_OPSET):
             return False
         return all(code in self.constraints[name] for name, code in _typed_names(node) if name in self.constraints)
 
@@ -148,7 +146,7 @@ def KernelDefBuilder_SetOperatorType(builder: KernelDefBuilder, operator: str) -
 
 @slot
 def KernelDefBuilder_SetDomain(builder: KernelDefBuilder, domain: str) -> None:
-    builder.definition.domain = "" if domain == "ai.onnx" else domain
+    builder.definition.domain = normalize_domain(domain)
 
 
 @slot

@@ -76,10 +76,14 @@ def ModelMetadataGetCustomMetadataMapKeys(metadata: ModelMetadata, allocator: in
     return allocate_texts(allocator, keys), len(keys)
 
 
+@slot
+def ExternalInitializerInfo_GetFilePath(info: ExternalInitializerInfo) -> int:
+    return info.path_text(info.location)
+
+
 getters(ModelMetadata, ModelMetadataGetVersion="version")
 getters(
     ExternalInitializerInfo,
-    ExternalInitializerInfo_GetFilePath="location",
     ExternalInitializerInfo_GetFileOffset="offset",
     ExternalInitializerInfo_GetByteSize="size",
 )

@@ -12,10 +12,10 @@ from refrt_capi.abi.handles import Handle
 from refrt_capi.abi.slots import getters, releases, slot
 from refrt_capi.abi.table import CONSTANTS
 
-TENSOR = CONSTANTS["ONNX_TYPE_TENSOR"]
+UNKNOWN, TENSOR, SEQUENCE = (CONSTANTS[f"ONNX_TYPE_{kind}"] for kind in ("UNKNOWN", "TENSOR", "SEQUENCE"))
 _KINDS = {
     ir.TensorType: TENSOR,
-    ir.SequenceType: CONSTANTS["ONNX_TYPE_SEQUENCE"],
+    ir.SequenceType: SEQUENCE,
     ir.OptionalType: CONSTANTS["ONNX_TYPE_OPTIONAL"],
     MapType: CONSTANTS["ONNX_TYPE_MAP"],
 }
@@ -23,16 +23,9 @@ _KINDS = {
 Dimensions = Sequence[int | str | None]
 
 
-def element_code(kind: ir.DataType) -> int:
+def element_code(element_type: ir.DataType) -> int:
     """The C enum's number for a type, which is not always ONNX's. It is 0 for a type that the enum lacks."""
-    return CONSTANTS.get(f"ONNX_TENSOR_ELEMENT_DATA_TYPE_{kind.name}", 0)
-
-
-def element_type(code: int) -> ir.DataType:
-    return _ELEMENT_TYPES[code]
-
-
-_ELEMENT_TYPES = {element_code(kind): kind for kind in ir.DataType if element_code(kind)}
+    return CONSTANTS.get(f"ONNX_TENSOR_ELEMENT_DATA_TYPE_{element_type.name}", 0)
 
 
 class TensorTypeAndShapeInfo(Handle):
@@ -68,7 +61,7 @@ class TypeInfo(Handle):
     """Of the four views, the one that fits the type is set."""
 
     def __init__(self, kind: Any, shape: Dimensions | None) -> None:
-        self.kind = _KINDS.get(type(kind), CONSTANTS["ONNX_TYPE_UNKNOWN"])
+        self.kind = _KINDS.get(type(kind), UNKNOWN)
         self.tensor = TensorTypeAndShapeInfo(element_code(kind.dtype), shape) if self.kind == TENSOR else None
         self.sequence = SequenceTypeInfo(kind, shape) if isinstance(kind, ir.SequenceType) else None
         self.optional = OptionalTypeInfo(kind, shape) if isinstance(kind, ir.OptionalType) else None
@@ -76,6 +69,8 @@ class TypeInfo(Handle):
 
 
 def type_info(value: ir.Value) -> TypeInfo:
+    if value.type is None:  # Plugins expect a type. They decline a tensor of undefined elements, but fail on NULL.
+        return TypeInfo(ir.TensorType(ir.DataType.UNDEFINED), None)
     if value.const_value is not None:
         return TypeInfo(value.type, value.const_value.shape.numpy())
     return TypeInfo(value.type, None if value.shape is None else dimensions(value.shape))

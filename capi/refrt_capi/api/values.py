@@ -15,22 +15,32 @@ from refrt.values.dtypes import DType
 from refrt_capi.abi import c
 from refrt_capi.abi.handles import Handle, SlotError
 from refrt_capi.abi.native import Native
-from refrt_capi.abi.slots import fill, getters, releases, slot
+from refrt_capi.abi.slots import fill, fill_bytes, getters, releases, slot
 from refrt_capi.api import types
 from refrt_capi.api.allocators import HOST_POOL, Pool, aligned_bytes, pool_at
 from refrt_capi.api.devices import HOST_MEMORY, MemoryInfo
 from refrt_capi.api.types import TensorTypeAndShapeInfo, TypeInfo
 
-_MAX_AXES = 64
-_KINDS = {dtype: ir.DataType(dtypes.to_code(dtype)) for dtype in dtypes.ALL}
-_CODES = {dtype: types.element_code(kind) for dtype, kind in _KINDS.items()}
+_ELEMENT_TYPES = {dtype: ir.DataType(dtypes.to_code(dtype)) for dtype in dtypes.ALL}
+_CODES = {dtype: types.element_code(element_type) for dtype, element_type in _ELEMENT_TYPES.items()}
+_DTYPES = {code: dtype for dtype, code in _CODES.items() if code}
 _BITS = {dtype: dtypes.bit_width(dtype) for dtype in dtypes.ALL}
 
 
-class Value(Handle):
-    """To a session it is a device tensor. Its memory goes with the last reference."""
+class AnyValue(Handle):
+    """What every `OrtValue` can be asked, be it a tensor or not."""
 
-    onnx_type, is_tensor = types.TENSOR, 1
+    onnx_type: int
+    has_value = True
+
+    def type_info(self) -> TypeInfo:
+        raise SlotError("the value is an empty optional")
+
+
+class Value(AnyValue):
+    """A tensor, which to a session is a device tensor. Its memory goes with the last reference."""
+
+    onnx_type = types.TENSOR
     content: Array | None = None
     """The host memory at `address`: bytes, or for strings their encodings."""
     source: object = None
@@ -42,9 +52,17 @@ class Value(Handle):
         self.size = math.prod(self.shape)
         self.nbytes = -(-self.size * _BITS[dtype] // 8)
 
-    def _hold(self, content: Array) -> "Value":
-        self.content, self.address = content, content.ctypes.data
-        return self
+    def type_info(self) -> TypeInfo:
+        return TypeInfo(tensor_type(self.dtype), self.shape)
+
+
+def _holding(value: Value, content: Array) -> Value:
+    value.content, value.address = content, content.ctypes.data
+    return value
+
+
+def tensor_type(dtype: DType) -> ir.TensorType:
+    return ir.TensorType(_ELEMENT_TYPES[dtype])
 
 
 def is_packed(dtype: DType) -> bool:
@@ -60,13 +78,13 @@ def from_array(array: Array) -> Value:
     """A view of the array where its layout allows, else a copy."""
     value = Value(array.shape, array.dtype)
     if array.dtype == dtypes.STRING:
-        return value._hold(np.array([c.encode(text) for text in array.flat], object))
+        return _holding(value, np.array([c.encode(text) for text in array.flat], object))
     if not (array.flags.c_contiguous and array.flags.aligned):
         array = array.copy()
     if is_packed(array.dtype):
         bits = np.unpackbits(array.reshape(-1, 1).view(np.uint8), axis=1, count=_BITS[array.dtype], bitorder="little")
         array = np.packbits(bits, bitorder="little")
-    return value._hold(array)
+    return _holding(value, array)
 
 
 def to_array(value: Value) -> Array:
@@ -85,9 +103,9 @@ def allocate(shape: Sequence[int], dtype: DType, pool: Pool = HOST_POOL, stream:
     limits.check_tensor_size(shape, dtype.itemsize)
     value = Value(shape, dtype, pool.info)
     if dtype == dtypes.STRING:
-        return value._hold(np.full(value.size, b"", object))
+        return _holding(value, np.full(value.size, b"", object))
     if pool is HOST_POOL:
-        return value._hold(aligned_bytes(value.nbytes))
+        return _holding(value, aligned_bytes(value.nbytes))
     if value.nbytes:
         value.address = pool.allocate(value.nbytes, stream)
         weakref.finalize(value, pool.free, value.address).atexit = False
@@ -95,7 +113,7 @@ def allocate(shape: Sequence[int], dtype: DType, pool: Pool = HOST_POOL, stream:
 
 
 def read_shape(sizes: c.Pointer, rank: int) -> list[int]:
-    if rank > _MAX_AXES or (rank and not sizes):
+    if rank > limits.MAX_AXES or (rank and not sizes):
         raise SlotError(f"got no valid shape, but one of {rank} axes")
     shape = [sizes[axis] for axis in range(rank)]
     if any(size < 0 for size in shape):
@@ -104,7 +122,24 @@ def read_shape(sizes: c.Pointer, rank: int) -> list[int]:
 
 
 def _dtype(code: int) -> DType:
-    return dtypes.from_code(types.element_type(code))
+    if code not in _DTYPES:
+        raise SlotError(f"got {code}, which is no element type")
+    return _DTYPES[code]
+
+
+@slot
+def IsTensor(value: AnyValue) -> int:
+    return value.onnx_type == types.TENSOR
+
+
+@slot
+def IsSparseTensor(value: AnyValue) -> int:
+    return False
+
+
+@slot
+def GetTypeInfo(value: AnyValue) -> TypeInfo:
+    return value.type_info().give()
 
 
 @slot
@@ -144,13 +179,17 @@ def GetTensorMutableData(value: Value) -> int:
 
 
 @slot
-def GetTensorTypeAndShape(value: Value) -> TensorTypeAndShapeInfo:
-    return TensorTypeAndShapeInfo(value.code, value.shape).give()
+def TensorAt(value: Value, coordinates: c.Pointer, rank: int) -> int:
+    place = read_shape(coordinates, rank)
+    if rank != len(value.shape) or any(at >= size for at, size in zip(place, value.shape, strict=True)):
+        raise SlotError(f"a tensor of the shape {list(value.shape)} has no element at {place}")
+    index = int(np.ravel_multi_index(place, value.shape)) if rank else 0
+    return GetTensorData(value) + index * _BITS[value.dtype] // 8
 
 
 @slot
-def GetTypeInfo(value: Value) -> TypeInfo:
-    return TypeInfo(ir.TensorType(_KINDS[value.dtype]), value.shape).give()
+def GetTensorTypeAndShape(value: Value) -> TensorTypeAndShapeInfo:
+    return TensorTypeAndShapeInfo(value.code, value.shape).give()
 
 
 @slot
@@ -164,12 +203,6 @@ def _strings(value: Value) -> Array:
     return value.content
 
 
-def _copy_out(target: int, room: int, content: bytes) -> None:
-    if room < len(content):
-        raise SlotError(f"needs a buffer of {len(content)} bytes, but got {room}")
-    c.write_bytes(target, content)
-
-
 @slot
 def GetStringTensorDataLength(value: Value) -> int:
     return sum(map(len, _strings(value)))
@@ -178,7 +211,7 @@ def GetStringTensorDataLength(value: Value) -> int:
 @slot
 def GetStringTensorContent(value: Value, target: int, room: int, offsets: c.Pointer, offset_count: int) -> None:
     fill(offsets, offset_count, list(itertools.accumulate(map(len, _strings(value)), initial=0))[:-1])
-    _copy_out(target, room, b"".join(_strings(value)))
+    fill_bytes(target, room, b"".join(_strings(value)))
 
 
 @slot
@@ -188,7 +221,7 @@ def GetStringTensorElementLength(value: Value, index: int) -> int:
 
 @slot
 def GetStringTensorElement(value: Value, room: int, index: int, target: int) -> None:
-    _copy_out(target, room, _strings(value)[index])
+    fill_bytes(target, room, _strings(value)[index])
 
 
 @slot
@@ -204,13 +237,6 @@ def FillStringTensorElement(value: Value, text: str, index: int) -> None:
     _strings(value)[index] = c.encode(text)
 
 
-getters(
-    Value,
-    IsTensor="is_tensor",
-    HasValue="is_tensor",
-    GetValueType="onnx_type",
-    GetTensorSizeInBytes="nbytes",
-    GetTensorMemoryInfo="info",
-    Value_GetMemoryDevice="info.device",
-)
+getters(AnyValue, HasValue="has_value", GetValueType="onnx_type")
+getters(Value, GetTensorSizeInBytes="nbytes", GetTensorMemoryInfo="info", Value_GetMemoryDevice="info.device")
 releases(Value)

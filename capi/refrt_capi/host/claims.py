@@ -10,9 +10,10 @@ from refrt.model import graphs
 from refrt.model.types import type_string
 from refrt.providers.protocol import Claim
 from refrt.values import dtypes
-from refrt_capi.api import values
-from refrt_capi.api.graphs import Node, values_read
-from refrt_capi.api.kernels import EpGraphSupportInfo, KernelDef
+from refrt.values.dtypes import DType
+from refrt_capi.api import containers, values
+from refrt_capi.api.kernels import EpGraphSupportInfo, Fusion, KernelDef, KernelRegistry
+from refrt_capi.api.views import Node, values_read
 
 
 class PluginClaim(Claim):
@@ -23,30 +24,36 @@ class PluginClaim(Claim):
         self.drops_constants: dict[ir.Node, bool] = {}
         """For each node that is to be compiled."""
         self._on_device = on_device
-        free = {node: position for position, node in enumerate(offered)}
+        self._free = {node: position for position, node in enumerate(offered)}
         for fusion in support.fusions:
-            wanted = sorted({view.node for view in fusion.nodes if view.node in free}, key=free.__getitem__)
-            group = self._with_passable_border(wanted)
-            self.groups += chains(group) if split else [group] if group else []
-            for node in group:
-                self.drops_constants[node] = fusion.drop_constants
-                del free[node]
+            self._add_fusion(fusion, split)
         for view in support.singles:
-            kernel = support.registry.find(view) if support.registry else None
-            if view.node not in free or graphs.subgraphs(view.node):
-                continue
-            if kernel is None:
-                self.declined[view.node] = "the plugin claims it, but its registry has no kernel for it"
-            elif self._with_passable_border([view.node]):
-                self.groups.append([view.node])
-                self.kernels[view.node] = view, kernel
-                del free[view.node]
-        for node in free:
-            control_flow = support.registry is not None and graphs.subgraphs(node)
-            reason = (
-                "the host runs control flow, and offers its bodies" if control_flow else "the plugin does not claim it"
-            )
-            self.declined.setdefault(node, reason)
+            self._add_single(view, support.registry)
+        for node in self._free:
+            if support.registry is not None and graphs.subgraphs(node):
+                self.declined.setdefault(node, "the host runs control flow, and offers its bodies")
+            else:
+                self.declined.setdefault(node, "the plugin does not claim it")
+
+    def _add_fusion(self, fusion: Fusion, split: bool) -> None:
+        wanted = {view.node for view in fusion.nodes if view.node in self._free}
+        group = self._with_passable_border(sorted(wanted, key=self._free.__getitem__))
+        if group:
+            self.groups += _chains(group) if split else [group]
+        for node in group:
+            self.drops_constants[node] = fusion.drop_constants
+            del self._free[node]
+
+    def _add_single(self, view: Node, registry: KernelRegistry | None) -> None:
+        node, kernel = view.node, registry.find(view) if registry else None
+        if node not in self._free or graphs.subgraphs(node):
+            return
+        if kernel is None:
+            self.declined[node] = "the plugin claims it, but its registry has no kernel for it"
+        elif self._with_passable_border([node]):
+            self.groups.append([node])
+            self.kernels[node] = view, kernel
+            del self._free[node]
 
     def _with_passable_border(self, group: list[ir.Node]) -> list[ir.Node]:
         """The group, less the nodes that would need a value to cross the C boundary that cannot."""
@@ -61,16 +68,20 @@ class PluginClaim(Claim):
     def _obstacle(self, node: ir.Node, inside: set[ir.Node]) -> str | None:
         entering = [v for v in values_read([node]) if v.producer() not in inside and v.type is not None]
         leaving = [v for v in node.outputs if v.is_graph_output() or any(use.node not in inside for use in v.uses())]
-        for value in (*entering, *leaving):
-            dtype = graphs.dtype_of(value)
-            if dtype is None or not values.can_cross(dtype) or (self._on_device and dtype == dtypes.STRING):
-                return (
-                    f"{quoted(value.name)} would pass to or from the plugin, but its type is {type_string(value.type)}"
-                )
+        for value in entering:
+            dtype = graphs.dtype_of(value) if self._on_device else containers.content_dtype(value.type)
+            if not self._can_hold(dtype):
+                return f"{quoted(value.name)} would pass to the plugin, but its type is {type_string(value.type)}"
+        for value in leaving:
+            if not self._can_hold(graphs.dtype_of(value)):
+                return f"{quoted(value.name)} would come from the plugin, but its type is {type_string(value.type)}"
         return None
 
+    def _can_hold(self, dtype: DType | None) -> bool:
+        return dtype is not None and values.can_cross(dtype) and not (self._on_device and dtype == dtypes.STRING)
 
-def chains(group: Sequence[ir.Node]) -> list[list[ir.Node]]:
+
+def _chains(group: Sequence[ir.Node]) -> list[list[ir.Node]]:
     """The sorted nodes in runs without forks or joins."""
     inside = set(group)
     sources = {node: {value.producer() for value in graphs.operands(node)} & inside for node in group}

@@ -16,12 +16,14 @@ from refrt.providers import ep_context
 from refrt.providers.protocol import Partition
 from refrt_capi.abi import c, handles
 from refrt_capi.abi.native import Native
-from refrt_capi.api.graphs import FusedNode, Graph, NewNode, constants_read, values_read
+from refrt_capi.api.editor import NewNode
 from refrt_capi.api.kernel_calls import KernelContext, NodeComputeContext
+from refrt_capi.api.views import FusedNode, Graph, constants_read, values_read
 from refrt_capi.host.ep import Ep
 from refrt_capi.host.programs import NativeProgram, Prepared
 
 COMPATIBILITY_KEY = "ep_compatibility_info.{}"
+CONTEXT_KEYS = ("ep.context_enable", "ep.context_file_path", "ep.context_embed_mode")
 _FIRST_FUSED_ID = 1 << 24  # Beyond the ids of a graph's own nodes.
 _numbers = itertools.count()
 
@@ -54,8 +56,9 @@ class CompiledProgram(NativeProgram):
     def start(self, info: Native) -> None:
         context = NodeComputeContext(self.node.name)
         self._info, self._state = info, info.get("CreateState", context)
-        if self._state:
-            self.prepared.release_later(info, "ReleaseState", self._state, keeping=(context, self.node, self.constants))
+        if self._state:  # onnxruntime releases no other, so without a state ReleaseState may be NULL.
+            info.require("ReleaseState")
+            self.prepared.release_later(info, "ReleaseState", self._state, keeping=(context, self.constants))
 
     def compute(self, context: KernelContext) -> None:
         self._info.call("Compute", self._state, context)
@@ -72,12 +75,16 @@ def compile_together(
     views, nodes = c.addresses(p.graph.handle for p in programs), c.addresses(p.node.handle for p in programs)
     infos, contexts = c.addresses(count), c.addresses(count)
     try:
+        ep.native.require("Compile", "ReleaseNodeComputeInfos")
         with ep.lock:
             ep.native.call("Compile", views, nodes, count, infos, contexts)
     except RefrtError as error:
         raise located(error, programs[0].place)  # noqa: B904 (it sets the cause)
-    prepared.release_later(ep.native, "ReleaseNodeComputeInfos", infos, count)
-    made = [handles.take(number, NewNode, "the caller of OrtEp.Compile") if number else None for number in contexts]
+    finally:  # What the plugin has made before a failure is the host's too. Until its release it may use the nodes.
+        if len(filled := c.addresses(filter(None, infos))):
+            fused = [program.node for program in programs]
+            prepared.release_later(ep.native, "ReleaseNodeComputeInfos", filled, len(filled), keeping=fused)
+        made = [handles.take(number, NewNode, "the caller of OrtEp.Compile") if number else None for number in contexts]
     return [Native("OrtNodeComputeInfo", address) for address in infos], made
 
 
@@ -87,11 +94,8 @@ class Staging:
     def __init__(self, file_name: str, embed: bool) -> None:
         self.request = file_name, embed
         self._folder = tempfile.TemporaryDirectory(prefix="refrt-context-")
-        self.config = {
-            "ep.context_enable": "1",
-            "ep.context_file_path": str(Path(self._folder.name, file_name)),
-            "ep.context_embed_mode": str(int(embed)),
-        }
+        settings = "1", str(Path(self._folder.name, file_name)), str(int(embed))
+        self.config = dict(zip(CONTEXT_KEYS, settings, strict=True))
         self._saved: weakref.WeakKeyDictionary[CompiledProgram, dict[str, Any]] = weakref.WeakKeyDictionary()
         self.seen: weakref.WeakSet[CompiledProgram] = weakref.WeakSet()
 

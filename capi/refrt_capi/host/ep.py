@@ -11,10 +11,10 @@ from refrt_capi.abi.native import Native
 from refrt_capi.api.allocators import HOST_POOL, PluginPool
 from refrt_capi.api.basics import RunOptions, SessionOptions
 from refrt_capi.api.devices import EpDevice, MemoryInfo, device_memory, memories, metadata_pairs
-from refrt_capi.api.graphs import Graph
 from refrt_capi.api.kernel_calls import Surroundings
 from refrt_capi.api.kernels import EpGraphSupportInfo, KernelRegistry
 from refrt_capi.api.streams import NativeStream
+from refrt_capi.api.views import Graph
 from refrt_capi.host.library import Library
 from refrt_capi.host.memory import PluginMemory
 
@@ -33,7 +33,7 @@ class Ep:
         self._options = SessionOptions(config)
         metadata = c.addresses(metadata_pairs(device).handle for device in devices)
         with contextlib.ExitStack() as stack:
-            self.releases = stack
+            self._releases = stack
             """Undoes, last first, all that was made on this `OrtEp`."""
             address = self.factory.get(
                 "CreateEp", self._hardware, metadata, len(devices), self._options, library.logger
@@ -51,7 +51,7 @@ class Ep:
             pools += filter(None, map(self._create_pool, shared))
             own = self.memory.pool if self.memory else HOST_POOL
             self.around = Surroundings(address, library.logger, config, own, pools)
-            self.releases = stack.pop_all()
+            self._releases = stack.pop_all()
 
     def _kernel_registry(self) -> KernelRegistry | None:
         number = self.native.get("GetKernelRegistry") if self.native.has("GetKernelRegistry") else 0
@@ -64,16 +64,17 @@ class Ep:
             address = self.factory.get("CreateAllocator", info, None)
         if not address:
             return None
-        self.releases.callback(self.factory.call, "ReleaseAllocator", address)
+        self.factory.require("ReleaseAllocator")
+        self._releases.callback(self.factory.call, "ReleaseAllocator", address)
         pool = PluginPool(Native("OrtAllocator", address), info)
-        self.releases.callback(pool.close)
+        self._releases.callback(pool.close)
         return pool
 
     def _create_memory(self, info: MemoryInfo | None) -> PluginMemory | None:
         if info is None:
             return None
         transfer = Native("OrtDataTransferImpl", self.factory.get("CreateDataTransfer"))
-        self.releases.callback(transfer.call, "Release")
+        self._releases.callback(transfer.call, "Release")
         pool = self._create_pool(info)
         if pool is None:
             raise ProviderError(f"the plugin keeps tensors in {info.name}, but makes no allocator for it.")
@@ -86,7 +87,7 @@ class Ep:
         else:
             address = self.factory.get("CreateSyncStreamForDevice", device, None)
         stream = NativeStream(address)
-        self.releases.callback(stream.release)
+        self._releases.callback(stream.release)
         return stream
 
     def capability(self, graph: Graph) -> EpGraphSupportInfo:
@@ -124,4 +125,4 @@ class Ep:
 
     def close(self) -> None:
         self.closed = True
-        self.releases.close()
+        self._releases.close()

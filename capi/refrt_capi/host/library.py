@@ -14,7 +14,7 @@ from refrt_capi.api.basics import Logger
 from refrt_capi.api.devices import EpDevice
 from refrt_capi.host.hardware import hardware
 
-_MOST_FACTORIES, _MOST_DEVICES = 8, 64
+_MAX_FACTORIES, _MAX_DEVICES = 8, 64
 
 
 class Library:
@@ -41,18 +41,18 @@ class Library:
 
     def _create_factories(self, releases: contextlib.ExitStack) -> None:
         create, release = _entry_points(self.path)
-        name, found, count = self.logger.text(self.name), c.addresses(_MOST_FACTORIES), c.ffi.new("size_t*")
+        name, found, count = self.logger.text(self.name), c.addresses(_MAX_FACTORIES), c.ffi.new("size_t*")
         basics.requested_versions.clear()
         try:
-            arguments = name, function_table("OrtApiBase"), self.logger, found, _MOST_FACTORIES, count
+            arguments = name, function_table("OrtApiBase"), self.logger, found, _MAX_FACTORIES, count
             native.call("CreateEpFactories", table.CALLBACKS["CreateEpApiFactoriesFn"], create, *arguments)
         except ProviderError:
             self._refuse_newer()
             raise
         self.api_versions = tuple(basics.requested_versions)
-        if not 0 < count[0] <= _MOST_FACTORIES:  # A plugin that is refused its version may still report success.
+        if not 0 < count[0] <= _MAX_FACTORIES:  # A plugin that is refused its version may still report success.
             self._refuse_newer()
-            raise ProviderError(f"{quoted(self.path)} made {count[0]} factories, not 1 to {_MOST_FACTORIES}.")
+            raise ProviderError(f"{quoted(self.path)} made {count[0]} factories, not 1 to {_MAX_FACTORIES}.")
         releaser = table.CALLBACKS["ReleaseEpApiFactoryFn"]
         for address in filter(None, found[0 : count[0]]):
             releases.callback(native.call, "ReleaseEpFactory", releaser, release, address)
@@ -67,9 +67,9 @@ class Library:
 
     def _add_devices(self, factory: Native) -> None:
         shown = c.addresses(device.handle for device in self.hardware)
-        found = c.addresses(_MOST_DEVICES)
-        count = factory.get("GetSupportedDevices", shown, len(shown), found, _MOST_DEVICES)
-        for number in filter(None, found[0 : min(count, _MOST_DEVICES)]):
+        found = c.addresses(_MAX_DEVICES)
+        count = factory.get("GetSupportedDevices", shown, len(shown), found, _MAX_DEVICES)
+        for number in filter(None, found[0 : min(count, _MAX_DEVICES)]):
             device = handles.take(number, EpDevice, "the caller of OrtEpFactory.GetSupportedDevices")
             device.ep_name, device.ep_vendor = factory.text("GetName"), factory.text("GetVendor")
             device.library_name, device.library_path, device.index = self.name, self.path, len(self.devices)

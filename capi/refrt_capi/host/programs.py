@@ -4,24 +4,29 @@ import contextlib
 import weakref
 from abc import abstractmethod
 from collections.abc import Collection, Sequence
+from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 
 from refrt.errors import ProviderError, RefrtError, quoted
 from refrt.model import graphs
+from refrt.model.types import type_string
 from refrt.ops.failures import located
 from refrt.providers.context import RunContext
 from refrt.providers.protocol import Destination, Partition, Program
-from refrt.values import arrays, dtypes
+from refrt.values import arrays
+from refrt.values.dtypes import DType
+from refrt.values.sequence import TensorSequence
 from refrt_capi.abi import c, native, table
 from refrt_capi.abi.native import Native
-from refrt_capi.api import values
-from refrt_capi.api.allocators import HOST_POOL
-from refrt_capi.api.graphs import ModelView, Node
+from refrt_capi.api import containers, values
+from refrt_capi.api.allocators import HOST_POOL, Pool
+from refrt_capi.api.devices import DEFAULT_MEM_TYPE
 from refrt_capi.api.kernel_calls import KernelContext, KernelInfo
-from refrt_capi.api.kernels import DEFAULT_MEM_TYPE, KernelDef
-from refrt_capi.api.values import Value
+from refrt_capi.api.kernels import KernelDef
+from refrt_capi.api.values import AnyValue, Value
+from refrt_capi.api.views import ModelView, Node
 from refrt_capi.host.ep import Ep
 from refrt_capi.host.memory import record_of
 
@@ -52,6 +57,21 @@ class Prepared:
             self.releases.close()
 
 
+class _Fed:
+    """An input of the kernel context that comes with each run. `source` is its position among the partition's."""
+
+    def __init__(self, position: int, source: int, kind: Any, on_host: bool) -> None:
+        self.position, self.source, self.type, self.on_host = position, source, kind, on_host
+        self.dtype = containers.content_dtype(kind)
+        self._is_sequence = isinstance(kind.elem_type if isinstance(kind, ir.OptionalType) else kind, ir.SequenceType)
+
+    def takes_tensor(self, dtype: DType) -> bool:
+        return self.type is None or (dtype == self.dtype and not self._is_sequence)
+
+    def takes_sequence(self, tensors: TensorSequence) -> bool:
+        return self._is_sequence and (not len(tensors) or tensors.dtype == self.dtype)
+
+
 class NativeProgram(Program):
     def __init__(
         self,
@@ -68,23 +88,25 @@ class NativeProgram(Program):
         prepared.programs[self] = None
         first, count = graphs.describe_node(partition.nodes[0]), len(partition.nodes)
         self.place = f"{quoted(ep.name)} on {first}" + (f" and {count - 1} more" if count > 1 else "")
-        position = {value: index for index, value in enumerate(partition.inputs)}
         self.constants = [
-            prepared.constant(value, slot in host_inputs) if value else None for slot, value in enumerate(inputs)
+            prepared.constant(value, position in host_inputs) if value else None
+            for position, value in enumerate(inputs)
         ]
+        index_of = {value: index for index, value in enumerate(partition.inputs)}
         self._fed = [
-            (slot, position[value], graphs.dtype_of(value), ep.memory is None or slot in host_inputs)
-            for slot, value in enumerate(inputs)
-            if value in position
+            _Fed(position, index_of[value], value.type, ep.memory is None or position in host_inputs)
+            for position, value in enumerate(inputs)
+            if value is not None and value in index_of
         ]
         self._wanted = [
-            (dtype, HOST_POOL if slot in host_outputs else ep.around.pool) if value.name and dtype is not None else None
-            for slot, (value, dtype) in enumerate(zip(outputs, map(graphs.dtype_of, outputs), strict=True))
+            _wanted(value, HOST_POOL if position in host_outputs else ep.around.pool)
+            for position, value in enumerate(outputs)
         ]
-        self._kept = [outputs.index(value) for value in partition.outputs]
+        self._kept = {value: outputs.index(value) for value in partition.outputs}
         if ep.memory is not None:
-            self.host_inputs = frozenset(index for _, index, _, on_host in self._fed if on_host)
-            self.host_outputs = frozenset(index for index, slot in enumerate(self._kept) if slot in host_outputs)
+            self.host_inputs = frozenset(fed.source for fed in self._fed if fed.on_host)
+            positions = self._kept.values()
+            self.host_outputs = frozenset(index for index, position in enumerate(positions) if position in host_outputs)
 
     @abstractmethod
     def compute(self, context: KernelContext) -> None: ...
@@ -93,35 +115,43 @@ class NativeProgram(Program):
         self, inputs: Sequence[arrays.Value], context: RunContext, out: Sequence[Destination | None] | None = None
     ) -> Sequence[arrays.Value]:
         try:
-            arguments = self.constants.copy()
-            for slot, index, dtype, on_host in self._fed:
-                arguments[slot] = self._argument(inputs[index], dtype, on_host)
+            arguments: list[AnyValue | None] = list(self.constants)
+            for fed in self._fed:
+                arguments[fed.position] = self._argument(inputs[fed.source], fed)
             call = KernelContext(arguments, self._wanted, record_of(context.stream), self.ep.around)
             with self.ep.lock:
                 self.ep.check_open()
                 self.compute(call)
-            return [
-                self._result(call, slot, value) for slot, value in zip(self._kept, self.partition.outputs, strict=True)
-            ]
+            return [_result(call, position, value) for value, position in self._kept.items()]
         except RefrtError as error:
             raise located(error, self.place, inputs)  # noqa: B904 (it sets the cause)
 
-    def _argument(self, given: arrays.Value, dtype: dtypes.DType | None, on_host: bool) -> Value:
+    def _argument(self, given: arrays.Value, fed: _Fed) -> AnyValue:
         """Native code trusts the types that it was shown, so a value of another must not reach it."""
-        if not isinstance(given, np.ndarray | np.generic | Value) or (dtype is not None and given.dtype != dtype):
-            declared = "a tensor" if dtype is None else dtypes.display_name(dtype)
-            raise ProviderError(f"it was prepared for {declared}, but got {arrays.describe(given)}.")
-        if isinstance(given, Value):
-            return given
-        if on_host or self.ep.memory is None:
-            return values.from_array(np.asarray(given))
-        return self.ep.memory.upload(np.asarray(given))  # The kernel reads one value both here and there.
+        if isinstance(given, np.ndarray | np.generic | Value) and fed.takes_tensor(given.dtype):
+            if isinstance(given, Value):
+                return given
+            if fed.on_host or self.ep.memory is None:
+                return values.from_array(np.asarray(given))
+            return self.ep.memory.upload(np.asarray(given))  # The kernel reads one value both here and there.
+        if given is None and isinstance(fed.type, ir.OptionalType):
+            return containers.EmptyOptional()
+        if isinstance(given, TensorSequence) and fed.dtype is not None and fed.takes_sequence(given):
+            return containers.SequenceValue(given, fed.dtype)
+        declared = "a tensor" if fed.type is None else type_string(fed.type)
+        raise ProviderError(f"it was prepared for {declared}, but got {arrays.describe(given)}.")
 
-    def _result(self, call: KernelContext, slot: int, value: ir.Value) -> arrays.Value:
-        if slot not in call.outputs:
-            raise ProviderError(f"the plugin reported success, but did not produce {quoted(value.name)}.")
-        result = call.outputs[slot]
-        return result if result.content is None else values.to_array(result)
+
+def _wanted(value: ir.Value, pool: Pool) -> tuple[DType, Pool] | None:
+    dtype = graphs.dtype_of(value)
+    return (dtype, pool) if value.name and dtype is not None else None
+
+
+def _result(call: KernelContext, position: int, value: ir.Value) -> arrays.Value:
+    if position not in call.outputs:
+        raise ProviderError(f"the plugin reported success, but did not produce {quoted(value.name)}.")
+    result = call.outputs[position]
+    return result if result.content is None else values.to_array(result)
 
 
 class KernelProgram(NativeProgram):
@@ -133,7 +163,8 @@ class KernelProgram(NativeProgram):
             for memory in (kernel.definition.input_memory, kernel.definition.output_memory)
         )
         super().__init__(prepared, partition, node.node.inputs, node.node.outputs, host_inputs, host_outputs)
-        info = KernelInfo(node, {slot: value for slot, value in enumerate(self.constants) if value}, self.ep.around)
+        constants = {position: value for position, value in enumerate(self.constants) if value}
+        info = KernelInfo(node, constants, self.ep.around)
         made, creator = c.addresses(1), table.CALLBACKS["OrtKernelCreateFunc"]
         try:
             native.call("OrtKernelCreateFunc", creator, kernel.create, kernel.state, info, made)

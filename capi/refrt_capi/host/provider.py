@@ -16,32 +16,31 @@ from refrt.providers.streams import Stream
 from refrt.values.device import HOST, Memory
 from refrt_capi.abi.table import CONSTANTS
 from refrt_capi.api.devices import EpDevice, HardwareType, device_memory
-from refrt_capi.api.graphs import ModelView, whole
+from refrt_capi.api.views import ModelView, whole_graph
 from refrt_capi.host import registry
 from refrt_capi.host.claims import PluginClaim
-from refrt_capi.host.compiling import COMPATIBILITY_KEY, CompiledProgram, Saved, Staging, compile_together
+from refrt_capi.host.compiling import COMPATIBILITY_KEY, CONTEXT_KEYS, CompiledProgram, Saved, Staging, compile_together
 from refrt_capi.host.ep import Ep, is_stream_aware
 from refrt_capi.host.library import Library
 from refrt_capi.host.programs import KernelProgram, Prepared
 
-HARDWARE, STREAMS = "refrt.hardware", "refrt.streams"
-_MOST_STREAMS = 64
-_CONTEXT_KEYS = ("ep.context_enable", "ep.context_file_path", "ep.context_embed_mode")
+HARDWARE, _STREAMS = "refrt.hardware", "refrt.streams"
+_MAX_STREAMS = 64
 
 
 def create_provider(argument: str, settings: ProviderSettings) -> "PluginProvider":
     """The provider "plugin:`argument`". Packages find this through the entry point; users need not call it."""
     options = {str(key): str(value) for key, value in settings.options.items()}
     for key in options:
-        if key.startswith("refrt.") and key not in (HARDWARE, STREAMS):
-            raise InvalidInputError(f"the host has no option {quoted(key)}; it has {listed((HARDWARE, STREAMS))}.")
-        if key in _CONTEXT_KEYS:
+        if key.startswith("refrt.") and key not in (HARDWARE, _STREAMS):
+            raise InvalidInputError(f"the host has no option {quoted(key)}; it has {listed((HARDWARE, _STREAMS))}.")
+        if key in CONTEXT_KEYS:
             raise InvalidInputError(f"{quoted(key)} is the session's to set.\nGive it an EpContextDumpConfig instead.")
     if settings.semantics.double:
         raise InvalidInputError('a plugin computes in the model\'s own types.\nLeave out precision="float64".')
     with registry.lock:
         library, devices = registry.find(argument, options.pop(HARDWARE, None))
-        streams = _stream_count(library, devices[0], options.pop(STREAMS, None))
+        streams = _stream_count(library, devices[0], options.pop(_STREAMS, None))
         provider = PluginProvider(library, devices, session_config(devices, options), streams)
         registry.attach(library, provider)
     return provider
@@ -62,10 +61,10 @@ def has_streams(library: Library, device: EpDevice) -> bool:
 def _stream_count(library: Library, device: EpDevice, asked: str | None) -> int:
     if asked is None:
         return int(has_streams(library, device))
-    if asked not in map(str, range(_MOST_STREAMS + 1)):
-        raise InvalidInputError(f"{STREAMS} is a number from 0 to {_MOST_STREAMS}, not {quoted(asked)}.")
+    if asked not in map(str, range(_MAX_STREAMS + 1)):
+        raise InvalidInputError(f"{_STREAMS} is a number from 0 to {_MAX_STREAMS}, not {quoted(asked)}.")
     if int(asked) and not has_streams(library, device):
-        raise InvalidInputError(f"{quoted(device.ep_name)} has no streams.\nLeave out the option {STREAMS}.")
+        raise InvalidInputError(f"{quoted(device.ep_name)} has no streams.\nLeave out the option {_STREAMS}.")
     return int(asked)
 
 
@@ -115,7 +114,7 @@ class PluginProvider(Provider):
             self._prepared[context.model] = Prepared(self.ep, ModelView(context.model, context.path))
         prepared = self._prepared[context.model]
         prepared.model.assigned |= dict.fromkeys(set(context.graph).difference(nodes), "refrt")
-        view = whole(prepared.model, context.graph)
+        view = whole_graph(prepared.model, context.graph)
         claim = PluginClaim(nodes, self.ep.capability(view), self.ep.memory is not None, self.stream_count > 1)
         self._offers[context.graph] = _Offer(claim, awaited=len(claim.drops_constants))
         return claim
@@ -181,7 +180,7 @@ class PluginProvider(Provider):
         ep = Ep(self._library, self._devices, {**self._config, **staging.config})
         with contextlib.closing(ep), contextlib.closing(Prepared(ep, prepared.model)) as again:
             for graph, programs in batches.items():
-                ep.capability(whole(prepared.model, graph))
+                ep.capability(whole_graph(prepared.model, graph))
                 staging.add(ep, programs, compile_together(again, programs)[1])
 
     def create_stream(self) -> Stream:

@@ -8,7 +8,7 @@ import typer
 import refrt
 from refrt.cli import options
 from refrt.cli.output import JsonOption, console, plain, table, write_json
-from refrt.errors import InvalidInputError, quoted
+from refrt.errors import InvalidInputError
 
 
 def register(app: typer.Typer) -> None:
@@ -26,7 +26,7 @@ def compile_model(
     providers: options.Providers = None,
     provider_options: options.ProviderOptions = None,
     device: options.Device = None,
-    strict: Annotated[bool, typer.Option("--strict", help="Fail if a node falls back on another provider.")] = False,
+    strict: options.Strict = False,
     optimization: options.Optimization = "all",
     disabled_passes: options.DisabledPasses = None,
     signature: options.Signature = None,
@@ -39,10 +39,11 @@ def compile_model(
     from refrt.model.source import open_model
     from refrt.providers import ep_context as contexts
 
+    if output is None and options.is_spooled(model):
+        raise InvalidInputError("a model from standard input has no default name for its context.\nAdd --output FILE.")
     config = refrt.EpContextDumpConfig(True, output, int(embed))
     path = config._target(model.absolute())
-    if json_file is not None and Path(json_file).resolve() in (model.resolve(), path.resolve()):
-        raise InvalidInputError(f"writing {quoted(json_file)} would replace a model.\nChoose another file.")
+    options.refuse_overwriting(read=[model], written=[path, json_file])
     arguments = options.session_arguments(
         providers,
         provider_options,

@@ -1,0 +1,35 @@
+"""All that the host has of `OrtModelEditorApi`: the EPContext nodes that a plugin makes."""
+
+from refrt_capi.abi import c, handles
+from refrt_capi.abi.slots import slot
+from refrt_capi.api.attributes import OpAttr
+from refrt_capi.api.views import Node
+
+
+class NewNode(Node):
+    """A node that the plugin has made, which it can only hand to the host or release."""
+
+    def __init__(self, operator: str, inputs: list[str], outputs: list[str], attributes: list[OpAttr]) -> None:
+        self.operator, self.input_names, self.output_names = operator, inputs, outputs
+        self.by_name = {attribute.name: attribute for attribute in attributes}
+
+
+@slot
+def CreateNode(
+    operator: str,
+    domain: str,
+    name: str,
+    inputs: c.Pointer,
+    input_count: int,
+    outputs: c.Pointer,
+    output_count: int,
+    attributes: c.Pointer,
+    attribute_count: int,
+) -> Node:
+    """The header has the attributes copied. Plugins differ in whether they then release them, and both will do."""
+    given = [handles.take(attributes[index], OpAttr, "CreateNode") for index in range(attribute_count)]
+    for attribute in given:
+        attribute.may_be_released = True
+    read = [c.read_text(inputs[index]) for index in range(input_count)]
+    written = [c.read_text(outputs[index]) for index in range(output_count)]
+    return NewNode(f"{domain}::{operator}", read, written, given).give()
