@@ -14,7 +14,7 @@ import numpy as np
 
 from refrt.errors import InvalidInputError, UnsupportedError, quoted
 from refrt.ops.kernel import Kernel
-from refrt.session.devices import DevicePreference
+from refrt.session.devices import DevicePreference, find_gpu
 from refrt.values import dtypes
 from refrt.values.arrays import Value
 from refrt.values.device import CPU, HOST, Device, Memory
@@ -50,7 +50,7 @@ def memory_for(name: Device | str) -> Memory:
     if found is None:
         raise InvalidInputError(f'device cannot be {quoted(name)}.\nUse "cpu", "cuda", "cuda:1" or "auto".')
     preference = DevicePreference.parse(str(name))
-    memory: Memory = _cuda(preference.index).memory if preference._accelerators() else HOST
+    memory: Memory = _cuda(preference.index).memory if find_gpu(preference).found else HOST
     return memory
 
 

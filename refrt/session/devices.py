@@ -1,11 +1,11 @@
-"""Which hardware a session prefers."""
+"""Which hardware a session prefers, and the search for a GPU that works."""
 
 import importlib
 import importlib.util
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 from refrt.errors import InvalidInputError, ProviderError, quoted
 from refrt.providers.protocol import Provider
@@ -43,28 +43,6 @@ class DevicePreference:
     def __str__(self) -> str:
         return f"gpu:{self.index}" if self.kind == "gpu" else self.kind
 
-    def _accelerators(self) -> list[str]:
-        """The providers that go before those of the CPU."""
-        if self.kind not in ("auto", "gpu"):
-            return []
-        obstacle = _probe(self.index)
-        if obstacle is not None and self.kind == "gpu":
-            raise ProviderError(
-                f'GPU {self.index} cannot be used: {obstacle.rstrip(".")}.\nUse device="auto" to fall back on the CPU.'
-            )
-        return [f"cuda:{self.index}"] if obstacle is None else []
-
-    def _check(self, providers: Sequence[Provider]) -> None:
-        """Refuse a list of providers that contradicts this preference."""
-        accelerators = [provider for provider in providers if provider.accelerator]
-        if self.kind == "cpu" and accelerators:
-            conflict = f"the provider {quoted(accelerators[0].name)} is an accelerator"
-        elif self.kind == "gpu" and all(provider.memory.device.index != self.index for provider in accelerators):
-            conflict = "no provider in the list runs there"
-        else:
-            return
-        raise InvalidInputError(f'device is "{self}", but {conflict}.\nGive either device or providers.')
-
 
 DevicePreference.AUTO = DevicePreference("auto")
 DevicePreference.CPU = DevicePreference("cpu")
@@ -75,9 +53,57 @@ def _unknown_device(device: object) -> InvalidInputError:
     return InvalidInputError(f'device cannot be {quoted(device)}.\nUse "auto", "cpu", "gpu", "gpu:1" or "explicit".')
 
 
+class GpuSearch(NamedTuple):
+    """What came of looking for the GPU that a preference asks for."""
+
+    found: bool = False
+    fault: str | None = None
+    """Why a GPU that the machine has is not used."""
+
+
+def find_gpu(device: DevicePreference) -> GpuSearch:
+    """Raises `ProviderError` if `device` insists on a GPU that cannot be used."""
+    if device.kind not in ("auto", "gpu"):
+        return GpuSearch()
+    obstacle = _probe(device.index)
+    if obstacle is None:
+        return GpuSearch(found=True)
+    if device.kind == "gpu":
+        raise ProviderError(
+            f'GPU {device.index} cannot be used: {obstacle}.\nUse device="auto" to fall back on the CPU.'
+        )
+    if not _is_present(device.index):
+        return GpuSearch()
+    return GpuSearch(fault=f"GPU {device.index} is not used: {obstacle}")
+
+
+def check_providers(device: DevicePreference, providers: Sequence[Provider]) -> None:
+    """Refuse a list of providers that contradicts the preference."""
+    accelerators = [provider for provider in providers if provider.accelerator]
+    if device.kind == "cpu" and accelerators:
+        conflict = f"the provider {quoted(accelerators[0].name)} is an accelerator"
+    elif device.kind == "gpu" and all(provider.memory.device.index != device.index for provider in accelerators):
+        conflict = "no provider in the list runs there"
+    else:
+        return
+    raise InvalidInputError(f'device is "{device}", but {conflict}.\nGive either device or providers.')
+
+
+def _cuda() -> Any:
+    """The CUDA provider's package, or None without CuPy: most machines need not pay for importing it."""
+    return importlib.util.find_spec("cupy") and importlib.import_module("refrt.providers.cuda")
+
+
 def _probe(index: int) -> str | None:
     """Why the GPU cannot be used, or None if it can."""
-    if importlib.util.find_spec("cupy") is None:
+    if (cuda := _cuda()) is None:
         return "CuPy is not installed; install refrt[cuda12] or refrt[cuda13]"
-    obstacle: str | None = importlib.import_module("refrt.providers.cuda").probe(index)
+    obstacle: str | None = cuda.probe(index)
     return obstacle
+
+
+def _is_present(index: int) -> bool:
+    try:
+        return (cuda := _cuda()) is not None and bool(cuda.availability.device_count() > index)
+    except ProviderError:
+        return False

@@ -2,7 +2,9 @@
 
 import dataclasses
 import enum
+import functools
 import os
+import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -18,7 +20,7 @@ from refrt.passes.pipeline import OptimizationLevel
 from refrt.passes.precision import DoubleSemantics
 from refrt.providers.context import MemoryBudget
 from refrt.providers.protocol import ProviderSettings
-from refrt.session.devices import DevicePreference
+from refrt.session.devices import DevicePreference, GpuSearch, find_gpu
 from refrt.session.ep_context.writer import EpContextDumpConfig
 from refrt.session.warmup import WarmupShape
 from refrt.values import dtypes
@@ -100,18 +102,26 @@ class Options:
             allow_native_code=self.allow_native_code,
         )
 
+    @functools.cached_property
+    def gpu(self) -> GpuSearch:
+        """A GPU is looked for only where the providers are left to refrt."""
+        chosen_otherwise = self.providers is not None or (self.precision == "float64" and self.device.kind != "gpu")
+        return GpuSearch() if chosen_otherwise else find_gpu(self.device)
+
     def provider_list(self) -> list[tuple[str, Mapping[str, str]]]:
         if self.providers is not None:
             chosen = list(self.providers)
-        elif self.precision == "float64" and self.device.kind != "gpu":
+        elif self.gpu.found:
+            chosen = [(f"cuda:{self.device.index}", {}), ("jit", {})]
+        elif self.precision == "float64":
             chosen = []  # An arbiter computes by the definitions alone.
         else:
-            chosen = [(name, {}) for name in (*self.device._accelerators(), "jit")]
+            chosen = [("jit", {})]
         return chosen if chosen and chosen[-1][0] == "reference" else [*chosen, ("reference", {})]
 
 
 def checked_option(name: str, value: Any) -> Any:
-    if name not in _CHECKS:
+    if not isinstance(name, str) or name not in _CHECKS:
         raise InvalidInputError(
             f"there is no option {quoted(name)}.{suggestion(name, _CHECKS)}\nThere are {listed(_CHECKS, len(_CHECKS))}."
         )
@@ -120,12 +130,12 @@ def checked_option(name: str, value: Any) -> Any:
 
 def parse_option(name: str, text: str) -> Any:
     """An option's value from text, as a configuration file or a command line gives it."""
-    default = {item.name: item.default for item in dataclasses.fields(Options)}.get(name)
+    default = next((item.default for item in dataclasses.fields(Options) if item.name == name), None)
     if name in ("providers", "disabled_passes"):
         return [item.strip() for item in text.split(",") if item.strip()]
     if isinstance(default, bool):
         return {"true": True, "1": True, "false": False, "0": False}.get(text.lower(), text)
-    if name in ("threads", "memory_limit", "kernel_cache_size") and text.isdecimal() and len(text) < 20:
+    if name in ("threads", "memory_limit", "kernel_cache_size") and re.fullmatch("[0-9]{1,19}", text):
         return int(text)
     return text
 
@@ -145,11 +155,11 @@ def _one_of(*choices: Any) -> _Check:
     return check
 
 
-def _count(most: int | None = None) -> _Check:
+def _count(maximum: int | None = None) -> _Check:
     def check(name: str, value: Any) -> int:
         whole = isinstance(value, int | np.integer) and not isinstance(value, bool)
-        if not whole or value < 1 or (most is not None and value > most):
-            raise _refusal(name, value, "a whole number from 1" + (f" to {most}" if most else ""))
+        if not whole or value < 1 or (maximum is not None and value > maximum):
+            raise _refusal(name, value, "a whole number from 1" + (f" to {maximum}" if maximum else ""))
         return int(value)
 
     return check
@@ -174,9 +184,9 @@ def _items(name: str, value: Any, example: str) -> list[Any]:
     return list(value)
 
 
-def _path(name: str, value: Any) -> Path:
+def checked_path(name: str, value: Any) -> Path:
     if not isinstance(value, str | os.PathLike):
-        raise _refusal(name, value, "a path")
+        raise InvalidInputError(f"{name} is a path, not a {type(value).__name__}.")
     return Path(value)
 
 
@@ -230,7 +240,7 @@ _CHECKS: dict[str, _Check] = {
     "memory_limit": _optional(_count()),
     "kernel_cache_size": _count(),
     "warmup": _warmup,
-    "optimized_model_path": _optional(_path),
+    "optimized_model_path": _optional(checked_path),
     "ep_context": _optional(_instance(EpContextDumpConfig)),
     "profiling": _one_of(False, True),
 }

@@ -27,6 +27,7 @@ from refrt.session.calls.feeds import Interface, converted
 from refrt.session.calls.runner import Request, Runner
 from refrt.session.cancellation import CancellationToken, Check, make_check
 from refrt.session.capture.captured_run import CapturedRun
+from refrt.session.devices import check_providers
 from refrt.session.ep_context import writer
 from refrt.session.loading import load_model
 from refrt.session.meta import IoMeta, ModelMetadata
@@ -84,7 +85,7 @@ class InferenceSession:
         try:
             for name, own in options.provider_list():
                 resources.providers.append(create_provider(name, dataclasses.replace(resources.settings, options=own)))
-            options.device._check(resources.providers)
+            check_providers(options.device, resources.providers)
             dump = options.ep_context if options.ep_context and options.ep_context.enable else None
             if dump is not None:
                 writer.prepare_to_save(built, resources.path, resources.providers, dump)

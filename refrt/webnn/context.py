@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from refrt.errors import InvalidInputError, UnsupportedError, listed, quoted, suggestion
+from refrt.session.devices import check_providers
 from refrt.session.options import Options, ProviderChoice
 from refrt.values.arrays import Array
 from refrt.webnn.capabilities import Capabilities, Support, open_providers, probe
@@ -84,7 +85,7 @@ class MLContext(Resource):
         chosen = tuple(options.provider_list())
         self._options = dataclasses.replace(options, providers=chosen)
         with open_providers(self._options) as providers:
-            options.device._check(providers)
+            check_providers(options.device, providers)
             self.providers = tuple(provider.name for provider in providers)
             self.accelerated = any(provider.accelerator for provider in providers)
             if device_type == "npu" and not any(p.accelerator and not p.name.startswith("cuda") for p in providers):

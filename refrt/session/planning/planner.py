@@ -16,7 +16,7 @@ from refrt.session.execution.plan import Step, lower
 from refrt.session.options import DecodePrecision
 from refrt.session.planning import selection
 from refrt.session.planning.bodies import PlannedBody
-from refrt.session.planning.fallback import fallback_report, requested_providers
+from refrt.session.planning.fallback import fallback_report
 from refrt.session.planning.placement import NodePlacement, place
 from refrt.session.planning.resources import SessionResources
 from refrt.session.profile import phase
@@ -51,9 +51,7 @@ class PlannedModel:
         self.executor = Executor(plan, resources.streams, list(filter(has_run_hooks, resources.providers)))
         self.steps += plan.steps
         self.uses_numpy = any(isinstance(step.provider, ReferenceProvider) for step in self.steps)
-        self.fallback = fallback_report(
-            self.placements, requested_providers(resources.providers, resources.options.strict)
-        )
+        self.fallback = fallback_report(self.placements, resources.providers, resources.options)
         if self.fallback is not None and resources.options.strict:
             raise UnsupportedError(f"{self.fallback}\nLoad without strict to let them run there.")
         resources.plans_built += 1
