@@ -17,6 +17,9 @@ EXACT = {
     "Log1p": np.log1p,
     "Tanh": np.tanh,
     "Erf": scipy.special.erf,
+    "Sin": np.sin,
+    "Cos": np.cos,
+    "Atan": np.arctan,
     "Sigmoid": scipy.special.expit,
 }
 MAX_ULPS = 4
@@ -34,6 +37,14 @@ def test_elementary_functions_are_right_to_a_few_ulps(name, target):
     finite = np.isfinite(rounded)
     np.testing.assert_array_equal(actual[~finite], rounded[~finite])
     assert (abs(actual[finite] - exact[finite]) / np.spacing(abs(rounded[finite]))).max() <= MAX_ULPS
+
+
+@pytest.mark.parametrize("name", ["Sin", "Cos"])
+def test_large_angles_and_those_near_a_zero_keep_their_precision(name):
+    x = np.concatenate([np.geomspace(1, 3e38, 5000), np.arange(5000) ** 2 * (np.pi / 2)]).astype(np.float32)
+    model, feeds = node_model(name, [x])
+    exact = EXACT[name](x.astype(np.float64))
+    assert (abs(load(model).run(feeds)["y0"] - exact) / np.spacing(abs(exact).astype(np.float32))).max() <= MAX_ULPS
 
 
 def test_gelu_keeps_its_relative_precision_in_the_lower_tail():

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from refrt.providers.jit.codegen.builder import Val
-from refrt.providers.jit.kernels.formula import Evaluation, Formula, Sink, Term
+from refrt.providers.jit.kernels.formula import ELEMENTARY, Evaluation, Formula, Sink, Term
 from refrt.providers.jit.kernels.frame import Access, Frame, Kernel, describe_views, divide_work
 from refrt.providers.jit.kernels.rows import STASH_BYTES, Row, RowPasses
 from refrt.providers.jit.kernels.transpose import launch_transpose
@@ -59,7 +59,7 @@ def launch_copy(commands: CommandList, source: View, target: View) -> None:
 
 def _weight(formula: Formula) -> int:
     """Roughly how much more than a copy the formula costs."""
-    return 1 + len(formula) // 6 + 2 * sum(term.op in ("exp", "erf", "tanh", "sigmoid", "log") for term in formula)
+    return 1 + len(formula) // 6 + 2 * sum(term.op in ELEMENTARY for term in formula)
 
 
 @dataclass(frozen=True)

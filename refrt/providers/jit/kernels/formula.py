@@ -199,6 +199,7 @@ def _extreme(dtype: str, a: Val, b: Val, largest: bool) -> Val:
     return a.f.select(b.is_nan(), b + b, plain) if a.kind in FLOAT_KINDS else plain
 
 
+ELEMENTARY = ("exp", "expm1", "log", "log1p", "sigmoid", "tanh", "erf", "normal_cdf", "sin", "cos", "atan")
 _OPERATIONS: dict[str, Callable[..., Val]] = {
     "add": lambda a, b: a + b,
     "sub": lambda a, b: a - b,
@@ -213,8 +214,7 @@ _OPERATIONS: dict[str, Callable[..., Val]] = {
     "equal": Val.equals,
     "is_nan": Val.is_nan,
     "where": lambda condition, a, b: a.f.select(condition, a, b),
-    **{name: getattr(vector_math, name) for name in ("exp", "expm1", "log", "log1p", "sigmoid", "tanh", "erf")},
-    "normal_cdf": vector_math.normal_cdf,
+    **{name: getattr(vector_math, name) for name in ELEMENTARY},
 }
 _ORDERINGS: dict[str, Callable[..., Val]] = {
     "less": _less,
@@ -225,7 +225,7 @@ _ORDERINGS: dict[str, Callable[..., Val]] = {
     "at_least": lambda dtype, a, bound: a.f.select(_less(dtype, a, bound), bound, a),
     "at_most": lambda dtype, a, bound: a.f.select(_less(dtype, bound, a), bound, a),
 }
-_INTRINSICS = frozenset({"sqrt", "floor", "ceil", "roundeven", "sin", "cos", "pow"})
+_INTRINSICS = frozenset({"sqrt", "floor", "ceil", "roundeven", "pow"})
 
 
 def apply(op: str, dtype: str, *arguments: Val) -> Val:

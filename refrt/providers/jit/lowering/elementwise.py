@@ -20,7 +20,7 @@ def _operation(op: str, dtype: dtypes.DType | None = None) -> Callable[..., Tens
     return lambda x, *others: x.apply(op, *others, dtype=dtype)
 
 
-for _name in ("Exp", "Expm1", "Log", "Log1p", "Sigmoid", "Tanh", "Erf", "Sin", "Cos"):
+for _name in ("Exp", "Expm1", "Log", "Log1p", "Sigmoid", "Tanh", "Erf", "Sin", "Cos", "Atan"):
     lowers(_name, since=6)(_operation(_name.lower()))
 for _name, _op in {"Sqrt": "sqrt", "Floor": "floor", "Ceil": "ceil", "Round": "roundeven"}.items():
     lowers(_name, since=6, types=_EXACT)(_operation(_op))
