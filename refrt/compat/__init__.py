@@ -8,6 +8,7 @@
 
 from refrt.compat import capi
 from refrt.compat._binding import IOBinding
+from refrt.compat._compiler import ModelCompiler, OrtCompileApiFlags
 from refrt.compat._environment import (
     API_VERSION,
     disable_telemetry_events,
@@ -17,6 +18,7 @@ from refrt.compat._environment import (
     preload_dlls,
     set_default_logger_severity,
     set_default_logger_verbosity,
+    set_seed,
 )
 from refrt.compat._exec.modules import real_onnxruntime
 from refrt.compat._options import ExecutionMode, ExecutionOrder, GraphOptimizationLevel, RunOptions, SessionOptions
@@ -42,8 +44,10 @@ __all__ = [
     "GraphOptimizationLevel",
     "IOBinding",
     "InferenceSession",
+    "ModelCompiler",
     "ModelMetadata",
     "NodeArg",
+    "OrtCompileApiFlags",
     "OrtEpDevice",
     "OrtHardwareDevice",
     "OrtHardwareDeviceType",
@@ -65,5 +69,6 @@ __all__ = [
     "register_execution_provider_library",
     "set_default_logger_severity",
     "set_default_logger_verbosity",
+    "set_seed",
     "unregister_execution_provider_library",
 ]

@@ -56,10 +56,9 @@ class IOBinding:
         """Without `buffer_ptr`, each run allocates the output on the device."""
         if buffer_ptr is None:
             if device_type != "cpu":
-                gpu_library(device_type)
-            self._outputs[_known(name, self._output_names, "output")] = _Output(
-                OrtValue(None), (device_type, device_id)
-            )
+                gpu_library(device_type)  # It refuses a device that is not there.
+            output = _Output(OrtValue(None), (device_type, device_id))
+            self._outputs[_known(name, self._output_names, "output")] = output
         elif element_type is None or shape is None:
             raise ValueError("an output that is bound by address needs its element_type and its shape.")
         else:

@@ -1,10 +1,16 @@
 """The functions of onnxruntime that concern the whole process. refrt keeps no log and sends no telemetry."""
 
+import operator
+
+import numpy as np
+
 from refrt._version import __version__
 from refrt.compat._errors import refusal
 
 API_VERSION = "1.32.0"
 """The release of onnxruntime whose behaviour this package follows. Clients compare it with what they need."""
+
+_seed: int | None = None
 
 
 def get_version_string() -> str:
@@ -13,6 +19,17 @@ def get_version_string() -> str:
 
 def get_build_info() -> str:
     return f"refrt {__version__}, with the Python API of onnxruntime {API_VERSION}"
+
+
+def set_seed(seed: int) -> None:
+    """Each session that is made from now on draws the same series of numbers in its nodes that have no seed."""
+    global _seed
+    _seed = operator.index(seed)
+
+
+def seeded_stream() -> np.random.RandomState | None:
+    """A new session's source of random numbers, if `set_seed` has been called."""
+    return None if _seed is None else np.random.RandomState(np.random.MT19937(_seed % 2**64))
 
 
 def set_default_logger_severity(severity: int) -> None:

@@ -14,9 +14,11 @@ from refrt._version import __version__
 from refrt.compat._errors import EPFail, as_failure, refusal
 from refrt.compat._options import SessionOptions
 from refrt.errors import ProviderError, listed, quoted
-from refrt.session.devices import DevicePreference
+from refrt.session.devices import DevicePreference, find_gpu
 
 CPU, CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
+
+_NVIDIA_VENDOR_ID = 0x10DE
 
 ProviderList: TypeAlias = Sequence[str | tuple[str, Mapping[str, Any]]]
 
@@ -83,20 +85,23 @@ def unregister_execution_provider_library(registration_name: str) -> None:
 
 
 def get_ep_devices() -> list[OrtEpDevice]:
-    kinds, about = OrtHardwareDeviceType, {"version": __version__}
-    gpus = [OrtHardwareDevice(kinds.GPU, "NVIDIA", 0x10DE, metadata={"index": str(i)}) for i in range(_gpu_count())]
-    return [
-        OrtEpDevice(CPU, "refrt", OrtHardwareDevice(kinds.CPU), about),
-        *(OrtEpDevice(CUDA, "refrt", gpu, about, {"device_id": gpu.metadata["index"]}) for gpu in gpus),
-        *_plugin_devices(),
-    ]
+    return [_cpu_device(), *map(_gpu_device, range(_gpu_count())), *_plugin_devices()]
+
+
+def _cpu_device() -> OrtEpDevice:
+    return OrtEpDevice(CPU, "refrt", OrtHardwareDevice(OrtHardwareDeviceType.CPU), {"version": __version__})
+
+
+def _gpu_device(index: int) -> OrtEpDevice:
+    gpu = OrtHardwareDevice(OrtHardwareDeviceType.GPU, "NVIDIA", _NVIDIA_VENDOR_ID, metadata={"index": str(index)})
+    return OrtEpDevice(CUDA, "refrt", gpu, {"version": __version__}, {"device_id": str(index)})
 
 
 @functools.cache
 def _gpu_count() -> int:
     count = 0
     with contextlib.suppress(ProviderError):
-        while DevicePreference.gpu(count)._accelerators():
+        while find_gpu(DevicePreference.gpu(count)).found:
             count += 1
     return count
 
@@ -133,8 +138,8 @@ def choose(
         warnings.warn("providers are given both as an argument and in SessionOptions; the argument wins.", stacklevel=4)
     groups = [] if wanted else list(options._devices)
     for name, own in wanted or options._named:
-        if name == CPU:
-            groups.append(([OrtEpDevice(CPU, "refrt", OrtHardwareDevice(OrtHardwareDeviceType.CPU))], own))
+        if name == CPU:  # Listing all devices would start CUDA.
+            groups.append(([_cpu_device()], own))
         elif devices := [device for device in get_ep_devices() if device.ep_name == name]:
             groups.append((devices, own))
         else:

@@ -4,8 +4,10 @@ import json
 import os
 import threading
 import time
+import weakref
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from datetime import datetime
 from typing import Any
 
 import numpy as np
@@ -14,18 +16,20 @@ import refrt
 from refrt._files import write_atomically
 from refrt.compat import _errors
 from refrt.compat._binding import IOBinding
+from refrt.compat._environment import seeded_stream
 from refrt.compat._errors import InvalidArgument, MisuseError, failure, refusal
 from refrt.compat._exec.recording import observe
+from refrt.compat._loading import load, path_or_bytes_of
 from refrt.compat._options import RunOptions, SessionOptions
-from refrt.compat._providers import ProviderList, choose
+from refrt.compat._providers import CPU, ProviderList, choose
 from refrt.compat._translation import load_arguments
 from refrt.compat._value import OrtValue
 from refrt.errors import InvalidInputError, InvalidModelError, RefrtError, listed, quoted
-from refrt.session.loading import load_model
+from refrt.ops.random import unseeded_stream
 from refrt.values import dtypes
 from refrt.values.tensor import Tensor
 
-Feeds = Mapping[str, Any]
+_Feeds = Mapping[str, Any]
 
 
 @dataclass(frozen=True)
@@ -57,24 +61,25 @@ class InferenceSession:
         **kwargs: Any,
     ) -> None:
         """Of `kwargs`, `disabled_optimizers` counts. onnxruntime ignores those that it does not know, and so do we."""
-        if not isinstance(path_or_bytes, str | bytes | os.PathLike):
-            raise TypeError(f"a model is a path or bytes, not {type(path_or_bytes).__name__}.")
+        self._model = path_or_bytes_of(path_or_bytes)
         if not isinstance(sess_options, SessionOptions | None):
             raise TypeError(f"sess_options is a SessionOptions, not {type(sess_options).__name__}.")
         if kwargs.get("read_config_from_model"):
             raise refusal("read_config_from_model", "Set the options in SessionOptions.")
-        self._model_bytes = path_or_bytes if isinstance(path_or_bytes, bytes) else None
-        self._model_path = None if isinstance(path_or_bytes, bytes) else os.fspath(path_or_bytes)
+        # These two, like `_inputs_meta` and `_outputs_meta`, are private in onnxruntime, but clients read them.
+        self._model_bytes = self._model if isinstance(self._model, bytes) else None
+        self._model_path = self._model if isinstance(self._model, str) else None
         self._sess_options = sess_options or SessionOptions()
         self._disabled_optimizers = tuple(kwargs.get("disabled_optimizers") or ())
-        self._profile = refrt.Profile() if self._sess_options.enable_profiling else None
-        self._profile_start = time.time_ns()
         self._create(providers, provider_options)
+        self._profile: refrt.Profile | None = None
+        self._profile_start = 0
+        if self._sess_options.enable_profiling:
+            self._start_profiling()
 
     def _create(self, providers: ProviderList | None, provider_options: Sequence[Mapping[str, Any]] | None) -> None:
-        model = self._model_path if self._model_path is not None else self._model_bytes or b""
         choices = choose(providers, provider_options, self._sess_options)
-        session = _load(model, load_arguments(self._sess_options, choices, self._disabled_optimizers))
+        session = load(self._model, load_arguments(self._sess_options, choices, self._disabled_optimizers))
         self._session = session
         self._providers = [choice.name for choice in choices]
         self._provider_options = {choice.name: choice.options for choice in choices}
@@ -87,7 +92,8 @@ class InferenceSession:
             for name, meta in self._inputs.items()
             if meta.shape == () or any(size in self._dimensions for size in meta.shape or ())
         )
-        self._recorder = observe(model, session)
+        self._random = seeded_stream()
+        self._recorder = observe(self._model, session)
 
     def set_providers(
         self, providers: ProviderList | None = None, provider_options: Sequence[Mapping[str, Any]] | None = None
@@ -113,6 +119,9 @@ class InferenceSession:
     def get_overridable_initializers(self) -> list[NodeArg]:
         return self._describe(self._session.overridable_initializers)
 
+    _inputs_meta = property(get_inputs)
+    _outputs_meta = property(get_outputs)
+
     def _describe(self, metas: Iterable[refrt.IoMeta]) -> list[NodeArg]:
         return [NodeArg(meta.name, meta.type, self._sizes(meta) if meta.dtype is not None else []) for meta in metas]
 
@@ -125,28 +134,28 @@ class InferenceSession:
         return ModelMetadata(*texts, own.version, dict(own.properties))
 
     def run(
-        self, output_names: Sequence[str] | None, input_feed: Feeds, run_options: RunOptions | None = None
+        self, output_names: Sequence[str] | None, input_feed: _Feeds, run_options: RunOptions | None = None
     ) -> list[Any]:
         results = self._run(output_names, input_feed, run_options)
         values = [results[name] for name in output_names] if output_names else list(results.values())
         return [_with_python_maps(value) if type(value) is list else value for value in values]
 
     def run_with_ort_values(
-        self, output_names: Sequence[str] | None, input_dict_ort_values: Feeds, run_options: RunOptions | None = None
+        self, output_names: Sequence[str] | None, input_dict_ort_values: _Feeds, run_options: RunOptions | None = None
     ) -> list[OrtValue]:
         return [OrtValue(value) for value in self.run(output_names, input_dict_ort_values, run_options)]
 
     def run_async(
         self,
         output_names: Sequence[str] | None,
-        input_feed: Feeds,
+        input_feed: _Feeds,
         callback: Callable[[list[Any], Any, str], object],
         user_data: Any,
         run_options: RunOptions | None = None,
     ) -> None:
         """Run in a thread that then calls `callback(outputs, user_data, error)`; `error` is "" if all is well."""
 
-        def work(feeds: Feeds) -> None:
+        def work(feeds: _Feeds) -> None:
             try:
                 outputs, problem = self.run(output_names, feeds, run_options), ""
             except Exception as error:  # The callback is the only way to tell the caller, who would wait for ever.
@@ -168,7 +177,7 @@ class InferenceSession:
         iobinding._deliver(results)
 
     def _run(
-        self, names: Sequence[str] | None, feeds: Feeds, options: RunOptions | None, as_tensors: bool = False
+        self, names: Sequence[str] | None, feeds: _Feeds, options: RunOptions | None, as_tensors: bool = False
     ) -> dict[str, Any]:
         if isinstance(names, str):
             raise TypeError(f"output_names is a list of names, such as [{quoted(names)}], or None.")
@@ -176,22 +185,21 @@ class InferenceSession:
             unknown = listed(name for name in names if name not in self._output_names)
             known = listed(meta.name for meta in self._session.outputs)
             raise failure(InvalidArgument, f"Invalid output name: {unknown}.\nThe model's outputs are {known}.")
+        recorder = self._recorder if self._recorder is not None and self._recorder.wants_more else None
+        wanted = names if names and recorder is None else None  # A recorded case holds all outputs.
+        cancel = None if options is None else options._token
+        outer_stream = None if self._random is None else unseeded_stream.set(self._random)
         try:
             admitted = {
                 name: feed if type(feed) is np.ndarray and name not in self._special else self._admit(name, feed)
                 for name, feed in feeds.items()
             }
-            recorder = self._recorder if self._recorder is not None and self._recorder.wants_more else None
-            wanted = names if names and recorder is None else None  # A recorded case holds all outputs.
-            if options is None and self._profile is None and not as_tensors:
-                results = self._session.run(admitted, wanted)
-            else:
-                cancel = None if options is None else options._token
-                results = self._session.run(
-                    admitted, wanted, cancel=cancel, profile=self._profile, as_tensors=as_tensors
-                )
+            results = self._session.run(admitted, wanted, cancel=cancel, profile=self._profile, as_tensors=as_tensors)
         except RefrtError as error:
             raise self._run_failure(error, feeds) from error
+        finally:
+            if outer_stream is not None:
+                unseeded_stream.reset(outer_stream)
         if recorder is not None:
             recorder.record(admitted, results)
         return results
@@ -227,39 +235,35 @@ class InferenceSession:
             return failure(_errors.NodeFailure, error)
         return _errors.translated(error)
 
+    def _start_profiling(self) -> None:
+        """As in onnxruntime, the file is also written if the session or the process ends first."""
+        self._profile, self._profile_start = refrt.Profile(), time.time_ns()
+        stamp = datetime.fromtimestamp(self._profile_start / 1e9).strftime("%Y-%m-%d_%H-%M-%S_%f")
+        name = f"{self._sess_options.profile_file_prefix}_{stamp}.json"
+        self._write_profile = weakref.finalize(self, _write_profile, self._profile, name, os.getcwd())
+
     def end_profiling(self) -> str:
         """Write the runs so far as a Chrome trace, and give the file's name; "" if profiling is off."""
-        profile, self._profile = self._profile, None
-        if profile is None:
+        if self._profile is None:
             return ""
-        stamp = time.strftime("%Y-%m-%d_%H-%M-%S", time.localtime(self._profile_start / 1e9))
-        path = f"{self._sess_options.profile_file_prefix}_{stamp}_{self._profile_start // 1000 % 10**6:06}.json"
-        write_atomically(path, json.dumps(profile.chrome_trace()["traceEvents"]))
-        return path
+        self._profile = None
+        return self._write_profile() or ""
 
     def get_profiling_start_time_ns(self) -> int:
-        return self._profile_start if self._sess_options.enable_profiling else 0
+        return self._profile_start
 
     def disable_fallback(self) -> None:
         """refrt never repeats a failed run on another provider."""
 
     def enable_fallback(self) -> None:
         """On the CPU alone there is nothing to fall back from."""
-        if self.get_providers() != ["CPUExecutionProvider"]:
+        if self.get_providers() != [CPU]:
             raise refusal("repeating a failed run on the CPU", "Catch EPFail, and call set_providers.")
 
 
-def _load(model: str | bytes, arguments: Mapping[str, Any]) -> refrt.InferenceSession:
-    try:
-        return refrt.load(model, **arguments)
-    except InvalidModelError as error:
-        if isinstance(model, str) and not os.path.exists(model):
-            raise failure(_errors.NoSuchFile, error) from error
-        with _errors.as_failure(_errors.InvalidProtobuf):
-            load_model(model, None)  # Only opening it again tells a bad file from a bad graph.
-        raise _errors.translated(error) from error
-    except RefrtError as error:
-        raise _errors.translated(error) from error
+def _write_profile(profile: refrt.Profile, name: str, folder: str) -> str:
+    write_atomically(os.path.join(folder, name), json.dumps(profile.chrome_trace()["traceEvents"]))
+    return name
 
 
 def _with_python_maps(sequence: list[Any]) -> list[Any]:

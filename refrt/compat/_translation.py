@@ -1,6 +1,7 @@
 """Turns onnxruntime's session options, config entries and optimizer names into keywords of `refrt.load`."""
 
 import re
+import warnings
 from collections.abc import Collection, Mapping
 from fnmatch import fnmatchcase
 from typing import Any
@@ -14,10 +15,12 @@ from refrt.session.ep_context.writer import EpContextDumpConfig
 
 _LEVELS = {GraphOptimizationLevel.ORT_DISABLE_ALL: "none", GraphOptimizationLevel.ORT_ENABLE_BASIC: "basic"}
 
-NO_FALLBACK = "session.disable_cpu_ep_fallback"
+_NO_FALLBACK = "session.disable_cpu_ep_fallback"
+_NO_QDQ_FUSION = "session.disable_quant_qdq"
 _DISABLED = "optimization.disable_specified_optimizers"
-_CONTEXT = ("ep.context_enable", "ep.context_file_path", "ep.context_embed_mode")
+_CONTEXT_ENABLE, _CONTEXT_PATH, _CONTEXT_EMBED = "ep.context_enable", "ep.context_file_path", "ep.context_embed_mode"
 _FORMATS = ("session.load_model_format", "session.save_model_format")
+_HONORED = (_NO_FALLBACK, _NO_QDQ_FUSION, _DISABLED, _CONTEXT_ENABLE, _CONTEXT_PATH, _CONTEXT_EMBED, *_FORMATS)
 # Entries that tune onnxruntime's threads, memory, kernels and rewrites. None of them changes what a model means.
 _NEUTRAL = (
     "mlas.*",
@@ -49,32 +52,56 @@ _COUNTERPARTS = {
     "CommonSubexpressionElimination": "share_duplicates",
     "ConstantFolding": "fold_constants",
     "EliminateIdentity": "remove_identities",
+    "QDQSelectorActionTransformer": "fuse_quantized",
     "TransposeOptimizer*": "merge_transposes",
 }
 
 
 def load_arguments(options: SessionOptions, choices: list[Choice], disabled: Collection[str]) -> dict[str, Any]:
     entries = dict(options._entries)
-    own = {key: entries.pop(key) for key in (NO_FALLBACK, _DISABLED, *_CONTEXT, *_FORMATS) if key in entries}
+    own = {key: entries.pop(key) for key in _HONORED if key in entries}
     has_plugin = any(choice.is_plugin for choice in choices)
     _refuse_unknown(entries, own, has_plugin)
     arguments: dict[str, Any] = {
         "threads": options.intra_op_num_threads if options.intra_op_num_threads > 0 else None,
         "optimization": _LEVELS.get(options.graph_optimization_level, "all"),
-        "disabled_passes": _passes([*disabled, *re.findall(r"[^,;\s]+", own.get(_DISABLED, ""))]),
+        "disabled_passes": _disabled_passes(disabled, own),
         "optimized_model_path": options.optimized_model_filepath or None,
         "independent_dimensions": True,
         "allow_native_code": has_plugin,  # Whoever adds a plugin has already let native code in.
-        "strict": _flag(own, NO_FALLBACK),
+        "strict": _flag(own, _NO_FALLBACK),
+        "ep_context": _context_config(own, has_plugin),
     }
-    if _flag(own, _CONTEXT[0]):
-        arguments["ep_context"] = EpContextDumpConfig(True, own.get(_CONTEXT[1]) or None, int(_flag(own, _CONTEXT[2])))
     if all(choice.is_cpu for choice in choices):
         if arguments["strict"]:
-            raise failure(Fail, f"{NO_FALLBACK} is set, but the CPU is the only provider.\nAdd another.")
+            raise failure(Fail, f"{_NO_FALLBACK} is set, but the CPU is the only provider.\nAdd another.")
         return {**arguments, "device": "cpu"}
-    providers = [(c.provider, entries | c.options if c.is_plugin else {}) for c in choices]
+    providers = [(choice.provider, entries | choice.options if choice.is_plugin else {}) for choice in choices]
     return {**arguments, "providers": providers}
+
+
+def compile_arguments(options: SessionOptions, choices: list[Choice], level: GraphOptimizationLevel) -> dict[str, Any]:
+    """Only plugins take nodes, so that the others stay standard ONNX, which onnxruntime can run too."""
+    arguments = load_arguments(options, choices, ())
+    plugins = {choice.provider for choice in choices if choice.is_plugin}
+    providers = [(name, own) for name, own in arguments.get("providers", ()) if name in plugins]
+    return arguments | {
+        "providers": [*providers, "reference"],
+        "strict": arguments["strict"] and bool(providers),
+        "optimization": _LEVELS.get(level, "all"),
+        "optimized_model_path": None,
+        "ep_context": None,
+    }
+
+
+def _context_config(own: Mapping[str, str], has_plugin: bool) -> EpContextDumpConfig | None:
+    """Without a plugin onnxruntime writes no model. One of the JIT's would be refused when the program loads it."""
+    if not _flag(own, _CONTEXT_ENABLE):
+        return None
+    if not has_plugin:
+        warnings.warn(f"{_CONTEXT_ENABLE} is set, but the session has no plugin, so no model is written.", stacklevel=5)
+        return None
+    return EpContextDumpConfig(True, own.get(_CONTEXT_PATH) or None, int(_flag(own, _CONTEXT_EMBED)))
 
 
 def _refuse_unknown(entries: Mapping[str, str], own: Mapping[str, str], has_plugin: bool) -> None:
@@ -95,6 +122,9 @@ def _flag(entries: Mapping[str, str], key: str) -> bool:
     return value == "1"
 
 
-def _passes(names: Collection[str]) -> list[str]:
+def _disabled_passes(disabled: Collection[str], entries: Mapping[str, str]) -> list[str]:
+    names = [*disabled, *re.findall(r"[^,;\s]+", entries.get(_DISABLED, ""))]
+    if _flag(entries, _NO_QDQ_FUSION):
+        names.append("fuse_quantized")
     wanted = {own for pattern, own in _COUNTERPARTS.items() if any(fnmatchcase(name, pattern) for name in names)}
     return [item.name for item in PASSES if item.name in wanted or item.name in names]

@@ -10,6 +10,7 @@ import numpy as np
 
 from refrt import limits
 from refrt.compat._errors import MisuseError
+from refrt.compat._providers import CUDA, get_available_providers
 from refrt.errors import quoted
 from refrt.values import dtypes
 from refrt.values.arrays import Array, describe
@@ -33,7 +34,7 @@ class OrtValue:
     @classmethod
     def ortvalue_from_numpy_with_onnx_type(cls, data: Array, /, onnx_element_type: int) -> Self:
         """The bits of `data` as another type of the same size, such as uint16 as bfloat16."""
-        dtype = element_dtype(onnx_element_type)
+        dtype = _buffer_dtype(onnx_element_type)
         if dtypes.bit_width(dtype) != 8 * data.itemsize:
             raise MisuseError(f"{describe(data)} cannot be viewed as {dtype}: their elements differ in size.")
         return cls.ortvalue_from_numpy(data.view(dtype))
@@ -42,7 +43,7 @@ class OrtValue:
     def ortvalue_from_shape_and_type(
         cls, shape: Sequence[int], element_type: Any, device_type: str = "cpu", device_id: int = 0, vendor_id: int = -1
     ) -> Self:
-        dtype = element_dtype(element_type)
+        dtype = _buffer_dtype(element_type)
         limits.check_tensor_size(_checked_shape(shape), dtype.itemsize)
         return cls.ortvalue_from_numpy(np.zeros(shape, dtype), device_type, device_id)
 
@@ -110,7 +111,7 @@ class OrtValue:
         return f"OrtValue({describe(self._content)})"
 
 
-def element_dtype(element_type: Any) -> DType:
+def _buffer_dtype(element_type: Any) -> DType:
     """The dtype for a NumPy type, or for a `TensorProto.DataType` number. Strings have no fixed size, so no buffer."""
     dtype = dtypes.from_code(element_type) if isinstance(element_type, int) else np.dtype(element_type)
     if dtype not in dtypes.ALL or dtype == dtypes.STRING:
@@ -118,37 +119,35 @@ def element_dtype(element_type: Any) -> DType:
     return dtype
 
 
-def on_device(tensor: Tensor, kind: str, index: int) -> Tensor:
+def on_device(tensor: Tensor, device_type: str, index: int) -> Tensor:
     """The tensor itself if it is there already, or else a copy."""
-    if kind == "cpu":
+    if device_type == "cpu":
         return tensor if tensor.device == CPU else tensor.cpu()
-    cupy = gpu_library(kind)
+    cupy = gpu_library(device_type)
     with cupy.cuda.Device(index):
         return Tensor(cupy.asarray(tensor.data if tensor.device.kind == "cuda" else tensor.numpy()))
 
 
-def at_address(address: int, shape: Sequence[int], element_type: Any, kind: str, index: int) -> Tensor:
+def at_address(address: int, shape: Sequence[int], element_type: Any, device_type: str, index: int) -> Tensor:
     """A view of the caller's memory, which must outlive it."""
-    dtype, sizes = element_dtype(element_type), _checked_shape(shape)
+    dtype, sizes = _buffer_dtype(element_type), _checked_shape(shape)
     size = math.prod(sizes) * dtype.itemsize
     if dtypes.bit_width(dtype) < 8:
         raise MisuseError(f"packed {dtype} elements cannot be bound by address.\nBind an OrtValue instead.")
     if not size:
-        return on_device(Tensor(np.empty(sizes, dtype)), kind, index)
+        return on_device(Tensor(np.empty(sizes, dtype)), device_type, index)
     if not address:
         raise MisuseError("the buffer's address is null.\nPass the array's ctypes.data, or the tensor's data_ptr().")
-    if kind == "cpu":
+    if device_type == "cpu":
         return Tensor(np.frombuffer(memoryview((ctypes.c_char * size).from_address(address)), dtype).reshape(sizes))
-    cupy = gpu_library(kind)
+    cupy = gpu_library(device_type)
     pointer = cupy.cuda.MemoryPointer(cupy.cuda.UnownedMemory(address, size, None, index), 0)
     return Tensor(cupy.ndarray(sizes, dtype, pointer))
 
 
-def gpu_library(kind: str) -> Any:
-    from refrt.compat._providers import CUDA, get_available_providers
-
-    if kind not in ("cuda", "gpu") or CUDA not in get_available_providers():
-        raise MisuseError(f'there is no memory on a device {quoted(kind)} here.\nUse "cpu".')
+def gpu_library(device_type: str) -> Any:
+    if device_type not in ("cuda", "gpu") or CUDA not in get_available_providers():
+        raise MisuseError(f'there is no memory on a device {quoted(device_type)} here.\nUse "cpu".')
     return importlib.import_module("cupy")
 
 

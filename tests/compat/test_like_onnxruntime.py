@@ -104,6 +104,7 @@ def asynchronously(ort, session):
 
 RESULTS = {
     "descriptions": lambda ort, s: [described(s), described(ort.InferenceSession(PICK))],
+    "private descriptions": lambda ort, s: [item.name for item in (*s._inputs_meta, *s._outputs_meta)],
     "all outputs": lambda ort, s: [s.run(None, FEEDS), s.run([], FEEDS)],
     "chosen outputs": lambda ort, s: s.run(["scaled", "sum", "scaled"], FEEDS),
     "keywords": lambda ort, s: s.run(output_names=["sum"], input_feed=FEEDS, run_options=ort.RunOptions()),

@@ -1,3 +1,4 @@
+import gc
 import json
 from pathlib import Path
 
@@ -47,12 +48,20 @@ def test_optimization_settings_show_in_the_saved_model(tmp_path, level, entries,
     assert sorted(node.op_type for node in onnx.load(tmp_path / "m.onnx").graph.node) == left
 
 
-@pytest.mark.parametrize(("asked", "passed"), [(0, None), (3, 3)])
-def test_the_thread_count_reaches_the_session(monkeypatch, asked, passed):
+@pytest.mark.parametrize(
+    ("options", "keyword", "value"),
+    [
+        (options_with(intra_op_num_threads=0), "threads", None),
+        (options_with(intra_op_num_threads=3), "threads", 3),
+        (options_with({"session.disable_quant_qdq": "0"}), "disabled_passes", []),
+        (options_with({"session.disable_quant_qdq": "1"}), "disabled_passes", ["fuse_quantized"]),
+    ],
+)
+def test_options_reach_the_session(monkeypatch, options, keyword, value):
     seen, load = [], refrt.load
     monkeypatch.setattr(refrt, "load", lambda model, **keywords: seen.append(keywords) or load(model, **keywords))
-    ort.InferenceSession(MODEL, options_with(intra_op_num_threads=asked))
-    assert [keywords["threads"] for keywords in seen] == [passed]
+    ort.InferenceSession(MODEL, options)
+    assert [keywords[keyword] for keywords in seen] == [value]
 
 
 def test_settings_without_a_counterpart_change_no_result():
@@ -89,6 +98,21 @@ def test_profiling_writes_a_trace_once(tmp_path):
     events = json.loads(Path(session.end_profiling()).read_text())
     assert any("dur" in event for event in events)
     assert session.end_profiling() == ""
+
+
+def test_the_trace_is_also_written_when_the_session_ends(tmp_path):
+    options = options_with(enable_profiling=True, profile_file_prefix=str(tmp_path / "p"))
+    ort.InferenceSession(MODEL, options).run(None, FEEDS)
+    gc.collect()
+    (trace,) = tmp_path.iterdir()
+    assert any("dur" in event for event in json.loads(trace.read_text()))
+
+
+def test_no_context_is_written_without_a_plugin(tmp_path):
+    options = options_with({"ep.context_enable": "1", "ep.context_file_path": str(tmp_path / "m_ctx.onnx")})
+    with pytest.warns(UserWarning, match="no model is written"):
+        assert ort.InferenceSession(MODEL, options).run(None, FEEDS) == [2]
+    assert not list(tmp_path.iterdir())
 
 
 def test_terminate_can_be_taken_back():

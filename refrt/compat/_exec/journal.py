@@ -7,9 +7,14 @@ import sys
 from typing import Any
 
 
+def import_hooks() -> list[Any]:
+    """The finders that startup/sitecustomize.py has installed. Their class is in no module that we could import."""
+    return [finder for finder in sys.meta_path if hasattr(finder, "refrt_exec")]
+
+
 def settings() -> dict[str, Any]:
     """Empty outside `refrt exec`. The import hook keeps them, so a program may clear its environment."""
-    return next((getattr(finder, "settings", {}) for finder in sys.meta_path if hasattr(finder, "refrt_exec")), {})
+    return next((hook.settings for hook in import_hooks()), {})
 
 
 def note(event: str, **details: object) -> None:
@@ -18,4 +23,4 @@ def note(event: str, **details: object) -> None:
         with contextlib.suppress(OSError):
             descriptor = os.open(path, os.O_WRONLY | os.O_APPEND)
             with open(descriptor, "wb", buffering=0) as file:
-                file.write(json.dumps({"event": event, **details}).encode() + b"\n")
+                file.write(json.dumps({"event": event, "process": os.getpid(), **details}).encode() + b"\n")

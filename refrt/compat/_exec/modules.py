@@ -10,7 +10,7 @@ from importlib.machinery import ModuleSpec, PathFinder
 from importlib.metadata import Distribution
 from pathlib import Path
 from types import ModuleType
-from typing import Any
+from typing import Any, NoReturn
 
 from refrt.compat._environment import API_VERSION
 from refrt.compat._exec import journal
@@ -61,18 +61,24 @@ class _Loader(Loader):
         for source in map(importlib.import_module, _SERVED[module.__name__]):
             vars(module).update({name: getattr(source, name) for name in source.__all__ if name != "capi"})
         if module.__name__ == "onnxruntime":
+            vars(module)["__getattr__"] = _explain_absence
             journal.note("import")
             for name in _SERVED:
                 if name.startswith("onnxruntime.capi."):
                     importlib.import_module(name)
 
 
+def _explain_absence(name: str) -> NoReturn:
+    raise AttributeError(f"module 'onnxruntime' has no attribute {name!r} under `refrt exec`, where it is refrt.compat")
+
+
 @functools.cache
 def real_onnxruntime() -> ModuleType:
     """The installed onnxruntime, for use as an oracle, also in a program that `refrt exec` runs."""
     os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+    journal.note("oracle")  # So that `refrt exec` does not warn of it.
     with _swapping:
-        finders = [finder for finder in sys.meta_path if hasattr(finder, "refrt_exec")]
+        finders = journal.import_hooks()
         stand_ins = _unload() if finders else {}
         for finder in finders:
             sys.meta_path.remove(finder)

@@ -13,7 +13,7 @@ from refrt.values.dtypes import DType
 
 __all__ = ["TypeHelper"]
 
-T = TypeVar("T")
+_T = TypeVar("_T")
 
 _BY_TYPE = {f"tensor({dtypes.schema_name(dtype)})": dtype for dtype in dtypes.ALL}
 _BY_NAME = {dtype.name: dtype for dtype in dtypes.ALL}  # torch names its types as NumPy and ml_dtypes do.
@@ -81,5 +81,5 @@ def _scalar_type(dtype: DType) -> type:
     return bool if dtype == dtypes.BOOL else dtype.type
 
 
-def _type_map(session: InferenceSession, convert: Callable[[str], T]) -> dict[str, T]:
+def _type_map(session: InferenceSession, convert: Callable[[str], _T]) -> dict[str, _T]:
     return {argument.name: convert(argument.type) for argument in (*session.get_inputs(), *session.get_outputs())}

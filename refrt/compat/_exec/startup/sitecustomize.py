@@ -52,5 +52,6 @@ def _run_the_shadowed_module() -> None:
 
 
 if os.environ.get("REFRT_EXEC"):
-    sys.meta_path.insert(0, Finder(json.loads(os.environ["REFRT_EXEC"])))  # type: ignore[arg-type]  # Precise types would need imports.
+    # The precise types of a finder's methods would need more imports.
+    sys.meta_path.insert(0, Finder(json.loads(os.environ["REFRT_EXEC"])))  # type: ignore[arg-type]
 _run_the_shadowed_module()

@@ -1,0 +1,147 @@
+"""`ModelCompiler`: writes a model in which what plugins compile is EPContext nodes, and the rest stays ONNX."""
+
+import contextlib
+import enum
+import os
+import tempfile
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+
+import onnx
+import onnx_ir as ir
+from onnx.external_data_helper import set_external_data
+
+import refrt
+from refrt._files import atomic_writer, write_atomically
+from refrt.compat._errors import Fail, InvalidArgument, InvalidGraph, UnsupportedModel, as_failure, failure, refusal
+from refrt.compat._loading import load, open_source, path_or_bytes_of
+from refrt.compat._options import GraphOptimizationLevel, SessionOptions
+from refrt.compat._providers import choose
+from refrt.compat._translation import compile_arguments
+from refrt.errors import quoted
+
+
+class OrtCompileApiFlags(enum.IntFlag):
+    NONE = 0
+    ERROR_IF_NO_NODES_COMPILED = 1
+    ERROR_IF_OUTPUT_FILE_EXISTS = 2
+
+
+class ModelCompiler:
+    """Where no plugin compiles a node, the result is the model as `graph_optimization_level` leaves it."""
+
+    def __init__(
+        self,
+        sess_options: SessionOptions,
+        input_model_path_or_bytes: str | bytes | os.PathLike[str],
+        embed_compiled_data_into_model: bool = False,
+        external_initializers_file_path: str | os.PathLike[str] | None = None,
+        external_initializers_size_threshold: int = 1024,
+        flags: int = OrtCompileApiFlags.NONE,
+        graph_optimization_level: GraphOptimizationLevel = GraphOptimizationLevel.ORT_DISABLE_ALL,
+        get_initializer_location_func: object = None,
+    ) -> None:
+        if not isinstance(sess_options, SessionOptions):
+            raise TypeError(f"sess_options is a SessionOptions, not {type(sess_options).__name__}.")
+        if get_initializer_location_func is not None:
+            raise refusal("get_initializer_location_func", "Use external_initializers_file_path.")
+        self._model = path_or_bytes_of(input_model_path_or_bytes)
+        if not self._model:
+            raise ValueError("the model to compile is empty.")
+        choices = choose(None, None, sess_options)
+        self._has_plugin = any(choice.is_plugin for choice in choices)
+        self._arguments = compile_arguments(sess_options, choices, GraphOptimizationLevel(graph_optimization_level))
+        self._dimensions = dict(sess_options._dimensions)
+        self._embed = bool(embed_compiled_data_into_model)
+        self._weights_file = external_initializers_file_path or None
+        self._threshold = external_initializers_size_threshold
+        self._flags = OrtCompileApiFlags(flags)
+
+    def compile_to_file(self, output_model_path: str | os.PathLike[str] | None = None) -> None:
+        """By default to `<model>_ctx.onnx`, beside the model."""
+        target = Path(output_model_path or self._default_target()).absolute()
+        weights = self._weights_beside(target)
+        for path in filter(None, (target, weights)):
+            if isinstance(self._model, str) and path.resolve() == Path(self._model).resolve():
+                raise failure(InvalidArgument, f"writing {quoted(path)} would replace the model.\nChoose another file.")
+        if OrtCompileApiFlags.ERROR_IF_OUTPUT_FILE_EXISTS in self._flags and target.exists():
+            raise failure(Fail, f"{quoted(target)} exists already.\nRemove it, or choose another file.")
+        self._compile(target)
+        if weights is not None:
+            _move_weights_out(target, weights, self._threshold)
+
+    def compile_to_bytes(self) -> bytes:
+        if self._weights_file is not None:
+            raise refusal("external initializers for a model in memory", "Use compile_to_file.")
+        with tempfile.TemporaryDirectory(prefix="refrt-compile-") as folder:
+            target = Path(folder, "model_ctx.onnx")
+            self._compile(target)
+            if len(os.listdir(folder)) > 1:
+                remedy = "Set embed_compiled_data_into_model=True, or use compile_to_file."
+                raise refusal("files beside a model in memory", remedy)
+            return target.read_bytes()
+
+    def compile_to_stream(self, write_function: Callable[[bytes], object]) -> None:
+        write_function(self.compile_to_bytes())
+
+    def _default_target(self) -> Path:
+        if isinstance(self._model, bytes):
+            raise failure(InvalidArgument, "a model in memory has no default name.\nGive output_model_path.")
+        return Path(self._model).with_name(f"{Path(self._model).stem}_ctx.onnx")
+
+    def _weights_beside(self, target: Path) -> Path | None:
+        if self._weights_file is None:
+            return None
+        weights = Path(os.path.normpath(target.parent / self._weights_file))
+        if not weights.is_relative_to(os.path.normpath(target.parent)) or weights.resolve() == target.resolve():
+            raise failure(
+                InvalidArgument,
+                f"the initializers cannot go to {quoted(weights)}.\nName a file of their own in the model's folder.",
+            )
+        return weights
+
+    def _compile(self, target: Path) -> None:
+        model = _with_sizes(self._model, self._dimensions) if self._dimensions else self._model
+        if self._has_plugin:
+            config = refrt.EpContextDumpConfig(True, target, int(self._embed))
+            # Either no plugin saves a partition, or nothing runs some node. The second load fails for that again.
+            with contextlib.suppress(UnsupportedModel):
+                load(model, {**self._arguments, "ep_context": config}).close()
+                return
+        with contextlib.closing(load(model, self._arguments)) as session:
+            if OrtCompileApiFlags.ERROR_IF_NO_NODES_COMPILED in self._flags:
+                raise failure(Fail, "no provider compiled a node.\nAdd a plugin that writes EPContext nodes.")
+            with as_failure(Fail):
+                session.save_optimized_model(target)
+
+
+def _with_sizes(model: str | bytes, dimensions: Mapping[str, int]) -> ir.Model:
+    """The model with these named dimensions fixed, as many compilers need them."""
+    source = open_source(model)
+    with as_failure(InvalidGraph):
+        built = source.build()
+    for value in (*built.graph.inputs, *built.graph.outputs):
+        if value.shape is not None:
+            sizes = [size if isinstance(size, int) else dimensions.get(size.value or "", size) for size in value.shape]
+            value.shape = ir.Shape(sizes)
+    return built
+
+
+def _move_weights_out(model_path: Path, weights: Path, threshold: int) -> None:
+    proto = onnx.load(model_path, format="protobuf")
+    location = Path(os.path.relpath(weights, model_path.parent)).as_posix()
+    with atomic_writer(weights) as file:
+        for tensor in _initializers(proto.graph):
+            if len(tensor.raw_data) >= max(threshold, 1):
+                set_external_data(tensor, location, file.tell(), len(tensor.raw_data))
+                file.write(tensor.raw_data)
+                tensor.ClearField("raw_data")
+    write_atomically(model_path, proto.SerializeToString())
+
+
+def _initializers(graph: onnx.GraphProto) -> Iterator[onnx.TensorProto]:
+    yield from graph.initializer
+    for node in graph.node:
+        for attribute in node.attribute:
+            if attribute.HasField("g"):
+                yield from _initializers(attribute.g)
