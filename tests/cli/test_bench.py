@@ -9,7 +9,7 @@ import pytest
 from refrt import ProviderError
 from refrt._samples import digits
 from refrt_conformance.bench import Engine, Timing, distances, measure
-from refrt_conformance.bench.turns import Worker
+from refrt_conformance.bench.turns import EngineProcess
 from tests.cli.calling import call
 from tests.support import parse_model, shared_data
 
@@ -40,7 +40,7 @@ def test_a_pass_runs_every_feed():
 
 
 def test_a_waiting_engine_is_suspended_and_failures_are_reported():
-    with contextlib.closing(Worker("peer", 1)) as worker:
+    with contextlib.closing(EngineProcess("peer", 1)) as worker:
         with pytest.raises(ProviderError, match="peer failed: NoSuchFile"):
             worker.call("prepare", Engine("onnxruntime"), "absent.onnx", [{}], 1, 0)
         assert os.WIFSTOPPED(os.waitpid(worker.process.pid, os.WUNTRACED)[1])
@@ -71,7 +71,9 @@ def test_distances(ours, theirs, expected):
     [
         (["--against", "onnxruntim"], 'Did you mean "onnxruntime"'),
         (["--against", "litert"], "does not run ONNX"),
-        (["--max-ratio", 1], "--against"),
+        (["--max-ratio", 1], "--max-ratio needs"),
+        (["--tolerance", 1], "--tolerance needs"),
+        (["--runs", 1, "--seconds", 2], "Leave one"),
     ],
 )
 def test_impossible_comparisons_are_refused(arguments, message):

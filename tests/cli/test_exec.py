@@ -25,6 +25,10 @@ import refrt.compat
 assert onnxruntime.InferenceSession is refrt.compat.InferenceSession
 assert onnxruntime.capi.onnxruntime_pybind11_state.InvalidArgument is InvalidArgument
 assert importlib.util.find_spec("onnxruntime").origin == onnxruntime.__file__
+try:
+    sys.exit(onnxruntime.SparseTensor)
+except AttributeError as error:
+    assert "refrt exec" in str(error)
 
 feeds = {"pixels": np.ones((2, 1, 8, 8), np.float32)}
 ours = onnxruntime.InferenceSession(sys.argv[1]).run(None, feeds)
@@ -36,11 +40,6 @@ child = "import onnxruntime; assert 'refrt' in onnxruntime.get_build_info()"
 subprocess.run([sys.executable, "-c", child], check=True)
 sys.exit(7)
 """
-
-
-@pytest.fixture(autouse=True)
-def in_a_scratch_folder(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
 
 
 @pytest.fixture
@@ -59,9 +58,19 @@ def test_a_program_and_its_children_get_refrt(tmp_path, monkeypatch):
     result = call("exec", "--record", "cases", "--json", "r.json", "--", sys.executable, "-m", "app", digits.MODEL)
     report, (case,) = json.loads((tmp_path / "r.json").read_text()), (tmp_path / "cases").iterdir()
     assert (result.status, report["processes"], report["sessions"]) == (7, 2, [str(digits.MODEL)])
-    assert report["recorded"] == {str(case): 1}
+    assert (report["recorded"], report["bypassed"]) == ({str(case): 1}, [])
     assert (case / "model.onnx").read_bytes() == digits.MODEL.read_bytes()
     assert call("run", case / "model.onnx", "--check", case).status == 0
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="processes are watched through /proc")
+@pytest.mark.parametrize("start", ["{} -I", "PYTHONPATH=elsewhere {}"])
+def test_a_child_that_gets_the_real_onnxruntime_is_reported(tmp_path, start):
+    (tmp_path / "child.py").write_text("import onnxruntime, time; time.sleep(0.5)")
+    script = f"{sys.executable} -I -c pass; {start.format(sys.executable)} child.py; true"
+    result = call("exec", "--json", "-", "--", "sh", "-c", script)
+    assert [command[-1] for command in result.report["bypassed"]] == ["child.py"]
+    assert "loaded the real onnxruntime" in result.err
 
 
 def test_a_script_is_served_and_a_signal_is_passed_on(tmp_path):
@@ -82,6 +91,8 @@ def test_a_script_is_served_and_a_signal_is_passed_on(tmp_path):
         (["--", sys.executable, "-uI", "app.py"], "option -I"),
         (["--", sys.executable, "-W", "error", "-S", "app.py"], "option -S"),
         (["--", "./isolated"], "option -E"),
+        (["--record-limit", 3, "--", sys.executable], "Add --record"),
+        (["--json", "isolated", "--", "sh", "isolated"], "would replace"),
         (["--record", "isolated/cases", "--", sys.executable], "cannot record"),
     ],
 )

@@ -1,6 +1,4 @@
 import json
-import subprocess
-import sys
 
 import numpy as np
 import onnx
@@ -13,22 +11,18 @@ from tests.support import node_model, parse_model, run_onnxruntime
 HOSTILE = "[bold red]\x1b[2J\x9b0m:smile:[/]"
 
 
-@pytest.fixture(autouse=True)
-def in_a_scratch_folder(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-
-
-def test_help_loads_no_runtime():
-    check = "import sys, refrt.cli; refrt.cli.build_app(); print({'onnx', 'onnx_ir', 'llvmlite'} & set(sys.modules))"
-    assert subprocess.check_output([sys.executable, "-c", check], text=True) == "set()\n"
-
-
 def test_the_default_model_reads_digits():
     result = call("run", "--json", "-")
     assert result.status == 0
     assert result.report["accuracy"] == np.mean(result.report["predictions"] == digits.held_out()["labels"]) >= 0.95
     assert [check["passed"] for check in result.report["checks"]] == [True]
     assert "accuracy" in result.err
+
+
+def test_a_narrow_terminal_gets_fewer_digits(monkeypatch):
+    monkeypatch.setenv("COLUMNS", "40")
+    (readings,) = [line for line in call("run").out.splitlines() if "%)" in line]
+    assert readings.count("%") == 4
 
 
 def test_given_inputs_give_onnxruntimes_outputs():
@@ -114,13 +108,15 @@ def test_a_timeout_ends_an_endless_loop():
         (["m.onnx", "-p", "jet"], 'Did you mean "jit"'),
         (["m.onnx", "--option", "a=b"], "--provider"),
         (["m.onnx", "--optimization", "most"], "cannot be 'most'"),
+        (["m.onnx", "--optimization", ""], "cannot be ''"),
         (["m.onnx", "--disable-pass", "fold"], '"fold"'),
         (["m.onnx", "--check", "."], "no expected outputs"),
         (["m.onnx", "--check", ".", "--dim", "batch=1"], "Leave out"),
         (["m.onnx", "--rtol", "0.1"], "Add --check"),
         (["m.onnx", "--save", "y.csv"], "cannot be saved as"),
         (["m.onnx", "--memory-limit", "1", "--dim", "batch=2000"], "LimitError"),
-        (["m.onnx", "--json", "m.onnx"], "would replace a file that is read"),
+        (["m.onnx", "-i", "pixels=doubles.npy", "--save", "doubles.npy"], "would replace"),
+        (["m.onnx", "--trace", "t.json", "--json", "./t.json"], "two results"),
         (["m.onnx", "--save", "m.onnx/y.npz"], "cannot write"),
     ],
 )

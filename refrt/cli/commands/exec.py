@@ -1,25 +1,25 @@
 """`refrt exec`: runs an unmodified program with `import onnxruntime` served by refrt."""
 
-import contextlib
+import functools
 import json
 import os
-import re
-import shutil
-import signal
-import subprocess
+import shlex
 import sys
 import tempfile
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
 import refrt
-from refrt.cli.output import FAILED, JsonOption, plain, write_json
+from refrt.cli import bypass, launching, options
+from refrt.cli.output import FAILED, JsonOption, remark, shortened, write_json
 from refrt.errors import InvalidInputError, quoted
 
+_RECORD_LIMIT = 20
+_MAX_COMMAND_LENGTH = 200
 _STARTUP = Path(refrt.__file__).parent / "compat" / "_exec" / "startup"
 
 
@@ -28,65 +28,75 @@ def register(app: typer.Typer) -> None:
 
 
 def execute(
-    command: Annotated[list[str], typer.Argument(metavar="-- PROGRAM [ARGUMENT]...", help="As in: -- python app.py")],
+    command: Annotated[
+        list[str], typer.Argument(metavar="COMMAND", help="A program and its arguments, as in: -- python app.py")
+    ],
     record: Annotated[
         Path | None, typer.Option(metavar="DIR", help="Save the program's calls in DIR, as one case folder a model.")
     ] = None,
-    record_limit: Annotated[int, typer.Option(min=1, metavar="N", help="The most calls to keep of one model.")] = 20,
+    record_limit: Annotated[
+        int, typer.Option(min=1, metavar="N", help="The most calls to keep of one model.")
+    ] = _RECORD_LIMIT,
     json_file: JsonOption = None,
 ) -> None:
     """Run a program with `import onnxruntime` served by refrt.
 
     This holds for every Python process that it starts. The exit status is the program's.
     """
-    _refuse_isolation(command)
-    with tempfile.TemporaryDirectory(prefix="refrt-exec-") as scratch:
-        journal = Path(scratch, "journal")
-        journal.touch()
-        settings = {
-            "journal": str(journal),
-            "record": record and str(_writable_folder(record)),
-            "record_limit": record_limit,
-            "python": sys.implementation.cache_tag,
-            "path": [os.path.abspath(path) for path in sys.path[0 if sys.flags.safe_path else 1 :]],
-        }
-        search = os.pathsep.join(filter(None, [str(_STARTUP), os.environ.get("PYTHONPATH")]))
-        status = _run(command, os.environ | {"REFRT_EXEC": json.dumps(settings), "PYTHONPATH": search}, json_file)
-        events = [json.loads(line) for line in journal.read_text().split("\n")[:-1]]
-    report: dict[str, Any] = {
-        "command": command,
-        "status": status,
+    if record is None and record_limit != _RECORD_LIMIT:
+        raise InvalidInputError("--record-limit needs a folder to record in.\nAdd --record DIR.")
+    options.refuse_overwriting(read=command, written=[json_file])
+    bypass.refuse_isolation(command)
+    with tempfile.NamedTemporaryFile(prefix="refrt-exec-") as journal_file:
+        journal = Path(journal_file.name)
+        environment = _environment(journal, record and _writable_folder(record), record_limit)
+        # With the report on standard output, the program's own output moves to standard error.
+        process = launching.start(command, environment, to_stderr=json_file == "-")
+        with bypass.watching(process.pid, _served_processes(journal)) as bypassed:
+            status = launching.wait(process)
+        report = {"command": command, "status": status, **_tally(_events(journal)), "bypassed": [*bypassed.values()]}
+    for text in _remarks(report, record, record_limit):
+        remark(f"refrt: {text}")
+    write_json(json_file, "exec", 1, report)
+    raise typer.Exit(status or (FAILED if report["failures"] else 0))
+
+
+def _environment(journal: Path, record: Path | None, record_limit: int) -> dict[str, str]:
+    """What makes each Python process install the import hook, and tells it what to do."""
+    settings = {
+        "journal": str(journal),
+        "record": record and str(record),
+        "record_limit": record_limit,
+        "python": sys.implementation.cache_tag,
+        # For a program whose environment lacks refrt. The first entry is the folder of our own script, if there is one.
+        "path": [os.path.abspath(path) for path in sys.path[0 if sys.flags.safe_path else 1 :]],
+    }
+    search = os.pathsep.join(filter(None, [str(_STARTUP), os.environ.get("PYTHONPATH")]))
+    return os.environ | {"REFRT_EXEC": json.dumps(settings), "PYTHONPATH": search}
+
+
+def _events(journal: Path) -> list[dict[str, Any]]:
+    """What the program's processes have noted, but for a last line that is still being written."""
+    return [json.loads(line) for line in journal.read_text().split("\n")[:-1]]
+
+
+def _served_processes(journal: Path) -> Callable[[], set[int]]:
+    """A function that says who has noted something so far. It reads the journal again only when that has grown."""
+
+    @functools.lru_cache(maxsize=1)
+    def up_to(size: int) -> set[int]:
+        return {event["process"] for event in _events(journal)}
+
+    return lambda: up_to(journal.stat().st_size)
+
+
+def _tally(events: list[dict[str, Any]]) -> dict[str, Any]:
+    return {
         "processes": sum(event["event"] == "import" for event in events),
         "sessions": [event["model"] for event in events if event["event"] == "session"],
         "recorded": Counter(event["case"] for event in events if event["event"] == "recorded"),
         "failures": [event["message"] for event in events if event["event"] == "failure"],
     }
-    for remark in _remarks(report, record, record_limit):
-        print(f"refrt: {plain(remark)}", file=sys.stderr)
-    write_json(json_file, "exec", 1, report)
-    raise typer.Exit(status or (FAILED if report["failures"] else 0))
-
-
-def _refuse_isolation(command: list[str]) -> None:
-    """An isolated Python would run on the real onnxruntime, and its results would pass for refrt's."""
-    words = command
-    with contextlib.suppress(OSError), open(shutil.which(command[0]) or "", "rb") as file:
-        if file.read(2) == b"#!":
-            words = file.readline(512).decode(errors="replace").split()
-            words = [word for word in words if Path(word).name != "env" and (word != "-S" or "env" not in words[0])]
-    if not words or not Path(words[0]).name.startswith("python"):
-        return
-    arguments = iter(words[1:])
-    for word in arguments:
-        if found := re.match(r"-[bBdiOPqRsuvx]*([EIS])", word):
-            raise InvalidInputError(
-                f"Python's option -{found[1]} keeps refrt from serving onnxruntime.\n"
-                "Run the program as `python FILE`, without that option."
-            )
-        if word in ("-W", "-X"):
-            next(arguments, None)
-        elif not word.startswith("-") or re.match(r"-[bBdiOPqRsuvx]*[cm]|--?$", word):
-            return
 
 
 def _writable_folder(folder: Path) -> Path:
@@ -100,44 +110,13 @@ def _writable_folder(folder: Path) -> Path:
     return folder.resolve()
 
 
-def _run(command: list[str], environment: dict[str, str], json_file: str | None) -> int:
-    """The program's exit status, or 128 plus the signal that ended it, as a shell gives."""
-    try:
-        # With the report on standard output, the program's own output moves to standard error.
-        process = subprocess.Popen(command, env=environment, stdout=2 if json_file == "-" else None, close_fds=False)
-    except OSError as error:
-        raise InvalidInputError(
-            f"cannot start {quoted(command[0])}: {error.strerror}.\nName one, as in `refrt exec -- python app.py`."
-        ) from error
-    with _passing_signals_to(process):
-        status = process.wait()
-    return status if status >= 0 else 128 - status
-
-
-@contextlib.contextmanager
-def _passing_signals_to(process: "subprocess.Popen[bytes]") -> Iterator[None]:
-    def forward(number: int, frame: object) -> None:
-        if number != signal.SIGINT or not _in_foreground():  # A terminal's Ctrl-C reaches the program by itself.
-            process.send_signal(number)
-
-    before = {number: signal.signal(number, forward) for number in (signal.SIGHUP, signal.SIGINT, signal.SIGTERM)}
-    try:
-        yield
-    finally:
-        for number, handler in before.items():
-            signal.signal(number, handler)
-
-
-def _in_foreground() -> bool:
-    for descriptor in range(3):
-        with contextlib.suppress(OSError):
-            return os.tcgetpgrp(descriptor) == os.getpgrp()
-    return False
-
-
 def _remarks(report: dict[str, Any], record: Path | None, limit: int) -> Iterator[str]:
     if not report["processes"]:
-        yield "no Python process of the program imported onnxruntime, so refrt ran nothing."
+        yield "no Python process of the program got onnxruntime from refrt, so refrt ran nothing."
+    for command in dict.fromkeys(map(shlex.join, report["bypassed"])):
+        yield f"this process loaded the real onnxruntime: {shortened(command, _MAX_COMMAND_LENGTH)}"
+    if report["bypassed"]:
+        yield "to be served, Python must start without -I, -E and -S, and keep PYTHONPATH and REFRT_EXEC."
     for case, count in report["recorded"].items():
         yield f"recorded {count} {'call' if count == 1 else 'calls'} in {case}"
     for message in report["failures"]:
