@@ -9,7 +9,7 @@ import numpy as np
 import onnx_ir as ir
 
 from refrt import limits
-from refrt._samples.sizes import SAMPLE_RATE, SAMPLES, Sizes
+from refrt._samples.sizes import SAMPLE_RATE, SAMPLE_RATE_NAME, Sizes
 from refrt._samples.uses import demands_on
 from refrt.errors import InvalidInputError, quoted
 from refrt.model.source import ModelLike
@@ -61,25 +61,27 @@ class _Generator:
         self._random = np.random.default_rng([seed, zlib.crc32(self._name.encode(errors="replace"))])
         self._keys = _known_keys(value)
 
-    def value(self, kind: Any) -> Any:
-        if isinstance(kind, ir.OptionalType):
-            return self.value(kind.elem_type)
-        if isinstance(kind, ir.SequenceType):
-            return [self.value(kind.elem_type) for _ in range(_ITEMS)]
-        if isinstance(kind, MapType):
-            keys = self._keys or (list(_WORDS[:_ITEMS]) if kind.key_type == ir.DataType.STRING else range(_ITEMS))
-            return dict(zip(keys, self._tensor(dtypes.from_code(kind.dtype), (len(keys),)), strict=True))
-        if kind is None:
+    def value(self, value_type: Any) -> Any:
+        if isinstance(value_type, ir.OptionalType):
+            return self.value(value_type.elem_type)
+        if isinstance(value_type, ir.SequenceType):
+            return [self.value(value_type.elem_type) for _ in range(_ITEMS)]
+        if isinstance(value_type, MapType):
+            usual_keys = list(_WORDS[:_ITEMS]) if value_type.key_type == ir.DataType.STRING else range(_ITEMS)
+            keys = self._keys or usual_keys
+            return dict(zip(keys, self._tensor(dtypes.from_code(value_type.dtype), (len(keys),)), strict=True))
+        if value_type is None:
             raise InvalidInputError(f"input {quoted(self._name)} has no type, so none can be made.\nGive it a value.")
-        return self._tensor(dtypes.from_code(kind.dtype), self._shape)
+        return self._tensor(dtypes.from_code(value_type.dtype), self._shape)
 
     def _tensor(self, dtype: DType, shape: tuple[int, ...]) -> Array:
-        limits.check_tensor_size([size or 1 for size in shape], 8)
+        limits.check_tensor_size([size or 1 for size in shape], dtypes.FLOAT64.itemsize)  # As they are drawn.
         if dtype == dtypes.STRING:
             return np.array(self._random.choice(_WORDS, shape), object)
         if self._named("mask"):
             # A mask of reals is added to scores if it has their rank, and otherwise multiplies.
-            return np.full(shape, not (dtype in dtypes.FLOATS and len(shape) == 4 and self._named("att")), dtype)
+            is_added = dtype in dtypes.FLOATS and len(shape) == 4 and self._named("att")
+            return np.full(shape, not is_added, dtype)
         if dtype == dtypes.BOOL:
             drawn = np.full(shape, self._sizes.past > 0) if self._named("use_cache") else self._booleans(shape)
         elif dtype in dtypes.INTEGERS or self._demands.bound not in (None, 1):
@@ -110,15 +112,17 @@ class _Generator:
     def _fixed_integer(self, shape: tuple[int, ...]) -> int | None:
         """The one value that an input can have if it describes the others."""
         total = self._sizes.past + self._sizes.sequence
-        if self._named(SAMPLE_RATE.pattern):
-            return SAMPLES
+        if self._named(SAMPLE_RATE_NAME.pattern):
+            return SAMPLE_RATE
         if self._named("seqlens_k"):
             return total - 1
         if self._demands.lengths_of is not None:
             name, axis = self._demands.lengths_of
             return self._sizes.size(name, axis)
         if len(shape) <= 1 and self._named(r"length|(^|_)lens?$"):
-            return total if self._named("total") else self._sizes.past if self._named("past") else self._sizes.sequence
+            if self._named("total"):
+                return total
+            return self._sizes.past if self._named("past") else self._sizes.sequence
         return 1 if self._demands.counts else None
 
     def _reals(self, dtype: DType, shape: tuple[int, ...]) -> Array:

@@ -18,7 +18,7 @@ from refrt.values import dtypes
 from refrt.values.arrays import Array
 
 PathLike: TypeAlias = str | os.PathLike[str]
-Role: TypeAlias = Literal["input", "output"]
+_Role: TypeAlias = Literal["input", "output"]
 
 _MESSAGES: dict[str, Any] = {"seq": SequenceProto, "map": MapProto, "optional": OptionalProto}
 # Sequences and optionals number their kinds of content alike, and name their fields after them.
@@ -34,7 +34,7 @@ def data_sets(folder: PathLike) -> list[Path]:
     return [path for _, path in sets]
 
 
-def read_data_set(folder: PathLike, role: Role, metas: Sequence[IoMeta]) -> dict[str, Any]:
+def read_data_set(folder: PathLike, role: _Role, metas: Sequence[IoMeta]) -> dict[str, Any]:
     """The inputs or outputs in one data set, by name. `metas` describes the model's, in graph order.
 
     Files go by the names within them if those are the model's, and otherwise by their numbers.
@@ -53,15 +53,17 @@ def read_data_set(folder: PathLike, role: Role, metas: Sequence[IoMeta]) -> dict
                 "Give the data set that belongs to this model."
             )
         key = name if by_name else metas[number].name
-        values[key] = decode(data, types.get(key), quoted(path))
+        values[key] = _decode(data, types.get(key), quoted(path))
     return values
 
 
-def write_data_set(folder: PathLike, role: Role, values: Mapping[str, Any], metas: Sequence[IoMeta] = ()) -> list[Path]:
+def write_data_set(
+    folder: PathLike, role: _Role, values: Mapping[str, Any], metas: Sequence[IoMeta] = ()
+) -> list[Path]:
     """Write `values`, those that `metas` describes first and in that order, in place of the folder's earlier ones."""
     types = {meta.name: meta.type for meta in metas}
     names = [name for name in dict.fromkeys([*types, *values]) if name in values]
-    messages = [encode(values[name], name, types.get(name)) for name in names]
+    messages = [_encode(values[name], name, types.get(name)) for name in names]
     paths = [Path(folder, f"{role}_{number}.pb") for number in range(len(names))]
     for path, message in zip(paths, messages, strict=True):
         write_atomically(path, message)
@@ -71,14 +73,14 @@ def write_data_set(folder: PathLike, role: Role, values: Mapping[str, Any], meta
     return paths
 
 
-def read_value(path: PathLike, kind: str | None = None) -> Any:
-    """One .pb file. The file does not say what it holds, so `kind` does, as `IoMeta.type` spells it."""
-    return decode(file_bytes(path), kind, quoted(path))
+def read_value(path: PathLike, type_string: str | None = None) -> Any:
+    """One .pb file. It does not say what it holds, so `type_string` does, as `IoMeta.type` spells it."""
+    return _decode(file_bytes(path), type_string, quoted(path))
 
 
-def write_value(path: PathLike, value: Any, name: str = "", kind: str | None = None) -> None:
-    """Write one .pb file. `kind` is needed only to tell an optional from its content."""
-    write_atomically(path, encode(value, name, kind))
+def write_value(path: PathLike, value: Any, name: str = "", type_string: str | None = None) -> None:
+    """Write one .pb file. `type_string` is needed only to tell an optional from its content."""
+    write_atomically(path, _encode(value, name, type_string))
 
 
 def file_bytes(path: PathLike) -> bytes:
@@ -101,19 +103,19 @@ def stored_name(data: bytes) -> str:
     return ""
 
 
-def decode(data: bytes, kind: str | None, label: str) -> Any:
-    message = _MESSAGES.get(_split(kind)[0], TensorProto)
+def _decode(data: bytes, type_string: str | None, label: str) -> Any:
+    message = _MESSAGES.get(_split(type_string)[0], TensorProto)
     try:
         return _from_message(message.FromString(data))
     except (DecodeError, RefrtError, KeyError, ValueError) as error:
         raise InvalidInputError(
-            f"{label} does not hold {kind or 'a tensor'} as a {message.__name__}: it is damaged, or something else.\n"
-            "Give a file in the form of ONNX's test data."
+            f"{label} does not hold {type_string or 'a tensor'} as a {message.__name__}: "
+            "it is damaged, or something else.\nGive a file in the form of ONNX's test data."
         ) from error
 
 
-def encode(value: Any, name: str, kind: str | None = None) -> bytes:
-    message = _to_message(value, kind)
+def _encode(value: Any, name: str, type_string: str | None = None) -> bytes:
+    message = _to_message(value, type_string)
     if name:
         message.name = name
     return bytes(message.SerializeToString())
@@ -134,8 +136,8 @@ def _from_message(message: Any) -> Any:
     return _from_message(getattr(message, field)) if message.HasField(field) else None
 
 
-def _to_message(value: Any, kind: str | None) -> Any:
-    outer, inner = _split(kind)
+def _to_message(value: Any, type_string: str | None) -> Any:
+    outer, inner = _split(type_string)
     if outer == "optional" or value is None:
         content = _CONTENTS.get(_split(inner)[0]) or (0 if value is None else _content_of(value))
         fields = {} if value is None else {_FIELDS[content]: _to_message(value, inner)}
@@ -151,8 +153,8 @@ def _to_message(value: Any, kind: str | None) -> Any:
 
 
 def _map_message(value: Mapping[Any, Any], inner: str) -> MapProto:
-    key_name, _, item_kind = inner.partition(",")
-    values = _to_message(list(value.values()), f"seq({item_kind})")
+    key_name, _, item_type = inner.partition(",")
+    values = _to_message(list(value.values()), f"seq({item_type})")
     if key_name == "string" or any(isinstance(key, str) for key in value):
         keys = [key.encode(errors="surrogateescape") for key in value]
         return MapProto(key_type=TensorProto.STRING, string_keys=keys, values=values)
@@ -173,9 +175,9 @@ def _content_of(value: Any) -> int:
     return _CONTENTS["map" if isinstance(value, Mapping) else "seq" if isinstance(value, list | tuple) else "tensor"]
 
 
-def _split(kind: str | None) -> tuple[str, str]:
+def _split(type_string: str | None) -> tuple[str, str]:
     """A type's outermost word, and what stands in its brackets."""
-    outer, _, rest = (kind or "").partition("(")
+    outer, _, rest = (type_string or "").partition("(")
     return outer, rest[:-1]
 
 

@@ -1,7 +1,10 @@
 """Reads feeds from the files that users hold them in."""
 
+import cmath
 import json
+import math
 import os
+import re
 import zipfile
 import zlib
 from collections.abc import Iterable, Sequence
@@ -94,10 +97,16 @@ def _read_one(path: Path, name: str, inputs: Sequence[IoMeta]) -> Any:
     if suffix == ".pb":
         return layout.read_value(path, next((meta.type for meta in inputs if meta.name == name), None))
     if suffix == ".json":
-        return _read_json(path)
+        content = _read_json(path)
+        takes_tensor = any(meta.name == name and meta.dtype is not None for meta in inputs)
+        return _named(content, name, path) if takes_tensor and isinstance(content, dict) else content
     if suffix not in (".npy", ".npz"):
         raise InvalidInputError(f"{quoted(path)} is not a .npy, .npz, .pb or .json file.\nSave it with numpy.save.")
-    arrays = _read_numpy(path)
+    return _named(_read_numpy(path), name, path)
+
+
+def _named(arrays: dict[str, Any], name: str, path: Path) -> Any:
+    """The array of that name, or the only one."""
     if name not in arrays and len(arrays) != 1:
         raise InvalidInputError(f"{quoted(path)} has no array {quoted(name)}; it has {listed(arrays)}.")
     return arrays[name] if name in arrays else next(iter(arrays.values()))
@@ -139,7 +148,9 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 
 def _retyped(value: Any, meta: IoMeta | None) -> Any:
-    """JSON has no element types, and NumPy's files store bfloat16, float8 and the like as plain bytes."""
+    """JSON has no element types or integer keys, and NumPy's files store narrow types as plain bytes."""
+    if meta is not None and meta.type.startswith("map(int64") and isinstance(value, dict):
+        return {int(key) if re.fullmatch(r"-?\d{1,19}", str(key)) else key: item for key, item in value.items()}
     if meta is None or meta.dtype is None:
         return value
     if not isinstance(value, np.ndarray):
@@ -156,10 +167,9 @@ def _from_lists(value: Any, name: str, dtype: dtypes.DType) -> Array:
         if not _fits(item, dtype):
             raise InvalidInputError(
                 f"input {quoted(name)} has {json.dumps(item)[:60]} at {list(index)}, which is no {wanted}.\n"
-                "Write numbers without quotes, text within them, and a missing number as NaN."
+                "Write numbers in the type's range and without quotes, text within them, and a missing number as NaN."
             )
-    with np.errstate(over="ignore"):
-        return items if dtype == dtypes.STRING else np.array(value, dtype)
+    return items if dtype == dtypes.STRING else np.array(value, dtype)
 
 
 def _fits(item: object, dtype: dtypes.DType) -> bool:
@@ -170,4 +180,7 @@ def _fits(item: object, dtype: dtypes.DType) -> bool:
             stored = np.array(item, dtype).item()
     except (OverflowError, ValueError, TypeError):
         return False
-    return stored == item or not (dtype in dtypes.INTEGERS or dtype == dtypes.BOOL)
+    if dtype in dtypes.INTEGERS or dtype == dtypes.BOOL:
+        return bool(stored == item)
+    is_special = isinstance(item, float) and not math.isfinite(item)
+    return is_special or cmath.isfinite(stored)  # A float may be rounded, but not to infinity.

@@ -12,21 +12,29 @@ from refrt.model import graphs
 from refrt.model.types import dimensions
 from refrt.values import dtypes
 
-BATCH, SEQUENCE, PAST, SIDE, SAMPLES, CHUNK = 1, 16, 4, 224, 16000, 512
+_BATCH_SIZE = 1
+_SEQUENCE_SIZE = 16
+_PAST_SIZE = 4
+_IMAGE_SIZE = 224
+_CHANNELS = 3
+_CHUNK_SIZE = 512
+"""The samples that a model for streams of audio takes at a time."""
+SAMPLE_RATE = 16000
+"""Also the length of other audio: one second."""
 
 # The first pattern that a symbol's name matches gives its size.
 _BY_NAME = {
-    r"batch|beam|^(n|b|bs|bsz)$": BATCH,
-    r"past|cache": PAST,
-    r"channel|^c$": 3,
-    r"height|width|^(h|w)$": SIDE,
-    r"samples|audio|wave": SAMPLES,
+    r"batch|beam|^(n|b|bs|bsz)$": _BATCH_SIZE,
+    r"past|cache": _PAST_SIZE,
+    r"channel|^c$": _CHANNELS,
+    r"height|width|^(h|w)$": _IMAGE_SIZE,
+    r"samples|audio|wave": SAMPLE_RATE,
 }
-_SEQUENCE = re.compile(r"seq|len|token|time|frame|phoneme|step", re.IGNORECASE)
-_AUDIO = re.compile(r"audio|wav|speech|samples|input_values", re.IGNORECASE)
-_CACHE = re.compile(r"past|cache", re.IGNORECASE)
+_SEQUENCE_NAME = re.compile(r"seq|len|token|time|frame|phoneme|step", re.IGNORECASE)
+_AUDIO_NAME = re.compile(r"audio|wav|speech|samples|input_values", re.IGNORECASE)
+_CACHE_NAME = re.compile(r"past|cache", re.IGNORECASE)
 _MEANINGLESS = ("?", "-1", "None", "*")
-SAMPLE_RATE = re.compile(r"^sr$|sampl\w*rate", re.IGNORECASE)
+SAMPLE_RATE_NAME = re.compile(r"^sr$|sampl\w*rate", re.IGNORECASE)
 
 
 class Sizes:
@@ -124,26 +132,25 @@ class Sizes:
             first, _, rest = symbol.partition("*")
             size = self._symbol(first, usual) * self._symbol(rest, usual)
         else:
-            named = (size for pattern, size in _BY_NAME.items() if re.search(pattern, symbol, re.IGNORECASE))
-            size = next(named, SEQUENCE if _SEQUENCE.search(symbol) and usual not in (SAMPLES, CHUNK) else usual)
+            size = _by_name(symbol, usual)
         self._symbols[symbol] = size
         return size
 
     def _by_position(self, name: str, axis: int) -> int:
         declared, real = self._declared[name], graphs.dtype_of(self._inputs[name]) in dtypes.FLOATS
         rank, last = len(declared), axis == len(declared) - 1
-        if real and last and rank <= 3 and _AUDIO.search(name):
-            return SAMPLES
-        if real and last and rank == 2 and any(map(SAMPLE_RATE.search, self._inputs)):
-            return CHUNK
+        if real and last and rank <= 3 and _AUDIO_NAME.search(name):
+            return SAMPLE_RATE
+        if real and last and rank == 2 and any(map(SAMPLE_RATE_NAME.search, self._inputs)):
+            return _CHUNK_SIZE
         if axis == 0 or "state" in name.lower():
-            return BATCH
-        if _CACHE.search(name):
-            return PAST
+            return _BATCH_SIZE
+        if _CACHE_NAME.search(name):
+            return _PAST_SIZE
         if rank == 4 and "mask" not in name.lower():
-            channels = 3 if declared[3] in (1, 3, 4) else 1
-            return 3 if axis == channels else SIDE
-        return SEQUENCE
+            channel_axis = 3 if declared[3] in (1, 3, 4) else 1  # Grey, RGB or RGBA last, or else channels first.
+            return _CHANNELS if axis == channel_axis else _IMAGE_SIZE
+        return _SEQUENCE_SIZE
 
     def _sequence_length(self) -> int:
         """The length of the tokens: the last size of the first input that looks like them."""
@@ -157,7 +164,7 @@ class Sizes:
 
     def _past_length(self) -> int:
         for name, declared in self._declared.items():
-            if _CACHE.search(name) and "encoder" not in name and len(self[name]) == len(declared) >= 3:
+            if _CACHE_NAME.search(name) and "encoder" not in name and len(self[name]) == len(declared) >= 3:
                 return next((self[name][a] for a in (-2, -3) if not isinstance(declared[a], int)), 0)
         return 0
 
@@ -171,6 +178,14 @@ class Sizes:
             open_size = size is None or (isinstance(size, str) and size not in self._bound and not shared)
             if open_size and (self.past or len(declared) == 2):
                 self._shapes[name] = (*self[name][:-1], self.past + self.sequence)
+
+
+def _by_name(symbol: str, usual: int) -> int:
+    for pattern, size in _BY_NAME.items():
+        if re.search(pattern, symbol, re.IGNORECASE):
+            return size
+    is_audio = usual in (SAMPLE_RATE, _CHUNK_SIZE)  # Exporters call its length a sequence too.
+    return _SEQUENCE_SIZE if _SEQUENCE_NAME.search(symbol) and not is_audio else usual
 
 
 def _declared(value: ir.Value) -> tuple[int | str | None, ...]:

@@ -28,6 +28,7 @@ _INDEXED: dict[tuple[str, int], tuple[int, str | int]] = {
     ("ScatterElements", 1): (0, "axis"),
     ("SoftmaxCrossEntropyLoss", 1): (0, 1),
 }
+# Each of the following names an operator, and the position of its input.
 _POSITIVE = frozenset(
     {("BatchNormalization", 4), ("DequantizeLinear", 1), ("Div", 1), ("Log", 0), ("Mod", 1), ("Pow", 0)}
     | {("QuantizeLinear", 1), ("Reciprocal", 0), ("Sqrt", 0)}
@@ -35,11 +36,11 @@ _POSITIVE = frozenset(
 _COUNTS = frozenset({("ConstantOfShape", 0), ("Loop", 0), ("Range", 1), ("Range", 2), ("Tile", 1), ("TopK", 1)})
 _LENGTHS = frozenset({("GRU", 4), ("LSTM", 4), ("RNN", 4), ("ReverseSequence", 1)})
 _COORDINATES = frozenset({("GatherND", 1), ("ScatterND", 1)})
-_MOST_PRODUCERS = 8
+_MAX_PRODUCERS = 8
 
 
 @dataclass(frozen=True)
-class Demands:
+class _Demands:
     bound: int | None
     """The rows of the smallest table that the input indexes."""
     positive: bool
@@ -49,7 +50,7 @@ class Demands:
     """The value, and its axis, whose sequences' lengths it gives."""
 
 
-def demands_on(value: ir.Value) -> Demands:
+def demands_on(value: ir.Value) -> _Demands:
     uses = list(_uses(value))
     places = {(node.op_type, position) for node, position in uses}
     bounds = [bound for node, position in uses if (bound := _bound(node, position)) is not None]
@@ -59,7 +60,7 @@ def demands_on(value: ir.Value) -> Demands:
         if (node.op_type, position) in _LENGTHS and node.inputs[0] is not None
     ]
     positive, counts = bool(places & _POSITIVE), bool(places & _COUNTS)
-    return Demands(min(bounds, default=None), positive, counts, next(iter(measured), None))
+    return _Demands(min(bounds, default=None), positive, counts, next(iter(measured), None))
 
 
 def sizes_from_weights(value: ir.Value) -> tuple[int | None, dict[int, int]]:
@@ -75,9 +76,8 @@ def sizes_from_weights(value: ir.Value) -> tuple[int | None, dict[int, int]]:
         if node.op_type == "MatMul" and len(weights) == 2:
             return 2, {-1: weights[0]}
         if node.op_type == "Gemm":
-            return 2, {
-                0 if _integer(node, "transA", 0) else 1: weights[1] if _integer(node, "transB", 0) else weights[0]
-            }
+            axis = 0 if _integer(node, "transA", 0) else 1
+            return 2, {axis: weights[1] if _integer(node, "transB", 0) else weights[0]}
     return None, {}
 
 
@@ -108,7 +108,7 @@ def _bound(node: ir.Node, position: int) -> int | None:
 
 def _shape(value: ir.Value | None) -> tuple[int | None, ...]:
     """The shape of a weight or an input, seen through the nodes that exporters put after one; () if it is unknown."""
-    for _ in range(_MOST_PRODUCERS):
+    for _ in range(_MAX_PRODUCERS):
         if value is None:
             break
         node = value.producer()

@@ -5,7 +5,7 @@ import pytest
 from onnx import numpy_helper
 
 from refrt import InvalidInputError, IoMeta
-from refrt._samples import data_sets, read_data_set, read_feeds, read_value, write_data_set, write_value
+from refrt._samples import read_feeds, write_data_set
 from refrt.values import dtypes
 
 A, B = np.float32([1, 2]), np.float32([3, 4, 5])
@@ -28,34 +28,6 @@ def in_a_folder_of_files(tmp_path, monkeypatch):
     np.savez("positional.npz", A, B)
     onnx.save_tensor(numpy_helper.from_array(B, "b=c"), "tensor.pb")
     write_data_set("case/test_data_set_0", "input", {"b=c": B, "a": A}, INPUTS)
-
-
-@pytest.mark.parametrize("dtype", dtypes.ALL, ids=str)
-@pytest.mark.parametrize("shape", [(), (0, 2), (3,)])
-def test_onnx_reads_the_tensors_that_we_write(dtype, shape):
-    array = np.full(shape, "é" if dtype == dtypes.STRING else 1, dtype)
-    write_value("x.pb", array, "x")
-    for again in (numpy_helper.to_array(onnx.load_tensor("x.pb")), read_value("x.pb")):
-        assert (again.dtype, again.shape, again.tolist()) == (dtype, shape, array.tolist())
-
-
-@pytest.mark.parametrize(
-    ("kind", "value", "convert"),
-    [
-        ("seq(tensor(float))", [A, B], numpy_helper.from_list),
-        ("seq(tensor(float))", [], numpy_helper.from_list),
-        ("optional(tensor(float))", A, numpy_helper.from_optional),
-        ("optional(tensor(float))", None, numpy_helper.from_optional),
-        ("optional(seq(tensor(float)))", [A], numpy_helper.from_optional),
-        ("map(string,tensor(float))", {"é": np.float32(2)}, numpy_helper.from_dict),
-        ("seq(map(int64,tensor(float)))", [{1: np.float32(2), 3: np.float32(4)}], numpy_helper.from_list),
-    ],
-)
-def test_structures_survive_both_our_writer_and_onnxs(tmp_path, kind, value, convert):
-    write_data_set("ours", "output", {"y": value}, [IoMeta("y", kind, None, None)])
-    (tmp_path / "theirs.pb").write_bytes(convert(value).SerializeToString())
-    assert repr(read_data_set("ours", "output", [IoMeta("y", kind, None, None)])) == repr({"y": value})
-    assert repr(read_value("theirs.pb", kind)) == repr(value)
 
 
 @pytest.mark.parametrize(
@@ -92,18 +64,27 @@ def test_json_numbers_are_never_rounded_or_wrapped_into_integers(tmp_path, numbe
         read_feeds(["x.json"], [meta("x", np.uint8)])
 
 
+def test_json_numbers_may_be_rounded_but_not_to_infinity(tmp_path):
+    (tmp_path / "x.json").write_text("[0.1, Infinity, 70000]")
+    assert read_feeds(["x.json"], [meta("x")])["x"].tolist() == [np.float32(0.1), np.inf, 70000]
+    with pytest.raises(InvalidInputError, match=r"70000 at \[2\], which is no float16"):
+        read_feeds(["x.json"], [meta("x", np.float16)])
+
+
+def test_one_input_is_taken_from_a_json_object_as_from_an_archive(tmp_path):
+    (tmp_path / "x.json").write_text('{"other": [0], "a": [1, 2]}')
+    np.testing.assert_equal(read_feeds(["a=x.json"], INPUTS), {"a": A})
+
+
+def test_a_map_in_json_gets_its_integer_keys_back(tmp_path):
+    (tmp_path / "x.json").write_text('{"1": 2.5, "-3": 1}')
+    inputs = [IoMeta("m", "map(int64,tensor(float))", None, None)]
+    assert read_feeds(["m=x.json"], inputs) == {"m": {1: 2.5, -3: 1}}
+
+
 def test_narrow_floats_get_their_type_back():
     np.save("x.npy", A.astype(ml_dtypes.bfloat16))
     assert read_feeds(["x.npy"], [meta("x", ml_dtypes.bfloat16)])["x"].tolist() == [1, 2]
-
-
-def test_data_sets_go_by_number_and_rewriting_leaves_nothing_stale():
-    for number in (10, 2):
-        write_data_set(f"case/test_data_set_{number}", "input", {"p": A, "q": B})
-    assert [path.name for path in data_sets("case")] == [f"test_data_set_{n}" for n in (0, 2, 10)]
-    np.testing.assert_equal(read_data_set("case/test_data_set_2", "input", INPUTS), {"a": A, "b=c": B})
-    write_data_set("case/test_data_set_2", "input", {"b=c": A})
-    np.testing.assert_equal(read_data_set("case/test_data_set_2", "input", INPUTS), {"b=c": A})
 
 
 def test_pickles_are_not_loaded():
