@@ -4,7 +4,6 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check -c constraints.txt
-EXPECTATIONS := $(wildcard conformance/expectations/refrt.toml)
 
 export ORT_DISABLE_TELEMETRY := 1
 
@@ -12,7 +11,7 @@ export ORT_DISABLE_TELEMETRY := 1
 
 run: $(VENV)/.installed
 	$(BIN)/refrt run
-	$(BIN)/refrt conformance $(if $(EXPECTATIONS),--expect $(EXPECTATIONS))
+	$(BIN)/refrt conformance --expect conformance/expectations/refrt.toml
 
 test: $(VENV)/.installed-dev
 	$(BIN)/python -m pytest -n auto

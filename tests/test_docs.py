@@ -10,7 +10,8 @@ import pytest
 from refrt._samples import digits
 from tests.support import ROOT
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+TOOL_INDEX = ROOT / "tools" / "README.md"
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md")), TOOL_INDEX]
 FENCE = re.compile(r"^( *)```(.*)\n((?:.*\n)*?)\1```$", re.MULTILINE)
 
 
@@ -27,7 +28,7 @@ def examples(page):
 
 
 def name(page):
-    return page.name
+    return page.relative_to(ROOT).as_posix().removeprefix("docs/")
 
 
 @pytest.mark.parametrize("page", list(filter(examples, PAGES)), ids=name)
@@ -49,3 +50,8 @@ def test_links_lead_to_files_and_headings(page):
         if anchor:
             headings = re.findall(r"(?m)^#+ (.*)", target.read_text(encoding="utf-8"))
             assert anchor in [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]
+
+
+def test_the_index_of_tools_has_a_row_for_each():
+    rows = re.findall(r"(?m)^\| `(\w+\.py)`", TOOL_INDEX.read_text(encoding="utf-8"))
+    assert sorted(rows) == sorted(path.name for path in TOOL_INDEX.parent.glob("*.py"))

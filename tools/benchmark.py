@@ -12,33 +12,35 @@ import os
 import statistics
 import sys
 import tempfile
-import time
+import timeit
+from functools import partial
 from pathlib import Path
+from unittest import mock
 
 import machine_limits
 import models
 import numpy as np
 
 import refrt
-from refrt._samples import generate_feeds
+from refrt._samples import generate_feeds, interface
 from refrt_conformance.bench import Engine, distances, measure
+from refrt_conformance.distance import relative_error
 
 REFRT, ONNXRUNTIME = Engine("refrt"), Engine("onnxruntime")
-MOST_ERROR = 1e-4
+MAX_ERROR = 1e-4
 
 
 def decode_feeds(path, cached_lengths):
     """One step of a decoder for each length of its cache."""
-    caches = [
-        meta for meta in refrt.load(path, providers=["reference"], optimization="none").inputs if len(meta.shape) == 4
-    ]
+    inputs, _ = interface(path)
+    caches = [meta.name for meta in inputs if len(meta.shape) == 4]
     content = np.random.default_rng(0).standard_normal((1, 12, max(cached_lengths), 64), np.float32)
     return [
         {
             "input_ids": np.array([[464]]),
             "attention_mask": np.ones((1, length + 1), np.int64),
             "position_ids": np.array([[length]]),
-            **dict.fromkeys((meta.name for meta in caches), content[:, :, :length].copy()),
+            **dict.fromkeys(caches, content[:, :, :length].copy()),
         }
         for length in cached_lengths
     ]
@@ -56,7 +58,7 @@ def the_six(folder):
 
 def error_against_float64(path, feeds, outputs):
     exact = refrt.load(path, precision="float64").run(feeds)
-    return max(np.linalg.norm(outputs[name] - value) / np.linalg.norm(value) for name, value in exact.items())
+    return max(relative_error(outputs[name], value) for name, value in exact.items())
 
 
 def row(*cells):
@@ -88,7 +90,7 @@ def steady_state(folder, threads):
             operations, size = machine_limits.work_of(path, feeds)
             distance = error_against_float64(path, feeds, ours.outputs[0])
             floor, error = ms(max(operations / flops, size / bandwidth)), f"{distance:.0e}"
-            right &= bool(distance <= MOST_ERROR)
+            right &= bool(distance <= MAX_ERROR)
         row(name, *(ms(timing.median) for timing in (ours, *peers)), floor, *(f"{r:.2f}" for r in ratios[-1]), error)
     means = (f"**{statistics.geometric_mean(column):.2f}**" for column in zip(*ratios, strict=True))
     row("Geometric mean", *[""] * (len(engines) + 1), *means, "")
@@ -110,7 +112,7 @@ def changing_shapes(folder, threads):
         for _ in range(3):
             ours, theirs = measure(path, workload, [REFRT, ONNXRUNTIME], threads=threads, rounds=1, passes=1)
             totals.append((ours.first_pass, theirs.first_pass))
-            right &= max(distances(ours, theirs).values()) <= MOST_ERROR
+            right &= max(distances(ours, theirs).values()) <= MAX_ERROR
         ours, theirs = np.median(totals, axis=0)
         row(name, ms(ours), ms(theirs), f"{ours / theirs:.2f}")
     return right
@@ -120,17 +122,16 @@ def start_up(folder, threads):
     path, samples = folder / "resnet50.onnx", {"empty": [], "warm": []}
     feeds = generate_feeds(path)
     for _ in range(3):
-        with tempfile.TemporaryDirectory() as os.environ["REFRT_CACHE_DIR"]:
+        with tempfile.TemporaryDirectory() as cache, mock.patch.dict(os.environ, REFRT_CACHE_DIR=cache):
             for found in samples.values():
                 timings = measure(path, [feeds], [REFRT, ONNXRUNTIME], threads=threads, rounds=1, passes=3)
                 found.append([[timing.load + timing.first_run, timing.peak_memory] for timing in timings])
-    del os.environ["REFRT_CACHE_DIR"]
     header("ResNet-50", "refrt", "onnxruntime", "Ratio")
-    for cache, found in samples.items():
+    for state, found in samples.items():
         (ours, our_peak), (theirs, their_peak) = np.median(found, axis=0)
-        row(f"Load to first answer, {cache} disk cache", ms(ours), ms(theirs), f"{ours / theirs:.2f}")
+        row(f"Load to first answer, {state} disk cache", ms(ours), ms(theirs), f"{ours / theirs:.2f}")
         peaks = (f"{peak / 2**20:.0f} MiB" for peak in (our_peak, their_peak))
-        row(f"Peak memory, {cache} disk cache", *peaks, f"{our_peak / their_peak:.2f}")
+        row(f"Peak memory, {state} disk cache", *peaks, f"{our_peak / their_peak:.2f}")
     return True
 
 
@@ -144,14 +145,9 @@ def reference_alone(folder, threads):
         ("MiniLM-L6", models.minilm(), models.minilm_feeds()),
     ):
         session, peer = refrt.load(path, providers=["reference"], threads=threads), ReferenceEvaluator(str(path))
-        stamps = []
-        for _ in range(7):
-            stamps.append([time.perf_counter()])
-            session.run(feeds)
-            stamps[-1].append(time.perf_counter())
-            peer.run(None, feeds)
-            stamps[-1].append(time.perf_counter())
-        ours, theirs = np.median(np.diff(stamps), axis=0)
+        calls = partial(session.run, feeds), partial(peer.run, None, feeds)
+        rounds = [[timeit.timeit(call, number=1) for call in calls] for _ in range(7)]
+        ours, theirs = np.median(rounds, axis=0)
         row(name, ms(ours), ms(theirs), f"{ours / theirs:.2f}")
     return True
 

@@ -17,6 +17,7 @@ import models
 import numpy as np
 
 import refrt
+from refrt_conformance.distance import relative_error
 
 
 class Check(NamedTuple):
@@ -42,7 +43,7 @@ CHECKS = {
 SETUPS = {"reference": {"providers": ["reference"]}, "default": {}}
 
 
-def relative_error(actual, expected) -> float:
+def output_error(actual, expected) -> float:
     """Infinite where types, shapes, keys or labels differ, or where there is a NaN."""
     if isinstance(expected, list):
         if [list(row) for row in actual] != [list(row) for row in expected]:
@@ -52,13 +53,11 @@ def relative_error(actual, expected) -> float:
         return math.inf
     if expected.dtype.kind != "f":
         return 0.0 if np.array_equal(actual, expected) else math.inf
-    expected = expected.astype(np.float64)
-    error = float(np.linalg.norm(actual - expected) / max(np.linalg.norm(expected), 1e-30))
-    return math.inf if math.isnan(error) else error
+    return math.inf if np.isnan(expected).any() else relative_error(actual, expected)
 
 
 def worst_error(actual, expected) -> float:
-    return max(relative_error(*pair) for pair in zip(actual, expected, strict=True))
+    return max(output_error(*pair) for pair in zip(actual, expected, strict=True))
 
 
 def load_peer(path: Path, *, optimized: bool = True):

@@ -14,8 +14,8 @@ from refrt.providers.jit.codegen.target import choose_target
 from refrt.providers.jit.kernels import frame
 from refrt.providers.jit.runner import runner_for
 
-CHAINS, STEPS = 12, 2_000_000
-SHARE = 160 << 20
+CHAINS, STEPS = 12, 2_000_000  # Enough chains to keep two units busy despite their latency.
+SHARE = 160 << 20  # The bytes that one thread reads: more than its caches hold.
 
 
 @dataclass(frozen=True)

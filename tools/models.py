@@ -4,7 +4,6 @@ Hub files go to the Hugging Face cache, and the rest to REFRT_MODELS_DIR, or els
 """
 
 import functools
-import io
 import os
 import subprocess
 import sys
@@ -30,7 +29,6 @@ def _cached(build):
         folder = Path(os.environ.get("REFRT_MODELS_DIR") or Path.home() / ".cache" / "refrt-models")
         file = folder / f"{build.__name__}.onnx"
         if not file.exists():
-            folder.mkdir(parents=True, exist_ok=True)
             write_atomically(file, build())
         return file
 
@@ -89,7 +87,8 @@ def silero_vad():
         download = ["download", "--quiet", "--no-deps", "--only-binary", ":all:", "--dest", folder, _SILERO_WHEEL]
         subprocess.run([sys.executable, "-m", "pip", *download], check=True)
         (wheel,) = Path(folder).glob("*.whl")
-        return zipfile.ZipFile(io.BytesIO(wheel.read_bytes())).read("silero_vad/data/silero_vad.onnx")
+        with zipfile.ZipFile(wheel) as archive:
+            return archive.read("silero_vad/data/silero_vad.onnx")
 
 
 def silero_vad_feeds(batch: int = 1, rate: int = 16000) -> dict[str, np.ndarray]:
