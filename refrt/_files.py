@@ -13,7 +13,9 @@ from refrt.errors import InvalidInputError, quoted
 @contextlib.contextmanager
 def atomic_writer(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
     """Write beside `path`, and move the result into place only when the block ends well."""
-    target = Path(path)
+    if not isinstance(path, str | os.PathLike):
+        raise InvalidInputError(f"a file to write is given by its path, not by {type(path).__name__}.")
+    target = Path(os.fsdecode(path))
     if "\0" in str(target):
         raise InvalidInputError(f"cannot write {quoted(path)}: a path cannot hold a null character.")
     try:
@@ -21,14 +23,14 @@ def atomic_writer(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
             with target.open("wb") as file:
                 yield file
             return
-        target = target.resolve()
+        target = Path(os.path.realpath(target))
         target.parent.mkdir(parents=True, exist_ok=True)
         draft = target.with_name(f".{secrets.token_hex(8)}.part")
         try:
             with draft.open("xb") as file:
+                if target.exists():  # Before the content, which may be private.
+                    draft.chmod(target.stat().st_mode)
                 yield file
-            if target.exists():
-                draft.chmod(target.stat().st_mode)
             draft.replace(target)
         finally:
             draft.unlink(missing_ok=True)

@@ -5,7 +5,8 @@ from collections.abc import Iterable
 
 __all__ = ["InvalidInputError", "InvalidModelError", "LimitError", "ProviderError", "RefrtError", "UnsupportedError"]
 
-_LONGEST_QUOTE = 120
+_MAX_QUOTED_LENGTH = 120
+_MAX_COMPARED_LENGTH = 300  # Comparing two names takes quadratic time.
 
 
 class RefrtError(Exception):
@@ -35,8 +36,8 @@ class LimitError(RefrtError):
 def quoted(text: object) -> str:
     """A user's name or text, made safe and short enough for one line of a message."""
     whole = str(text)
-    shown = "".join(c if c.isprintable() else repr(c)[1:-1] for c in whole[:_LONGEST_QUOTE])
-    return f'"{shown}..."' if len(whole) > _LONGEST_QUOTE else f'"{shown}"'
+    shown = "".join(c if c.isprintable() else repr(c)[1:-1] for c in whole[:_MAX_QUOTED_LENGTH])
+    return f'"{shown}..."' if len(whole) > _MAX_QUOTED_LENGTH else f'"{shown}"'
 
 
 def listed(names: Iterable[object], most: int = 8) -> str:
@@ -48,5 +49,5 @@ def listed(names: Iterable[object], most: int = 8) -> str:
 
 def suggestion(name: object, known: Iterable[str]) -> str:
     """A sentence that offers the known name nearest to `name`, or nothing."""
-    near = difflib.get_close_matches(str(name), list(known), n=1)
+    near = difflib.get_close_matches(str(name)[:_MAX_COMPARED_LENGTH], list(known), n=1)
     return f" Did you mean {quoted(near[0])}?" if near else ""

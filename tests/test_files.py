@@ -25,3 +25,14 @@ def test_a_path_that_cannot_be_written_is_refused(tmp_path, name):
     (tmp_path / "file").touch()
     with pytest.raises(InvalidInputError, match="cannot write"):
         write_atomically(tmp_path / name, b"")
+
+
+def test_what_is_no_path_is_refused():
+    with pytest.raises(InvalidInputError, match="not by int"):
+        write_atomically(5, b"")
+
+
+def test_a_private_file_is_private_while_it_is_written(tmp_path):
+    (path := tmp_path / "file").touch(0o600)
+    with atomic_writer(path):
+        assert [entry.stat().st_mode & 0o777 for entry in tmp_path.iterdir()] == [0o600, 0o600]

@@ -10,8 +10,11 @@ import struct
 import sys
 from typing import IO, Any
 
-SHAPES, PARSE, DONE, FAILED = b"s", b"p", b"+", b"-"
+SHAPES, STRICT_SHAPES, PARSE = b"s", b"S", b"p"
+DONE, FAILED = b"+", b"-"
 _HEADER = struct.Struct("<cQ")
+_BASE_SECONDS, _BYTES_A_SECOND = 5, 100_000
+_BASE_MEMORY, _MEMORY_A_BYTE = 512 << 20, 200
 
 
 def send(stream: IO[bytes], mark: bytes, payload: bytes) -> None:
@@ -33,8 +36,9 @@ def receive(stream: IO[bytes]) -> tuple[bytes, bytes]:
 
 def answer(extension: Any, job: bytes, payload: bytes) -> tuple[bytes, bytes]:
     try:
-        if job == SHAPES:
-            return DONE, extension.shape_inference.infer_shapes(payload, False, False, True)
+        if job in (SHAPES, STRICT_SHAPES):
+            check_types, strict, propagate_data = False, job == STRICT_SHAPES, job == SHAPES
+            return DONE, extension.shape_inference.infer_shapes(payload, check_types, strict, propagate_data)
         parsed, reason, model = extension.parser.parse_model(payload.decode())
     except Exception as error:  # Each C++ exception arrives as its own kind.
         return FAILED, str(error).encode(errors="replace")
@@ -46,9 +50,10 @@ def _ration(size: int) -> None:
     with contextlib.suppress(ImportError, AttributeError, OSError, ValueError):  # Not every system has these.
         import resource
 
-        signal.setitimer(signal.ITIMER_PROF, 5 + size / 100_000)
+        signal.setitimer(signal.ITIMER_PROF, _BASE_SECONDS + size / _BYTES_A_SECOND)
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-        resource.setrlimit(resource.RLIMIT_AS, ((512 << 20) + 200 * size, resource.getrlimit(resource.RLIMIT_AS)[1]))
+        _, ceiling = resource.getrlimit(resource.RLIMIT_AS)
+        resource.setrlimit(resource.RLIMIT_AS, (_BASE_MEMORY + _MEMORY_A_BYTE * size, ceiling))
 
 
 def _serve(path: str) -> None:

@@ -5,27 +5,29 @@ In the result, nodes are sorted, functions are inlined, sparse tensors are dense
 `version`, and no subgraph returns a value of an enclosing graph directly.
 """
 
+import contextlib
 import functools
 from collections import ChainMap
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
 
 import onnx
 import onnx_ir as ir
 from onnx import AttributeProto, FunctionProto, GraphProto, ModelProto, NodeProto, ValueInfoProto
 
-from refrt.errors import InvalidModelError, UnsupportedError, quoted, suggestion
+from refrt.errors import InvalidModelError, RefrtError, UnsupportedError, quoted, suggestion
 from refrt.model import structure, wide_node
 from refrt.model.attributes import read_attribute
 from refrt.model.tensors import TensorReader
-from refrt.model.types import read_type, text
+from refrt.model.types import read_metadata, read_type, text
 
-_LONGEST_COMPARED = 300  # Looking for a similar name takes quadratic time.
+IR_VERSIONS_WITHOUT_OPSETS = (1, 2)
+_GENERAL_IDENTITY_OPSET = 16  # From this one on, Identity takes every kind of value.
+_MAX_SUGGESTION_CANDIDATES = 2000
 
 
 def build_model(proto: ModelProto, tensors: TensorReader) -> ir.Model:
-    opsets = _opsets(proto.opset_import) or ({"": 1} if proto.ir_version < 3 else {})
+    opsets = _opsets(proto.opset_import) or ({"": 1} if proto.ir_version in IR_VERSIONS_WITHOUT_OPSETS else {})
     builder = _Builder(proto, tensors, dict(opsets))
     graph = builder.graph(proto.graph, _Scope(ChainMap(), opsets))
     graph.opset_imports.update(builder.opsets)
@@ -40,14 +42,14 @@ def build_model(proto: ModelProto, tensors: TensorReader) -> ir.Model:
         domain=text(proto.domain),
         model_version=proto.model_version,
         doc_string=text(proto.doc_string),
-        metadata_props={text(entry.key): text(entry.value) for entry in proto.metadata_props},
+        metadata_props=read_metadata(proto),
     )
 
 
 def _opsets(imports: Iterable[onnx.OperatorSetIdProto]) -> dict[str, int]:
     """Of several imports of one domain, the highest counts."""
     entries = sorted(imports, key=lambda entry: entry.version)
-    return {("" if entry.domain == "ai.onnx" else text(entry.domain)): entry.version for entry in entries}
+    return {text(structure.canonical_domain(entry.domain)): entry.version for entry in entries}
 
 
 @dataclass(frozen=True)
@@ -91,7 +93,7 @@ class _Builder:
             initializers=initializers,
             name=text(proto.name),
             doc_string=text(proto.doc_string),
-            metadata_props={text(entry.key): text(entry.value) for entry in proto.metadata_props},
+            metadata_props=read_metadata(proto),
         )
         graph.meta["within"] = outer.within
         return graph
@@ -104,8 +106,11 @@ class _Builder:
                 f"the value {quoted(name)} is defined twice{scope.within}.\nEvery value needs a name of its own."
             )
         value = scope.values[name] = ir.Value(name=scope.results.get(name) or scope.prefix + text(name))
-        if info := info or scope.declared.get(name):
+        if info is not None:
             value.type, value.shape = read_type(info.type)
+        elif name in scope.declared:
+            with contextlib.suppress(RefrtError):  # It is only a hint, and may be stale.
+                value.type, value.shape = read_type(scope.declared[name].type)
         return value
 
     def _initializers(self, proto: GraphProto, scope: _Scope, inputs: set[ir.Value]) -> list[ir.Value]:
@@ -134,12 +139,11 @@ class _Builder:
     def _copy(self, value: ir.Value, name: str, nodes: list[ir.Node]) -> ir.Value:
         self._nodes += 1
         copy = ir.Value(name=name)
-        # From opset 16 on, Identity takes every kind of value.
-        version = max(self.opsets.setdefault("", 16), 16)
-        nodes.append(ir.Node("", "Identity", [value], outputs=[copy], version=version, name=name))
+        opset = max(self.opsets.setdefault("", _GENERAL_IDENTITY_OPSET), _GENERAL_IDENTITY_OPSET)
+        nodes.append(ir.Node("", "Identity", [value], outputs=[copy], version=opset, name=name))
         return copy
 
-    def _add_nodes(self, protos: Any, scope: _Scope, nodes: list[ir.Node]) -> None:
+    def _add_nodes(self, protos: Sequence[NodeProto], scope: _Scope, nodes: list[ir.Node]) -> None:
         # A graph that is passed to a function can be used many times, and deep within, which only building reveals.
         self._nodes += len(protos)
         structure.check_node_count(self._nodes)
@@ -156,7 +160,7 @@ class _Builder:
 
     def _operand(self, name: str, node: NodeProto, scope: _Scope) -> ir.Value | None:
         if name and name not in scope.values:
-            near = suggestion(text(name)[:_LONGEST_COMPARED], map(text, list(scope.values)[-2000:]))
+            near = suggestion(text(name), map(text, list(scope.values)[-_MAX_SUGGESTION_CANDIDATES:]))
             raise InvalidModelError(f"{_place(node, scope)} reads {quoted(name)}, which nothing produces.{near}")
         return scope.values[name] if name else None
 

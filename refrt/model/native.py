@@ -20,8 +20,14 @@ class NativeError(Exception):
     """onnx refused the model, or crashed on it."""
 
 
-def infer_shapes(model: onnx.ModelProto) -> onnx.ModelProto:
-    return onnx.ModelProto.FromString(_ask(server.SHAPES, model.SerializeToString()))
+def infer_shapes(model: onnx.ModelProto, *, strict: bool = False) -> onnx.ModelProto:
+    """The model with the types and shapes that onnx finds.
+
+    Args:
+        strict: Raise for a node whose inputs do not fit. Otherwise it is passed over, and shape arithmetic is followed.
+    """
+    job = server.STRICT_SHAPES if strict else server.SHAPES
+    return onnx.ModelProto.FromString(_ask(job, model.SerializeToString()))
 
 
 def parse_text(text: str) -> bytes:

@@ -15,18 +15,18 @@ from google.protobuf.message import DecodeError, EncodeError
 
 from refrt.errors import InvalidInputError, InvalidModelError, LimitError, RefrtError, UnsupportedError, quoted
 from refrt.model import formats, wire
-from refrt.model.build import build_model
+from refrt.model.build import IR_VERSIONS_WITHOUT_OPSETS, build_model
 from refrt.model.storage import ExternalData, OpenFile
 from refrt.model.tensors import HeldBytes, TensorReader
-from refrt.model.types import text
+from refrt.model.types import read_metadata
 from refrt.model.write import hold_weights
 from refrt.values.arrays import Array
 
-T = TypeVar("T")
+_T = TypeVar("_T")
 ModelLike: TypeAlias = str | os.PathLike[str] | bytes | bytearray | memoryview | onnx.ModelProto | ir.Model
 
-_KEPT_IN_MEMORY = 32 << 20
-_LONGEST_STREAM = 2 << 30  # No model in one message is larger.
+_MAX_BYTES_READ_WHOLE = 32 << 20
+_MAX_STREAM_BYTES = 2 << 30  # No model in one message is larger.
 
 
 class ModelSource:
@@ -46,7 +46,7 @@ class ModelSource:
 
     @property
     def metadata(self) -> dict[str, str]:
-        return {text(entry.key): text(entry.value) for entry in self._proto.metadata_props}
+        return read_metadata(self._proto)
 
     def build(self) -> ir.Model:
         return build_model(self._proto, self._tensors)
@@ -71,19 +71,23 @@ def open_model(model: ModelLike) -> ModelSource:
         raise InvalidInputError(
             f"a model is a path, bytes, an onnx.ModelProto or an onnx_ir.Model, not {type(model).__name__}."
         )
-    path, label = Path(model).absolute(), quoted(os.fspath(model))
-    if is_stream(model):
-        return _from_bytes(read_file(model), label, None)
-    head = read_file(model, formats.HEAD)
-    if path.stat().st_size <= _KEPT_IN_MEMORY or formats.text_format(head, path.suffix):
-        return _from_bytes(read_file(model), label, path)
+    return _from_path(os.fsdecode(model))
+
+
+def _from_path(given: str) -> ModelSource:
+    path, label = Path(given).absolute(), quoted(given)
+    if _is_stream(given):
+        return _from_bytes(read_file(given), label, None)
+    head = read_file(given, formats.HEAD)
+    if path.stat().st_size <= _MAX_BYTES_READ_WHOLE or formats.text_format(head, path.suffix):
+        return _from_bytes(read_file(given), label, path)
     formats.refuse_impostors(head, label)
     file = OpenFile(path)
     with file.mapped() as data:
         return _parse(data, file.read, label, path)
 
 
-def is_stream(path: str | os.PathLike[str]) -> bool:
+def _is_stream(path: str | os.PathLike[str]) -> bool:
     """Whether the path names a pipe or a device, which can be read only once."""
     try:
         mode = os.stat(path).st_mode
@@ -92,30 +96,36 @@ def is_stream(path: str | os.PathLike[str]) -> bool:
     return not (stat.S_ISREG(mode) or stat.S_ISDIR(mode))
 
 
-def rereadable(model: T) -> T | bytes:
+def rereadable(model: _T) -> _T | bytes:
     """The model itself or, if it comes through a pipe, its bytes."""
-    return read_file(model) if isinstance(model, str | os.PathLike) and is_stream(model) else model
+    return read_file(model) if isinstance(model, str | os.PathLike) and _is_stream(model) else model
 
 
 def read_file(path: str | os.PathLike[str], size: int = -1) -> bytes:
     """A model file's bytes, or the first `size` of them."""
     try:
         with open(path, "rb") as file:
-            return _drained(file, path) if size < 0 and is_stream(path) else file.read(size)
+            return _drained(file, path) if size < 0 and _is_stream(path) else file.read(size)
     except FileNotFoundError:
-        raise InvalidModelError(f"there is no file {quoted(os.fspath(path))}.\nCheck the path.") from None
+        raise InvalidModelError(f"there is no file {quoted(os.fsdecode(path))}.\n{_remedy_for_missing(path)}") from None
     except IsADirectoryError:
-        raise InvalidModelError(f"{quoted(os.fspath(path))} is a folder.\nGive the model file within it.") from None
+        raise InvalidModelError(f"{quoted(os.fsdecode(path))} is a folder.\nGive the model file within it.") from None
     except (OSError, ValueError) as error:
         reason = getattr(error, "strerror", error)
-        raise InvalidModelError(f"cannot read {quoted(os.fspath(path))}: {reason}.") from error
+        raise InvalidModelError(f"cannot read {quoted(os.fsdecode(path))}: {reason}.") from error
+
+
+def _remedy_for_missing(path: str | os.PathLike[str]) -> str:
+    if os.path.islink(path):
+        return "It is a link to a file that is gone; download the model again."
+    return "Download the model first: refrt uses no network." if "://" in os.fsdecode(path) else "Check the path."
 
 
 def _drained(stream: BinaryIO, path: str | os.PathLike[str]) -> bytes:
     content = io.BytesIO()
     while content.write(stream.read(1 << 20)):
-        if content.tell() > _LONGEST_STREAM:
-            raise LimitError(f"{quoted(os.fspath(path))} gives more than 2 GiB.\nSave the model to a file first.")
+        if content.tell() > _MAX_STREAM_BYTES:
+            raise LimitError(f"{quoted(os.fsdecode(path))} gives more than 2 GiB.\nSave the model to a file first.")
     return content.getvalue()
 
 
@@ -131,13 +141,13 @@ def _parse(data: wire.Buffer, read: Callable[[range], Array], label: str, path: 
         message, spans = wire.split_weights(data)
         proto = onnx.ModelProto.FromString(message)
     except (wire.WireError, DecodeError) as error:
-        if isinstance(error, wire.TruncatedError) and data[0] == 0x08:  # A model starts with its IR version.
+        if isinstance(error, wire.TruncatedError) and data[:1] == formats.BINARY_START:
             raise InvalidModelError(f"{label} is truncated: {error}.\nDownload or export it again.") from error
         if "depth" in str(error).lower():
             raise LimitError(f"{label} nests its subgraphs too deeply for protobuf, which reads about 30.") from error
         raise formats.unreadable(data[: formats.HEAD], label) from error
     if not proto.HasField("graph"):
         raise InvalidModelError(f"{label} holds no graph: it is truncated, or not an ONNX model.\nExport it again.")
-    if not proto.opset_import and proto.ir_version >= 3 and proto.graph.node:
+    if not proto.opset_import and proto.ir_version not in IR_VERSIONS_WITHOUT_OPSETS and proto.graph.node:
         raise InvalidModelError(f"{label} declares no opset: it is truncated, or incomplete.\nExport it again.")
     return ModelSource(proto, [HeldBytes(len(span), functools.partial(read, span)) for span in spans], path)

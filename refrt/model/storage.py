@@ -9,9 +9,10 @@ from pathlib import Path, PurePosixPath, PureWindowsPath
 import numpy as np
 
 from refrt.errors import InvalidModelError, quoted
+from refrt.model import formats
 from refrt.values.arrays import Array
 
-_SMALLEST_MAPPED = 1 << 20  # A mapping keeps its file open, and some exporters write a file for each tensor.
+_MIN_MAPPED_BYTES = 1 << 20  # A mapping keeps its file open, and some exporters write a file for each tensor.
 
 
 class OpenFile:
@@ -79,8 +80,10 @@ class ExternalData:
         path = file_beside(self._model_path, location)
         try:
             with path.open("rb") as file:
-                if os.fstat(file.fileno()).st_size < _SMALLEST_MAPPED:
-                    return np.frombuffer(file.read(), np.uint8)
+                if os.fstat(file.fileno()).st_size < _MIN_MAPPED_BYTES:
+                    content = file.read()
+                    formats.refuse_placeholders(content[: formats.HEAD], f"its external data {quoted(location)}")
+                    return np.frombuffer(content, np.uint8)
                 return np.frombuffer(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ), np.uint8)
         except OSError as error:
             raise InvalidModelError(f"its external data {quoted(location)} is unreadable: {error.strerror}.") from error
@@ -100,6 +103,8 @@ def file_beside(model_path: Path | None, location: str) -> Path:
         )
     if model_path is None:
         raise InvalidModelError(f"it refers to {shown}, but the model has no folder.\nLoad the model by its path.")
+    if not os.path.lexists(model_path.parent / location):
+        location = location.replace("\\", "/")  # As a model that was saved on Windows has it.
     path = Path(os.path.realpath(model_path.parent / location))
     if not any(path.is_relative_to(folder) for folder in (model_path.parent.resolve(), model_path.resolve().parent)):
         raise InvalidModelError(

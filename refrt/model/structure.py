@@ -11,8 +11,12 @@ from refrt.errors import InvalidModelError, LimitError, listed, quoted
 FunctionKey = tuple[str, str, str]
 
 
+def canonical_domain(domain: str) -> str:
+    return "" if domain == "ai.onnx" else domain
+
+
 def function_key(domain: str, name: str, overload: str) -> FunctionKey:
-    return ("" if domain == "ai.onnx" else domain), name, overload
+    return canonical_domain(domain), name, overload
 
 
 def bodies(node: NodeProto) -> Iterator[GraphProto]:
@@ -24,15 +28,7 @@ def bodies(node: NodeProto) -> Iterator[GraphProto]:
 
 def sorted_nodes(nodes: Sequence[NodeProto]) -> list[NodeProto]:
     """The nodes with each producer before its readers, otherwise in their given order."""
-    producers: dict[str, int] = {}
-    for index, node in enumerate(nodes):
-        for name in filter(None, node.output):
-            if name in producers:
-                raise InvalidModelError(
-                    f"the value {quoted(name)} has two producers, {quoted(nodes[producers[name]].op_type)} and "
-                    f"{quoted(node.op_type)}.\nEvery value needs a name of its own; export the model again."
-                )
-            producers[name] = index
+    producers = _producers(nodes)
     needs = [{producers[name] for name in _names_read(node) if name in producers} for node in nodes]
     if all(max(needed, default=-1) < index for index, needed in enumerate(needs)):
         return list(nodes)
@@ -52,6 +48,20 @@ def sorted_nodes(nodes: Sequence[NodeProto]) -> list[NodeProto]:
         stuck = [name for node, needed in zip(nodes, needs, strict=True) if needed for name in node.output]
         raise InvalidModelError(f"the graph has a cycle: {listed(stuck)} can never be computed.")
     return order
+
+
+def _producers(nodes: Sequence[NodeProto]) -> dict[str, int]:
+    """For each value, the index of its node."""
+    producers: dict[str, int] = {}
+    for index, node in enumerate(nodes):
+        for name in filter(None, node.output):
+            if name in producers:
+                raise InvalidModelError(
+                    f"the value {quoted(name)} has two producers, {quoted(nodes[producers[name]].op_type)} and "
+                    f"{quoted(node.op_type)}.\nEvery value needs a name of its own; export the model again."
+                )
+            producers[name] = index
+    return producers
 
 
 def _names_read(node: NodeProto) -> set[str]:

@@ -4,6 +4,7 @@ import math
 import os
 import weakref
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 import onnx
@@ -17,6 +18,10 @@ from refrt.model.wire import HELD_KEY
 from refrt.values import dtypes
 from refrt.values.arrays import Array, read_only
 from refrt.values.dtypes import DType
+
+_MAX_ELEMENTS = 1 << 58  # NumPy cannot index more, even in an empty array.
+_MAX_DIGITS = 19  # Of an offset or a length.
+_MAX_ELEMENTS_IN_A_NUMBER = 4  # Two-bit types are packed that tightly.
 
 
 def to_array(tensor: ir.TensorProtocol) -> Array:
@@ -39,11 +44,11 @@ def from_array(array: Array, name: str | None = None) -> ir.TensorProtocol:
 
 def deferred(compute: Callable[[], Array], dtype: DType, shape: Sequence[int], name: str | None) -> ir.TensorProtocol:
     """A tensor that is computed when asked for, and shared for as long as anybody holds its array."""
-    last: Callable[[], Array | None] = type(None)
+    last: weakref.ref[Array] | None = None
 
     def load() -> ir.TensorProtocol:
         nonlocal last
-        array = last()
+        array = None if last is None else last()
         if array is None:
             array = read_only(compute())
             last = weakref.ref(array)
@@ -52,11 +57,12 @@ def deferred(compute: Callable[[], Array], dtype: DType, shape: Sequence[int], n
     return ir.LazyTensor(load, ir.DataType(dtypes.to_code(dtype)), ir.Shape(shape), cache=False, name=name)
 
 
+@dataclass(frozen=True)
 class HeldBytes:
     """The raw content of a tensor that was cut out of its model's message."""
 
-    def __init__(self, size: int, read: Callable[[], Array]) -> None:
-        self.size, self.read = size, read
+    size: int
+    read: Callable[[], Array]
 
 
 class TensorReader:
@@ -110,7 +116,7 @@ class TensorReader:
 
     def _mapped(self, entries: dict[str, str], size: int) -> HeldBytes:
         offset, length = entries.get("offset") or "0", entries.get("length") or "0"
-        if not all(isinstance(n, str) and n.isascii() and n.isdigit() and len(n) < 20 for n in (offset, length)):
+        if not (_is_count(offset) and _is_count(length)):
             raise InvalidModelError(f"its external data has the offset {quoted(offset)} and length {quoted(length)}.")
         view = self._external.view(os.fsdecode(entries.get("location", "")), int(offset), int(length) or size)
         return HeldBytes(view.size, lambda: view)
@@ -121,10 +127,14 @@ def read_tensor(proto: TensorProto) -> Array:
     return to_array(TensorReader((), ExternalData(None)).dense(proto))
 
 
-def _shape(dims: Sequence[int]) -> tuple[int, ...]:
-    if len(dims) > limits.MAX_AXES or any(d < 0 for d in dims) or math.prod(d for d in dims if d) >= 1 << 58:
-        raise InvalidModelError(f"no tensor can have the shape {list(dims[:16])}.")
-    return tuple(dims)
+def _is_count(text: str | bytes) -> bool:
+    return isinstance(text, str) and text.isascii() and text.isdigit() and len(text) <= _MAX_DIGITS
+
+
+def _shape(sizes: Sequence[int]) -> tuple[int, ...]:
+    if len(sizes) > limits.MAX_AXES or min(sizes, default=0) < 0 or math.prod(filter(None, sizes)) >= _MAX_ELEMENTS:
+        raise InvalidModelError(f"no tensor can have the shape {list(sizes[:16])}.")
+    return tuple(sizes)
 
 
 def _stored_size(dtype: DType, shape: tuple[int, ...]) -> int:
@@ -171,7 +181,7 @@ def _inline(proto: TensorProto, dtype: DType, shape: tuple[int, ...]) -> Array:
         return np.empty(shape, dtype)
     held = len(getattr(proto, onnx.helper.tensor_dtype_to_field(proto.data_type)))
     misfit = InvalidModelError(f"its {held:,} stored values do not fill {dtypes.display_name(dtype)}{list(shape)}.")
-    if held * 4 < count or (dtype == dtypes.STRING and held != count):
+    if held * _MAX_ELEMENTS_IN_A_NUMBER < count or (dtype == dtypes.STRING and held != count):
         raise misfit
     try:
         if dtype == dtypes.BOOL:

@@ -1,10 +1,10 @@
-"""Value types between protobuf and the IR, with the map type that the IR lacks."""
+"""Strings, types and shapes between protobuf and the IR, with the map type that the IR lacks."""
 
 from dataclasses import dataclass
 from typing import Any
 
 import onnx_ir as ir
-from onnx import TypeProto
+from onnx import GraphProto, ModelProto, TypeProto
 
 from refrt.errors import UnsupportedError
 from refrt.values import dtypes
@@ -12,6 +12,8 @@ from refrt.values import dtypes
 
 @dataclass(unsafe_hash=True)
 class MapType:
+    """It has the members that the IR asks of every type."""
+
     key_type: ir.DataType
     elem_type: Any
     denotation: str | None = None
@@ -26,6 +28,10 @@ def text(field: str | bytes) -> str:
     return field if isinstance(field, str) else field.decode(errors="backslashreplace")
 
 
+def read_metadata(proto: ModelProto | GraphProto) -> dict[str, str]:
+    return {text(entry.key): text(entry.value) for entry in proto.metadata_props}
+
+
 def read_type(proto: TypeProto) -> tuple[Any, ir.Shape | None]:
     """The IR's type and shape; either is None when it is not declared. A negative size stands for an unknown one."""
     kind = proto.WhichOneof("value")
@@ -34,17 +40,17 @@ def read_type(proto: TypeProto) -> tuple[Any, ir.Shape | None]:
     inner = getattr(proto, kind)
     if kind in ("tensor_type", "sparse_tensor_type"):
         shape = ir.Shape([_dimension(d) for d in inner.shape.dim]) if inner.HasField("shape") else None
-        return (ir.TensorType(_data_type(inner.elem_type)) if inner.elem_type else None), shape
+        return (ir.TensorType(_element_type(inner.elem_type)) if inner.elem_type else None), shape
     if kind == "map_type":
         values, _ = read_type(inner.value_type)
-        return values and MapType(_data_type(inner.key_type), values), None
+        return values and MapType(_element_type(inner.key_type), values), None
     if kind in ("sequence_type", "optional_type"):
         element, shape = read_type(inner.elem_type)
         return element and (ir.SequenceType if kind == "sequence_type" else ir.OptionalType)(element), shape
     raise UnsupportedError(f"values of the type {kind} are not supported.")
 
 
-def _data_type(code: int) -> ir.DataType:
+def _element_type(code: int) -> ir.DataType:
     dtypes.from_code(code)
     return ir.DataType(code)
 

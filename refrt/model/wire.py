@@ -25,7 +25,7 @@ _ROUTES = {
 }
 _RAW_DATA, _EXTERNAL_DATA = 9, 13
 _VARINT, _FIXED64, _DELIMITED, _FIXED32 = 0, 1, 2, 5
-_DEEPEST = 100
+_MAX_DEPTH = 100  # Protobuf's own; it refuses a deeper message.
 
 
 class WireError(ValueError):
@@ -49,7 +49,7 @@ def _rewrite(data: Buffer, span: range, message: str, spans: list[range], depth:
             entry = onnx.StringStringEntryProto(key=HELD_KEY, value=str(len(spans)))
             spans.append(payload)
             replacement = _field(_EXTERNAL_DATA, entry.SerializeToString())
-        elif number in _ROUTES[message] and depth < _DEEPEST:
+        elif number in _ROUTES[message] and depth < _MAX_DEPTH:
             replacement = _field(number, _rewrite(data, payload, _ROUTES[message][number], spans, depth + 1))
         else:
             continue

@@ -15,23 +15,25 @@ from refrt.errors import UnsupportedError
 from refrt.model import graphs, wire
 from refrt.model.types import write_type
 
-_LARGEST_MESSAGE = (2 << 30) - (64 << 20)
+_MAX_MESSAGE_BYTES = (2 << 30) - (64 << 20)  # Protobuf's limit, less room for the graph itself.
 _PAGE = 4096
 
-Store = Callable[[ir.TensorProtocol], dict[str, str]]
+_Store = Callable[[ir.TensorProtocol], dict[str, str]]
 """Puts a large tensor somewhere else, and returns the `external_data` entries that say where."""
 
 
 @dataclass(frozen=True)
-class _Setting:
-    store: Store | None
+class _Writing:
+    """What holds throughout one model: where its large tensors go, and which values get another name."""
+
+    store: _Store | None
     renamed: Mapping[ir.Value, str]
 
     def name(self, value: ir.Value | None) -> str:
         return "" if value is None else self.renamed.get(value) or value.name or ""
 
 
-def to_proto(model: ir.Model, store: Store | None = None) -> ModelProto:
+def to_proto(model: ir.Model, store: _Store | None = None) -> ModelProto:
     proto = ModelProto(
         ir_version=model.ir_version,
         producer_name=model.producer_name,
@@ -43,7 +45,7 @@ def to_proto(model: ir.Model, store: Store | None = None) -> ModelProto:
     for domain, version in model.opset_imports.items():
         proto.opset_import.add(domain=domain, version=version)
     _write_entries(proto.metadata_props, model.metadata_props.items())
-    _write_graph(proto.graph, model.graph, _Setting(store, _new_names(model.graph, ChainMap())))
+    _write_graph(proto.graph, model.graph, _Writing(store, _new_names(model.graph, ChainMap())))
     if {tensor.name for tensor in proto.graph.initializer} - {value.name for value in proto.graph.input}:
         proto.ir_version = max(proto.ir_version, 4)  # Before, every initializer had to be an input.
     proto.functions.extend(map(ir.serde.serialize_function, model.functions.values()))
@@ -65,7 +67,7 @@ def save_model(model: ir.Model, path: str | os.PathLike[str]) -> None:
     """Write one file, or, when protobuf cannot hold the weights, also `<name>.data` beside it."""
     _check_opsets(model)
     weights = [value.const_value for graph in graphs.all_graphs(model.graph) for value in graph.initializers.values()]
-    if sum(tensor.nbytes for tensor in weights if tensor is not None) <= _LARGEST_MESSAGE:
+    if sum(tensor.nbytes for tensor in weights if tensor is not None) <= _MAX_MESSAGE_BYTES:
         write_atomically(path, to_proto(model).SerializeToString())
         return
     data_path = Path(f"{os.fspath(path)}.data")
@@ -124,7 +126,7 @@ def _write_entries(field: Any, entries: Iterable[tuple[str, str]]) -> None:
         field.add(key=key, value=value)
 
 
-def _write_graph(proto: GraphProto, graph: ir.Graph, setting: _Setting) -> None:
+def _write_graph(proto: GraphProto, graph: ir.Graph, writing: _Writing) -> None:
     proto.name = graph.name or "graph"
     if graph.doc_string:
         proto.doc_string = graph.doc_string
@@ -132,17 +134,17 @@ def _write_graph(proto: GraphProto, graph: ir.Graph, setting: _Setting) -> None:
     inner = [v for node in graph for v in node.outputs if v.name and v.type is not None and not v.is_graph_output()]
     for field, values in ((proto.input, graph.inputs), (proto.output, graph.outputs), (proto.value_info, inner)):
         for value in values:
-            write_type(field.add(name=setting.name(value)).type, value.type, value.shape)
+            write_type(field.add(name=writing.name(value)).type, value.type, value.shape)
     for value in graph.initializers.values():
         if value.const_value is not None:
             tensor = proto.initializer.add()
-            _write_tensor(tensor, value.const_value, setting.store)
-            tensor.name = setting.name(value)
+            _write_tensor(tensor, value.const_value, writing.store)
+            tensor.name = writing.name(value)
     for node in graph:
-        _write_node(proto.node.add(), node, setting)
+        _write_node(proto.node.add(), node, writing)
 
 
-def _write_tensor(proto: TensorProto, tensor: ir.TensorProtocol, store: Store | None) -> None:
+def _write_tensor(proto: TensorProto, tensor: ir.TensorProtocol, store: _Store | None) -> None:
     proto.data_type = tensor.dtype
     proto.dims.extend(tensor.shape.numpy())
     if isinstance(tensor, ir.StringTensor):
@@ -156,24 +158,24 @@ def _write_tensor(proto: TensorProto, tensor: ir.TensorProtocol, store: Store | 
         proto.raw_data = tensor.tobytes()
 
 
-def _write_node(proto: NodeProto, node: ir.Node, setting: _Setting) -> None:
+def _write_node(proto: NodeProto, node: ir.Node, writing: _Writing) -> None:
     proto.op_type = node.op_type
     for field in ("name", "domain", "overload"):
         if text := getattr(node, field):
             setattr(proto, field, text)
-    proto.input.extend(map(setting.name, node.inputs))
-    proto.output.extend(map(setting.name, node.outputs))
+    proto.input.extend(map(writing.name, node.inputs))
+    proto.output.extend(map(writing.name, node.outputs))
     for attribute in node.attributes.values():
-        _write_attribute(proto.attribute.add(), attribute, setting)
+        _write_attribute(proto.attribute.add(), attribute, writing)
 
 
-def _write_attribute(proto: AttributeProto, attribute: ir.Attr, setting: _Setting) -> None:
+def _write_attribute(proto: AttributeProto, attribute: ir.Attr, writing: _Writing) -> None:
     kinds, value = ir.AttributeType, attribute.value
     proto.name, proto.type = attribute.name, getattr(AttributeProto, attribute.type.name)
     if attribute.type == kinds.GRAPH:
-        _write_graph(proto.g, value, setting)
+        _write_graph(proto.g, value, writing)
     elif attribute.type == kinds.TENSOR:
-        _write_tensor(proto.t, value, setting.store)
+        _write_tensor(proto.t, value, writing.store)
     elif attribute.type == kinds.TYPE_PROTO:
         write_type(proto.tp, value.type, value.shape)
     elif attribute.type == kinds.STRING:

@@ -52,6 +52,12 @@ def test_stale_declarations_change_nothing():
     assert refrt.load(model).run({"x": X})["y"].tolist() == [2, 0]
 
 
+def test_a_stale_declaration_may_have_a_type_that_does_not_exist():
+    model = parse_model("g (float[2] x) => (y) <float[2] a> { a = Neg(x) y = Relu(a) }")
+    model.graph.value_info[0].type.tensor_type.elem_type = 99
+    assert answers(model) == [[2, 0]]
+
+
 def test_the_highest_of_repeated_imports_counts():
     model = parse_model("g (float[2] x) => (y) { y = Gelu(x) }", imports='"ai.onnx": 11')
     assert refrt.load(model).metadata.opsets == {"": 21}

@@ -26,6 +26,13 @@ def test_a_model_that_exhausts_inference_keeps_its_declarations():
     assert [meta.dtype for meta in refrt.load(model).outputs] == [np.float32] * 2
 
 
+def test_strict_inference_says_what_does_not_fit():
+    model = parse_model("g (float[2] a, float[3] b) => (y) { y = Add(a, b) }")
+    assert not native.infer_shapes(model).graph.output[0].type.tensor_type.HasField("shape")
+    with pytest.raises(native.NativeError, match="Incompatible dimensions"):
+        native.infer_shapes(model, strict=True)
+
+
 def test_a_helper_that_has_died_is_replaced():
     inferred_size(1)
     process = native._own_helper()._process

@@ -1,3 +1,5 @@
+import json
+import lzma
 import os
 import pickle
 import subprocess
@@ -69,6 +71,23 @@ def test_text_formats_are_known_by_name_or_content(tmp_path, form, encoding, end
     assert refrt.load(path.read_bytes()).metadata.description == "größer"
 
 
+def test_a_text_may_start_with_any_field():
+    as_json, as_textproto = (onnx.serialization.registry.get(f).serialize_proto(adder()) for f in ("json", "textproto"))
+    version, _, rest = as_textproto.partition(b"\n")
+    texts = [
+        json.dumps(json.loads(as_json), sort_keys=True).encode(),
+        rest + version,
+        onnx.printer.to_text(adder()).replace("<", '<producer_name: "a",', 1).encode(),
+    ]
+    assert [answer(text) for text in texts] == [[11, 22]] * 3
+
+
+def test_a_path_may_be_made_of_bytes(tmp_path):
+    onnx.save(adder(), tmp_path / "m.onnx")
+    (entry,) = os.scandir(bytes(tmp_path))
+    assert answer(entry) == [11, 22]
+
+
 @pytest.mark.parametrize(
     ("name", "content", "words"),
     [
@@ -79,6 +98,12 @@ def test_text_formats_are_known_by_name_or_content(tmp_path, form, encoding, end
         ("m.onnx", b'<?xml version="1.0"?>\n<!-- 404 --><HTML>', "HTML page"),
         ("m.ort", b"\x14\0\0\0ORTM\0\0", r"\.ort format"),
         ("m.pt", b"PK\x03\x04\0\0", "zip archive"),
+        ("m.onnx", lzma.compress(b"model"), "compressed archive"),
+        ("m.tar", b"model.onnx".ljust(257, b"\0") + b"ustar", "tar archive"),
+        ("m.onnx", "version https://git-lfs.github.com/spec/v1".encode("utf-16"), "Git LFS pointer"),
+        ("m.onnx", b"../../.git/annex/objects/aa/bb", "git-annex"),
+        ("m.onnx", b"<!-- a > b -->\n<meta charset=utf-8>", "HTML page"),
+        ("m.onnxtxt", b"g (float x) => (y) { y = Neg(x) }", "declares no opset"),
         ("m.pkl", pickle.dumps([1]), "pickle"),
         ("m.safetensors", b'\x10\0\0\0\0\0\0\0{"w":{}}', "safetensors"),
         ("m.onnx", b"Entry not found\n", 'text that starts with "Entry not found"'),
@@ -97,6 +122,10 @@ def test_what_is_no_model_is_named(tmp_path, name, content, words):
 
 def test_what_is_no_file_is_named(tmp_path):
     for path, words in [(tmp_path / "none.onnx", "no file"), (tmp_path, "a folder"), ("a\0b", "cannot read")]:
+        with pytest.raises(InvalidModelError, match=words):
+            refrt.load(path)
+    (tmp_path / "link").symlink_to("gone")
+    for path, words in [(tmp_path / "link", "a link to a file that is gone"), ("hf://a/m.onnx", "Download")]:
         with pytest.raises(InvalidModelError, match=words):
             refrt.load(path)
     with pytest.raises(InvalidInputError, match="not int"):
@@ -153,7 +182,7 @@ def test_a_command_reads_its_model_from_standard_input(tmp_path):
 
 
 def test_an_endless_stream_is_refused(monkeypatch):
-    monkeypatch.setattr(source, "_LONGEST_STREAM", 1 << 20)
+    monkeypatch.setattr(source, "_MAX_STREAM_BYTES", 1 << 20)
     with pytest.raises(LimitError, match="more than"):
         refrt.load("/dev/zero")
 
@@ -161,7 +190,7 @@ def test_an_endless_stream_is_refused(monkeypatch):
 @pytest.mark.parametrize("providers", [None, ["reference"]])
 @pytest.mark.parametrize("content", [b"", product(WEIGHT + 1).SerializeToString() + b"\x32\x00"], ids=["cut", "other"])
 def test_a_large_file_may_be_overwritten_after_loading(tmp_path, monkeypatch, providers, content):
-    monkeypatch.setattr(source, "_KEPT_IN_MEMORY", 0)
+    monkeypatch.setattr(source, "_MAX_BYTES_READ_WHOLE", 0)
     onnx.save(product(), path := tmp_path / "model.onnx")
     session = refrt.load(path, providers=providers)
     path.write_bytes(content)

@@ -42,6 +42,13 @@ def test_data_lies_at_any_offset_of_a_file_in_any_subfolder(tmp_path, entries):
     assert answer(path) == [-1, -2, -3]
 
 
+def test_a_location_may_have_the_backslashes_of_windows(tmp_path):
+    path = saved(tmp_path / "m.onnx", location=".\\weights\\w.bin")
+    (tmp_path / "weights").mkdir()
+    WEIGHT.tofile(tmp_path / "weights/w.bin")
+    assert answer(path) == [-1, -2, -3]
+
+
 def test_the_links_of_a_hugging_face_cache_are_followed(tmp_path, monkeypatch):
     saved(tmp_path / "blobs/aa", location="model.onnx_data")
     WEIGHT.tofile(tmp_path / "blobs/bb")
@@ -67,6 +74,8 @@ def test_the_links_of_a_hugging_face_cache_are_followed(tmp_path, monkeypatch):
         ({"location": "loop"}, "missing from"),
         ({"location": "pipe"}, "missing from"),
         ({"location": "x" * 5000}, "missing from"),
+        ({"location": "up\\outside"}, "leads out"),
+        ({"location": "pointer"}, "Git LFS pointer"),
         ({"location": "empty"}, "cut short"),
         ({"location": "w", "offset": "4"}, "cut short"),
         ({"location": "w", "length": "8"}, "holds 8 bytes"),
@@ -81,6 +90,7 @@ def test_bad_locations_are_refused(tmp_path, entries, words):
     for link, target in {"link": "../outside", "up": "..", "loop": "loop"}.items():
         path.with_name(link).symlink_to(target)
     path.with_name("empty").touch()
+    path.with_name("pointer").write_text("version https://git-lfs.github.com/spec/v1\n")
     os.mkfifo(path.with_name("pipe"))
     with pytest.raises(InvalidModelError, match=words):
         refrt.load(path)
@@ -132,7 +142,7 @@ def test_three_gigabytes_are_mapped_and_not_copied(tmp_path, providers):
 
 
 def test_weights_beyond_one_message_are_saved_beside_the_model(tmp_path, monkeypatch):
-    monkeypatch.setattr(write, "_LARGEST_MESSAGE", 1000)
+    monkeypatch.setattr(write, "_MAX_MESSAGE_BYTES", 1000)
     a, b = np.arange(5001, dtype=np.float32), np.ones(5001, np.float32)
     model = parse_model("g () => (float[5001] y) { y = Add(a, b) }", a=a, b=b)
     write.save_model(open_model(model).build(), path := tmp_path / "m.onnx")
