@@ -32,7 +32,7 @@ def _node_cases() -> list[Case]:
     with warnings.catch_warnings(action="ignore"):
         tests = load_model_tests(kind="node")
     cases = {test.name: Case.of(test.name, _node_content(test)) for test in tests}
-    return [_labelled_as_its_function(case, cases) for case in cases.values()]
+    return [_labeled_as_its_function(case, cases) for case in cases.values()]
 
 
 def _node_content(test: Any) -> Content:
@@ -52,7 +52,7 @@ def _value(item: Any) -> Any:
     return None if item is None else as_tensor(item)
 
 
-def _labelled_as_its_function(case: Case, cases: dict[str, Case]) -> Case:
+def _labeled_as_its_function(case: Case, cases: dict[str, Case]) -> Case:
     """onnx adds a twin of each function's case that holds the function's body. It belongs in the same row."""
     twin = cases.get(re.sub(r"_expanded(_ver\d+)?$", "", case.name), case)
     return dataclasses.replace(case, operator=twin.operator)

@@ -9,12 +9,13 @@ from typing import Any, TypeAlias
 import onnx
 
 from refrt.values import dtypes
+from refrt_conformance.results import one_line
 
 Feeds: TypeAlias = Mapping[str, Any]
 """Values by input name, as `session.run` takes them: arrays, lists for sequences, dicts for maps, or None."""
 
-SEVERAL_OPERATORS = "(model)"
-NO_TYPE = "none"
+_SEVERAL_OPERATORS = "(model)"
+_NO_TYPE = "none"
 
 
 @dataclass(frozen=True)
@@ -57,9 +58,9 @@ class Case:
     """Unique within its suite. It names the case in expectation files, and its folder in an export."""
     load: Callable[[], Content]
     """Called in a worker, and only if the case is selected. Use `functools.partial` on a module's function."""
-    operator: str = SEVERAL_OPERATORS
+    operator: str = _SEVERAL_OPERATORS
     """The row of the heat map."""
-    dtype: str = NO_TYPE
+    dtype: str = _NO_TYPE
     """The column of the heat map: the element type of the first input."""
 
     @staticmethod
@@ -78,21 +79,22 @@ class Suite:
 
 def labels(model: onnx.ModelProto) -> tuple[str, str]:
     """The operator that a model tests, and the type of its first input."""
-    operators = {operator_label(node) for node in model.graph.node}
+    operators = {_operator_label(node) for node in model.graph.node}
     if len(operators) > 1:
         operators.discard("Constant")
-    operator = operators.pop() if len(operators) == 1 else SEVERAL_OPERATORS
-    return operator, _type_label(model.graph.input[0].type) if model.graph.input else NO_TYPE
+    operator = operators.pop() if len(operators) == 1 else _SEVERAL_OPERATORS
+    return operator, _type_label(model.graph.input[0].type) if model.graph.input else _NO_TYPE
 
 
-def operator_label(node: onnx.NodeProto) -> str:
-    return node.op_type if node.domain in ("", "ai.onnx") else f"{node.domain}::{node.op_type}"
+def _operator_label(node: onnx.NodeProto) -> str:
+    label = node.op_type if node.domain in ("", "ai.onnx") else f"{node.domain}::{node.op_type}"
+    return one_line(str(label))  # protobuf gives bytes for a name that is not UTF-8.
 
 
 def _type_label(kind: onnx.TypeProto) -> str:
     if 0 < kind.tensor_type.elem_type <= len(dtypes.ALL):
         return dtypes.display_name(dtypes.from_code(kind.tensor_type.elem_type))
-    return (kind.WhichOneof("value") or NO_TYPE).removesuffix("_type")
+    return (kind.WhichOneof("value") or _NO_TYPE).removesuffix("_type")
 
 
 def _at_hand(content: Content) -> Content:

@@ -16,7 +16,7 @@ A case that no group names must pass. The first group that names a case counts.
 import collections
 import enum
 import glob
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -42,7 +42,7 @@ class Verdict(enum.StrEnum):
 
 
 @dataclass(frozen=True)
-class Group:
+class KnownGroup:
     results: frozenset[Status]
     """With `pass` among them, the cases may go either way."""
     reason: str
@@ -57,7 +57,7 @@ class Group:
 class Judged:
     result: Result
     verdict: Verdict
-    known: Group | None = None
+    known: KnownGroup | None = None
 
 
 def judge_alone(result: Result) -> Judged:
@@ -67,8 +67,12 @@ def judge_alone(result: Result) -> Judged:
 
 class Expectations:
     def __init__(self, path: Path, create: bool = False) -> None:
-        self.path = path
-        text = f"version = {_VERSION}\n" if create and not path.exists() else _read_text(path)
+        self._path, self._create = path, create
+        self._open()
+
+    def _open(self) -> None:
+        path = self._path
+        text = f"version = {_VERSION}\n" if self._create and not path.exists() else _read_text(path)
         self._crlf = "\r\n" in text
         try:
             self._document: Any = tomlkit.parse(text.replace("\r\n", "\n").replace("\r", "\n"))
@@ -81,7 +85,7 @@ class Expectations:
         if (version := tables.pop("version", None)) != _VERSION:
             problem = "has no version" if version is None else f"has the version {one_line(repr(version))}"
             raise self._error(f"it {problem}", f"Begin it with `version = {_VERSION}`, which this refrt reads.")
-        self._groups: dict[str, list[Group]] = {}
+        self._groups: dict[str, list[KnownGroup]] = {}
         self._sizes: dict[str, int] = {}
         for backend, table in tables.items():
             self._check_keys(table, ("corpus", "known"), f"[{quoted(backend)}]")
@@ -92,7 +96,7 @@ class Expectations:
             self._sizes[backend] = size
             self._groups[backend] = [self._group(g, f"group {n} of {quoted(backend)}") for n, g in enumerate(known, 1)]
 
-    def _group(self, entry: Any, place: str) -> Group:
+    def _group(self, entry: Any, place: str) -> KnownGroup:
         self._check_keys(entry, ("result", "reason", "cases"), place)
         results, cases, reason = _strings(entry.get("result")), _strings(entry.get("cases")), entry.get("reason")
         if not results or not set(results) <= set(Status) or set(results) == {Status.PASS}:
@@ -102,7 +106,7 @@ class Expectations:
         if not isinstance(reason, str) or not reason.strip():
             raise self._error(f"{place} has no `reason`", "Say why its cases do not pass.")
         patterns = tuple(name for name in cases if _is_pattern(name))
-        return Group(frozenset(map(Status, results)), reason, frozenset(cases), patterns)
+        return KnownGroup(frozenset(map(Status, results)), reason, frozenset(cases), patterns)
 
     def _check_keys(self, table: Any, known: tuple[str, ...], place: str) -> None:
         if not isinstance(table, dict):
@@ -114,7 +118,7 @@ class Expectations:
                 raise self._error(f"{place} has the unknown key {quoted(key)}", remedy)
 
     def _error(self, problem: str, remedy: str) -> InvalidInputError:
-        return InvalidInputError(f"the expectations in {quoted(self.path)} cannot be used: {problem}.\n{remedy}")
+        return InvalidInputError(f"the expectations in {quoted(self._path)} cannot be used: {problem}.\n{remedy}")
 
     def check_corpus(self, backend: str, cases: Collection[str]) -> None:
         """Refuse a suite that has lost cases, since the gate would then pass on less than it was set up with."""
@@ -128,7 +132,14 @@ class Expectations:
         if lost := sorted(named.difference(cases)):
             raise self._error(f"the corpus has no case {listed(lost, 3)}", remedy)
 
-    def known(self, backend: str, case: str) -> Group | None:
+    def check_suite(self, backend: str, cases: Collection[str]) -> None:
+        """Refuse to record what is plainly another suite, since that would erase every reason in the file."""
+        groups = self._groups.get(backend, [])
+        if len(groups) > 1 and not any(group.holds(case) for group in groups for case in cases):
+            problem = f"none of the {len(groups)} groups of {quoted(backend)} names a case of this suite"
+            raise self._error(problem, "Choose the suite that they are for, or give --expect a new file.")
+
+    def known(self, backend: str, case: str) -> KnownGroup | None:
         return next((group for group in self._groups.get(backend, ()) if group.holds(case)), None)
 
     def judge(self, result: Result) -> Judged:
@@ -138,8 +149,13 @@ class Expectations:
             return Judged(result, Verdict.FINE if result.status == Status.PASS else Verdict.KNOWN, group)
         return Judged(result, Verdict.NEW_PASS if result.status == Status.PASS else Verdict.REGRESSION, group)
 
-    def update(self, results: Iterable[Result], corpus: Collection[str]) -> None:
-        """Record `results`. Comments, reasons, patterns that still hold and cases that did not run all stay."""
+    def update(self, results: Sequence[Result], corpus: Collection[str]) -> int:
+        """Record `results`, and count the news among them.
+
+        Comments, reasons, patterns that still hold and cases that did not run all stay.
+        """
+        self._open()  # It may have been edited during the run, or updated by another shard.
+        news = sum(self.judge(result).verdict in (Verdict.NEW_PASS, Verdict.REGRESSION) for result in results)
         by_backend: dict[str, dict[str, Result]] = collections.defaultdict(dict)
         for result in results:
             by_backend[result.backend][result.case] = result
@@ -154,10 +170,11 @@ class Expectations:
         text = tomlkit.dumps(self._document)
         self._document = tomlkit.parse(text)
         self._read()
-        write_atomically(self.path, text.replace("\n", "\r\n") if self._crlf else text)
+        write_atomically(self._path, text.replace("\n", "\r\n") if self._crlf else text)
+        return news
 
 
-def _revise(entry: Any, group: Group, ran: Mapping[str, Result], unclaimed: set[str]) -> None:
+def _revise(entry: Any, group: KnownGroup, ran: Mapping[str, Result], unclaimed: set[str]) -> None:
     """Take from a group what no longer holds, and from `unclaimed` the cases that the group then names."""
     if isinstance(entry["cases"], str):
         entry["cases"] = [str(entry["cases"])]

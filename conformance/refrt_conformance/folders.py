@@ -10,15 +10,16 @@ import json
 import math
 import os
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import Any, Literal, NoReturn
 
 import onnx
 from google.protobuf.message import DecodeError
 
 from refrt import _samples
 from refrt._files import write_atomically
-from refrt.errors import InvalidInputError, quoted
+from refrt.errors import InvalidInputError, RefrtError, quoted
 from refrt.model.types import read_type, type_string
 from refrt.session.meta import IoMeta
 from refrt_conformance.backends.base import as_proto
@@ -40,7 +41,7 @@ def load(folder: Path) -> Suite:
 def _case_folders(root: Path) -> Iterator[Path]:
     """A folder with only a model or only data counts too, so that a damaged case is an error and does not vanish."""
     seen = set()
-    for folder, below, files in os.walk(root, followlinks=True):
+    for folder, below, files in os.walk(root, onerror=_refuse_unreadable, followlinks=True):
         below[:] = sorted(name for name in below if not name.startswith((".", "__MACOSX")))
         if os.path.realpath(folder) in seen:
             below.clear()
@@ -48,6 +49,10 @@ def _case_folders(root: Path) -> Iterator[Path]:
             below[:] = [name for name in below if not name.startswith("test_data_set_")]
             yield Path(folder)
         seen.add(os.path.realpath(folder))
+
+
+def _refuse_unreadable(error: OSError) -> NoReturn:
+    raise InvalidInputError(f"cannot list the cases in {quoted(error.filename)}: {error.strerror}.") from error
 
 
 def _case(name: str, folder: Path) -> Case:
@@ -76,14 +81,20 @@ def read_case(folder: Path) -> Content:
     inputs, outputs = _interface(model)
     data_sets = []
     for data in _samples.data_sets(folder):
-        expected = _samples.read_data_set(data, "output", outputs)
-        if missing := [meta.name for meta in outputs if meta.name not in expected]:
-            raise InvalidInputError(f"{quoted(data)} holds no value for the output {quoted(missing[0])}.")
-        feeds = _samples.read_data_set(data, "input", inputs)
+        feeds, expected = _read_values(data, "input", inputs), _read_values(data, "output", outputs)
         data_sets.append(DataSet(feeds, [expected[meta.name] for meta in outputs]))
     if not data_sets or not outputs:
         raise InvalidInputError(f"{quoted(folder)} has no test_data_set_0 with outputs to compare.")
     return Content(model, data_sets, _read_tolerance(folder / "data.json"), path)
+
+
+def _read_values(data: Path, role: Literal["input", "output"], metas: Sequence[IoMeta]) -> dict[str, Any]:
+    """A lost file is the case's fault, and must not count as the backend's. Only an optional input needs none."""
+    values = _samples.read_data_set(data, role, metas)
+    for meta in metas:
+        if meta.name not in values and not (role == "input" and meta.type.startswith("optional")):
+            raise InvalidInputError(f"{quoted(data)} holds no value for the {role} {quoted(meta.name)}.")
+    return values
 
 
 def _interface(model: onnx.ModelProto) -> tuple[list[IoMeta], list[IoMeta]]:
@@ -117,7 +128,13 @@ def export_case(case: Case, root: Path) -> None:
     folder = root / case.name
     if not folder.resolve().is_relative_to(root.resolve()):
         raise InvalidInputError(f"the case {quoted(case.name)} would be written outside {quoted(root)}.")
-    write_case(case.load(), folder)
+    try:
+        content = case.load()
+        if content.path is not None and content.path.parent.resolve() == folder.resolve():
+            raise InvalidInputError("it would replace itself.\nGive --export another folder.")
+        write_case(content, folder)
+    except (RefrtError, OSError, ValueError, onnx.checker.ValidationError) as error:
+        raise InvalidInputError(f"the case {quoted(case.name)} cannot be exported: {error}") from error
 
 
 def write_case(content: Content, folder: Path) -> None:

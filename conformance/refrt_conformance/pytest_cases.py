@@ -9,6 +9,7 @@ import pytest
 
 from refrt.errors import RefrtError
 from refrt_conformance import runner
+from refrt_conformance.backends import opener
 from refrt_conformance.case import Case
 from refrt_conformance.expectations import Expectations, Verdict, judge_alone
 from refrt_conformance.reports.report import change
@@ -42,7 +43,7 @@ class Conformance:
 
     def load(self) -> tuple[list[str], list[Case]]:
         option = self._config.option
-        backends = list(runner.backend_versions(list(dict.fromkeys(option.refrt_backend or ["refrt"]))))
+        backends = list(runner.backend_versions(option.refrt_backend or ["refrt"]))
         suite = load_suites(option.refrt_suite, option.refrt_cases, option.refrt_webnn)
         if option.refrt_expect:
             self.expectations = Expectations(Path(option.refrt_expect))
@@ -52,7 +53,8 @@ class Conformance:
 
     def worker(self, backend: str) -> Worker:
         if backend not in self._workers:
-            self._workers[backend] = self._stack.enter_context(Worker(self._config.option.refrt_timeout))
+            worker = Worker(self._config.option.refrt_timeout, setup=opener(backend))
+            self._workers[backend] = self._stack.enter_context(worker)
         return self._workers[backend]
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:

@@ -4,7 +4,7 @@ import enum
 import re
 from dataclasses import dataclass
 
-_LONGEST_DETAIL = 2000
+_MAX_DETAIL_LENGTH = 2000
 
 
 class Status(enum.StrEnum):
@@ -28,8 +28,8 @@ class Result:
 
 def printable(text: str) -> str:
     """Text from a model or a backend, bounded and without what a terminal, XML or UTF-8 cannot take as text."""
-    shown = "".join(c if c.isprintable() or c == "\n" else repr(c)[1:-1] for c in text[:_LONGEST_DETAIL])
-    return shown + "..." * (len(text) > _LONGEST_DETAIL)
+    shown = "".join(c if c.isprintable() or c == "\n" else repr(c)[1:-1] for c in text[:_MAX_DETAIL_LENGTH])
+    return shown + "..." * (len(text) > _MAX_DETAIL_LENGTH)
 
 
 def one_line(text: str, most: int = 160) -> str:

@@ -8,22 +8,22 @@ import numpy as np
 
 from refrt.errors import ProviderError, RefrtError, quoted
 from refrt_conformance import randomness
-from refrt_conformance.backends import open_backend, version_of
+from refrt_conformance.backends import open_backend, opener, version_of
 from refrt_conformance.backends.base import Backend, Declined, Settings, Unsupported
 from refrt_conformance.case import Case, Content
 from refrt_conformance.comparison import mismatch
 from refrt_conformance.results import Result, Status, printable, without_sources
 from refrt_conformance.workers import Crashed, TimedOut, Worker, spread
 
-DEFAULT_TIMEOUT = 120.0
-_LONGEST_MESSAGE = 4000
+_DEFAULT_TIMEOUT = 120.0
+_MAX_MESSAGE_LENGTH = 4000
 
 
 def backend_versions(backends: Sequence[str]) -> dict[str, str]:
     """Each backend's version. Raises if one cannot start, which is no finding about any case."""
     versions = {}
-    for name in backends:
-        with Worker(DEFAULT_TIMEOUT) as worker:
+    for name in dict.fromkeys(backends):
+        with Worker(_DEFAULT_TIMEOUT) as worker:
             try:
                 versions[name] = worker.call(version_of, name)
             except (Crashed, TimedOut) as error:
@@ -32,7 +32,7 @@ def backend_versions(backends: Sequence[str]) -> dict[str, str]:
 
 
 def run_cases(
-    backends: Sequence[str], cases: Sequence[Case], jobs: int, timeout: float = DEFAULT_TIMEOUT
+    backends: Sequence[str], cases: Sequence[Case], jobs: int, timeout: float = _DEFAULT_TIMEOUT
 ) -> Iterator[Result]:
     """The results as they come in. No process serves two backends, so that one cannot harm another's score."""
     for name in backends:
@@ -40,15 +40,17 @@ def run_cases(
         def run(worker: Worker, case: Case, backend: str = name) -> Result:
             return run_case(worker, backend, case)
 
-        yield from spread(run, cases, jobs, timeout)
+        yield from spread(run, cases, jobs, timeout, opener(name))
 
 
 def run_case(worker: Worker, backend: str, case: Case) -> Result:
-    start = time.perf_counter()
+    start, second_tries = time.perf_counter(), worker.second_tries
     try:
         status, detail = worker.call(judge_case, backend, case)
     except (Crashed, TimedOut) as error:
         status, detail = status_of(error)
+    if status == Status.PASS and worker.second_tries > second_tries:
+        detail = "it passed in a new process, after it had crashed one that other cases had used"
     return Result(backend, case.name, status, printable(detail), time.perf_counter() - start)
 
 
@@ -89,7 +91,7 @@ def status_of(error: Exception) -> tuple[Status, str]:
         Crashed: Status.CRASH,
         TimedOut: Status.TIMEOUT,
     }
-    text = without_sources(str(error)[:_LONGEST_MESSAGE])
+    text = without_sources(str(error)[:_MAX_MESSAGE_LENGTH])
     for kind, status in kinds.items():
         if isinstance(error, kind):
             return status, text

@@ -61,7 +61,7 @@ def _slug(text: str) -> str:
     return re.sub(r"[^A-Za-z0-9.=+-]+", "_", text).strip("_.")[:160] or "unnamed"
 
 
-def snake_case(name: str) -> str:
+def _snake_case(name: str) -> str:
     """The Python name for one of the spec's: "gatherND" is "gather_nd", and "isNaN" is "is_nan"."""
     return re.sub(r"(?<=[a-z0-9])(?=[A-Z])", "_", name.replace("NaN", "Nan")).lower()
 
@@ -100,13 +100,13 @@ def _content(vector: Vector) -> Content:
 def _apply(
     builder: webnn.MLGraphBuilder, step: Vector, operands: Mapping[str, webnn.MLOperand]
 ) -> dict[str, webnn.MLOperand]:
-    name = snake_case(step["name"])
+    name = _snake_case(step["name"])
     if name not in SIGNATURES:  # The file must not choose any other method.
         raise InvalidInputError(f"WebNN has no operator {quoted(step['name'])}.")
     positional, options = [], {}
     for key, value in (item for argument in step["arguments"] for item in argument.items()):
         if key == "options":
-            options = {snake_case(option): _resolved(given, operands) for option, given in value.items()}
+            options = {_snake_case(option): _resolved(given, operands) for option, given in value.items()}
         else:
             positional.append(_resolved(value, operands))
     results = getattr(builder, name)(*positional, **options)

@@ -19,17 +19,20 @@ from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from multiprocessing.connection import Connection, wait
 from queue import SimpleQueue
-from typing import Any, Self, TypeVar
+from typing import Any, Self, TypeAlias, TypeVar
 
 from refrt.errors import InvalidInputError, RefrtError
+from refrt_conformance.environment import available_cores, describe_ending
 
 T = TypeVar("T")
 R = TypeVar("R")
+Setup: TypeAlias = Callable[[], object]
 
 _CAN_FORK = "forkserver" in multiprocessing.get_all_start_methods()
 _CONTEXT: Any = multiprocessing.get_context("forkserver" if _CAN_FORK else "spawn")
-_LONGEST_LOG = 1500
-_START_SECONDS = 300
+_MAX_LOG_LENGTH = 1500
+_MAX_TIMEOUT = 1e6
+_START_SECONDS, _DYING_SECONDS = 300, 5
 _starting = threading.Lock()
 
 
@@ -50,18 +53,14 @@ def warm_up() -> None:
         forkserver.ensure_running()
 
 
-def default_jobs() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-
-
 class Worker:
     """One process at a time: it starts on the first call, and again after it has died."""
 
-    def __init__(self, timeout: float, threads: int | None = None) -> None:
-        """`threads` caps those of NumPy's linear algebra."""
-        if not 0 < timeout < 1e6:
+    def __init__(self, timeout: float, threads: int | None = None, setup: Setup | None = None) -> None:
+        """`threads` caps those of NumPy's linear algebra. Each process calls `setup` first, outside the timeout."""
+        if not 0 < timeout < _MAX_TIMEOUT:
             raise InvalidInputError(f"a timeout is a positive number of seconds below a million, not {timeout}.")
-        self.timeout, self._threads = timeout, threads
+        self.timeout, self._threads, self._setup = timeout, threads, setup
         self.second_tries = 0
         """How often a call crashed a used process, and was made again in a new one."""
         self._process: Any = None
@@ -84,10 +83,13 @@ class Worker:
             raise RefrtError("the worker is closed.")
         if self._process is None:
             self._start()
+        return self._ask(function, arguments, self.timeout)
+
+    def _ask(self, function: Callable[..., Any], arguments: tuple[Any, ...], timeout: float) -> Any:
         os.truncate(self._log, 0)
         with contextlib.suppress(OSError):  # If the worker is dead, waiting for its answer says how it died.
             self._pipe.send((function, arguments))
-        succeeded, value = self._receive(self.timeout)
+        succeeded, value = self._receive(timeout)
         if not succeeded:
             raise value
         return value
@@ -100,12 +102,12 @@ class Worker:
         if self._pipe in ready:
             with contextlib.suppress(EOFError, OSError):
                 return self._pipe.recv()
-        self._process.join(5)
+        self._process.join(_DYING_SECONDS)
         with open(self._log, "rb") as file:
             words = file.read().decode(errors="replace").partition("\nExtension modules:")[0].strip()
-        ending = _ending(self._process.exitcode)
+        ending = describe_ending(self._process.exitcode)
         self._stop()
-        raise Crashed(f"{ending}\n{words[:_LONGEST_LOG]}".strip())
+        raise Crashed(f"{ending}\n{words[:_MAX_LOG_LENGTH]}".strip())
 
     def _start(self) -> None:
         handle, self._log = tempfile.mkstemp(prefix="refrt-worker-")
@@ -120,6 +122,8 @@ class Worker:
         self._process = process
         theirs.close()
         self._receive(_START_SECONDS)
+        if self._setup is not None:
+            self._ask(self._setup, (), _START_SECONDS)
 
     def _stop(self) -> None:
         process, self._process = self._process, None
@@ -138,11 +142,13 @@ class Worker:
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, *exception: object) -> None:
+    def __exit__(self, *_: object) -> None:
         self._stop()
 
 
-def spread(work: Callable[[Worker, T], R], items: Iterable[T], jobs: int, timeout: float) -> Iterator[R]:
+def spread(
+    work: Callable[[Worker, T], R], items: Iterable[T], jobs: int, timeout: float, setup: Setup | None = None
+) -> Iterator[R]:
     """`work(worker, item)` for each item, `jobs` at a time, in the order in which they finish."""
     if jobs < 1:
         raise InvalidInputError(f"at least one job is needed, not {jobs}.")
@@ -156,8 +162,8 @@ def spread(work: Callable[[Worker, T], R], items: Iterable[T], jobs: int, timeou
             idle.put(worker)
 
     with contextlib.ExitStack() as stack:
-        share = max(default_jobs() // jobs, 1) if jobs > 1 else None
-        workers = [stack.enter_context(Worker(timeout, share)) for _ in range(jobs)]
+        share = max(available_cores() // jobs, 1) if jobs > 1 else None
+        workers = [stack.enter_context(Worker(timeout, share, setup)) for _ in range(jobs)]
         threads = ThreadPoolExecutor(jobs)
         stack.callback(threads.shutdown, cancel_futures=True)
         for worker in workers:
@@ -176,12 +182,6 @@ def _without_main_module() -> Iterator[None]:
         yield
     finally:
         sys.modules["__main__"] = main
-
-
-def _ending(code: int | None) -> str:
-    if code is not None and -code in signal.valid_signals():
-        return f"killed by signal {-code} ({signal.strsignal(-code)})"
-    return f"exited with status {code}"
 
 
 def _serve(pipe: Connection, log: str, environment: dict[str, str], threads: int | None) -> None:

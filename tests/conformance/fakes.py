@@ -2,6 +2,8 @@
 
 import os
 import signal
+import subprocess
+import sys
 import time
 
 import numpy as np
@@ -114,6 +116,25 @@ class Biased(Sound):
         return super().run([x * np.float32(0.8) for x in inputs] if "Bernoulli" in self.operators else inputs)
 
 
+class WrongPastTheFirstVector(Sound):
+    """Its Relu does nothing after the first eight elements of a row."""
+
+    def run(self, inputs):
+        (y,) = super().run(inputs)
+        return [np.concatenate([y[..., :8], inputs[0][..., 8:]], -1) if self.operators == {"Relu"} else y]
+
+
+class OwnTensors(Sound):
+    """It returns objects that NumPy can read, and that cannot be pickled."""
+
+    def run(self, inputs):
+        return [type("Tensor", (), {"__array__": lambda *_, y=y, **__: y})() for y in super().run(inputs)]
+
+
+def unreadable():
+    raise ValueError("nothing here")
+
+
 def unary_content(operator, function):
     x = np.array([-1.5, 0.25, 2], np.float32)
     model, feeds = node_model(operator, [x])
@@ -125,3 +146,11 @@ def write_unary_cases(root, **functions):
     for operator, function in functions.items():
         folders.write_case(unary_content(operator, function), root / operator.lower())
     return root
+
+
+def run_script(folder, *hidden):
+    """Runs repro.py as if the `hidden` packages were not installed."""
+    code = (
+        f"import runpy, sys; sys.modules.update(dict.fromkeys({hidden})); runpy.run_path(sys.argv[1], None, '__main__')"
+    )
+    return subprocess.run([sys.executable, "-c", code, folder / "repro.py"], cwd=ROOT, capture_output=True, text=True)

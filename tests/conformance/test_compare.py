@@ -1,3 +1,5 @@
+import os
+
 import numpy as np
 import onnx
 import pytest
@@ -86,3 +88,31 @@ def test_a_quantized_product_that_absorbs_its_relu(compare, body):
 def test_unrelated_models_are_exit_2(compare):
     result = compare(norm(np.float32, 1), parse_model("g (float[2] a, float[2] b) => (float[2] y) { y = Add(a, b) }"))
     assert (result.status, "two forms of one model" in result.err) == (2, True)
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "a = Add(x, lowest) b = Add(a, lowest) y = Max(b, x)",
+        "a = RandomNormalLike(x) b = RandomNormalLike(x) s = Sub(a, b) y = Add(s, x)",
+        "n = Shape(x) f = Cast<to=1>(n) s = Mul(f, share) c = Cast<to=7>(s) y = Slice(x, zero, c)",
+        "bits = BitCast<to=6>(x) y = Cast<to=1>(bits)",
+    ],
+    ids=["overflow", "draws", "sizes in floats", "bits"],
+)
+def test_a_model_agrees_with_itself(compare, body):
+    constants = {"lowest": np.finfo(np.float32).min, "share": np.float32(0.7), "zero": [0]}
+    model = parse_model(f"g (float[10] x) => (float[n] y) {{ {body} }}", opset=26, **constants)
+    result = compare(model, model, "--tolerance", "1e-6")
+    assert result.status == 0, result.err
+
+
+def test_both_models_may_come_through_pipes():
+    pipes = [os.pipe(), os.pipe()]
+    for (_, entrance), dtype in zip(pipes, (np.float32, np.float16), strict=True):
+        with open(entrance, "wb") as file:
+            file.write(norm(dtype, 2).SerializeToString())
+    result = call("compare", *(f"/dev/fd/{outlet}" for outlet, _ in pipes))
+    for outlet, _ in pipes:
+        os.close(outlet)
+    assert (result.status, "The models agree" in result.out) == (0, True), result.err

@@ -67,6 +67,7 @@ def test_an_export_can_be_run(cases, tmp_path):
         (["--timeout", "0"], "positive"),
         (["--json", "-", "--junit", "-"], "only one report"),
         (["--export", "out", "-b", "refrt"], "runs nothing"),
+        (["--expect", "known.toml", "--update", "--json", "known.toml"], "two results"),
     ],
 )
 def test_what_cannot_be_done_is_exit_2(cases, arguments, words):

@@ -1,20 +1,23 @@
 import csv
 import itertools
-import subprocess
-import sys
 
 import numpy as np
 import onnx
 import pytest
 from onnx import helper, numpy_helper
 
+from refrt._files import write_atomically
 from refrt_conformance import folders
+from refrt_conformance.arbiter.trial import Arbiter, Observation, Trial
+from refrt_conformance.diff.findings import Finding
+from refrt_conformance.diff.repro import write_repro
+from refrt_conformance.diff.sizes import smaller_trials
 from refrt_conformance.results import Status
 from refrt_conformance.runner import judge_case
 from tests.cli.calling import call
 from tests.conformance import fakes
-from tests.conformance.fakes import REPORTED, named
-from tests.support import ROOT, parse_model, shared_data
+from tests.conformance.fakes import REPORTED, named, run_script
+from tests.support import parse_model
 
 RANDOM = np.random.default_rng(0)
 GUILTY = {
@@ -57,14 +60,6 @@ def buried(model):
     outputs = [helper.make_tensor_value_info(name, 1, None) for name in (side, y)]
     model.graph.CopyFrom(helper.make_graph(nodes, "buried", graph.input, outputs, graph.initializer))
     return model
-
-
-def run_script(folder, *hidden):
-    """Runs repro.py as if the `hidden` packages were not installed."""
-    code = (
-        f"import runpy, sys; sys.modules.update(dict.fromkeys({hidden})); runpy.run_path(sys.argv[1], None, '__main__')"
-    )
-    return subprocess.run([sys.executable, "-c", code, folder / "repro.py"], cwd=ROOT, capture_output=True, text=True)
 
 
 def test_every_optimizer_fault_of_the_reported_cases_is_tried():
@@ -144,6 +139,50 @@ def test_a_repro_replaces_no_model_of_the_users(tmp_path):
     assert (result.status, "already holds a model" in result.err) == (2, True)
 
 
+@pytest.mark.parametrize("file", ["repro.py", "data.json", "other/model.onnx"])
+def test_a_repro_replaces_no_other_file_of_the_users(tmp_path, file):
+    write_atomically(tmp_path / "mine" / file, "mine")
+    result = diff(tmp_path, network(), "--repro", tmp_path / "mine")
+    assert (result.status, "already holds" in result.err) == (2, True)
+
+
+def test_tensors_shrink_as_far_as_the_fault_allows(tmp_path):
+    model = parse_model("g (float[6, 30, 64] x) => (float[6, 30, 64] y) { y = Relu(x) }")
+    for _ in range(2):  # A reproduction replaces an earlier one.
+        result = diff(tmp_path, model, "--against", named(fakes.WrongPastTheFirstVector), "--repro", tmp_path / "repro")
+        assert (result.status, result.report["backends"][1]["shrunk"]) == (1, True)
+    (data_set,) = folders.read_case(tmp_path / "repro").data_sets
+    assert data_set.feeds["x"].shape == (1, 1, 16)
+
+
+def test_weights_groups_and_spelled_out_shapes_follow_a_size():
+    model = parse_model(
+        "g (float[1, 8, 3] x) => (float[a, b] y) { c = Conv<group=8>(x, w) y = Reshape(c, shape) }",
+        w=np.ones((8, 1, 3), np.float32),
+        shape=[8, 1],
+    )
+    first = next(smaller_trials(Trial(model, [{"x": np.ones((1, 8, 3), np.float32)}])))
+    assert Arbiter(first).envelopes[0].literal[0].tolist() == [[3]] * 4
+
+
+def test_a_fault_that_was_not_shrunk_does_not_blame_every_node(tmp_path):
+    result = diff(tmp_path, network(), "--against", named(fakes.WrongTanh), "--shrink-time", 0)
+    assert (result.status, result.report["backends"][1]["shrunk"]) == (1, False)
+    assert "It lies among these 7 nodes" in result.err
+
+
+def test_the_script_of_a_hang_ends(tmp_path):
+    content = fakes.unary_content("Exp", np.exp)
+    arbiter, hang = Arbiter(Trial(content.model, [content.data_sets[0].feeds])), Observation(Status.TIMEOUT)
+    write_repro(tmp_path, named(fakes.Moody), Finding(arbiter, hang, arbiter.fault(hang), None), timeout=0.5)
+    script = run_script(tmp_path)
+    assert (script.returncode, "Timeout" in script.stderr) == (1, True)
+
+
+def test_a_backend_may_return_tensors_of_its_own(tmp_path):
+    assert diff(tmp_path, network(), "--against", named(fakes.OwnTensors)).status == 0
+
+
 def test_what_the_spec_leaves_open_is_no_fault(tmp_path):
     model = parse_model("g (float[2] a, float[2] b) => (float[2] y) { y = Max(a, b) }")
     result = diff(tmp_path, model, "--against", named(fakes.NanBlind), a=np.float32([np.nan, 1]), b=np.float32([2, 0]))
@@ -189,9 +228,3 @@ def test_a_backend_that_refuses_the_model_is_exit_2(tmp_path):
     model = parse_model("g (float[2] x) => (float[2] y) { y = Ceil(x) }")
     result = diff(tmp_path, model, "--against", named(fakes.Moody))
     assert (result.status, "does not run this model" in result.err) == (2, True)
-
-
-def test_a_tflite_model_against_litert():
-    pytest.importorskip("ai_edge_litert")
-    result = call("diff", shared_data("tflite") / "kws_dscnn_int8.tflite", "-b", "refrt:reference")
-    assert (result.status, "litert is right" in result.out) == (0, True)

@@ -96,6 +96,20 @@ def test_an_update_records_the_news_and_keeps_the_comments(file):
     known.check_corpus("mine", now)
 
 
+def test_an_update_keeps_what_was_written_during_the_run(file):
+    known, edited = Expectations(file), TEXT.replace("A null pointer.", "A dangling pointer.")
+    file.write_text(edited)
+    assert known.update(results(NOW), NOW) == 0
+    assert file.read_text() == edited
+
+
+def test_another_suite_may_not_erase_the_reasons(file):
+    Expectations(file).check_suite("mine", ["sum_z"])
+    Expectations(file).check_suite("theirs", ["other"])
+    with pytest.raises(InvalidInputError, match="none of the 3 groups"):
+        Expectations(file).check_suite("mine", ["other"])
+
+
 def test_comments_among_the_cases_outlive_a_neighbour(file):
     cases = '[\n    # First.\n    "pool",\n    # Second.\n    "relu",  # Third.\n]'
     file.write_text(TEXT.replace('["pool"]', cases))

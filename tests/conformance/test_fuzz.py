@@ -1,13 +1,16 @@
 import numpy as np
 import onnx
+import pytest
 
+from refrt.providers.jit.tracing.tensors import UntraceableError
 from refrt_conformance import folders
-from refrt_conformance.arbiter.trial import Arbiter, observe_here
+from refrt_conformance.arbiter.trial import Arbiter, Trial, observe_here
 from refrt_conformance.fuzz.builder import Builder
 from refrt_conformance.fuzz.generate import RECIPES, generate
 from refrt_conformance.runner import judge_case
 from tests.cli.calling import call
 from tests.conformance import fakes
+from tests.support import node_model
 
 
 def test_a_seed_and_a_number_fix_the_graph_and_its_feeds():
@@ -28,8 +31,12 @@ def test_every_recipe_makes_valid_nodes():
             onnx.checker.check_model(trial.model, full_check=True)
 
 
-def test_graphs_are_varied_and_onnxruntimes_rounding_is_seldom_a_finding():
-    trials = [generate(0, number, 12) for number in range(100)]
+@pytest.fixture(scope="module")
+def trials():
+    return [generate(0, number, 12) for number in range(100)]
+
+
+def test_graphs_are_varied_and_onnxruntimes_rounding_is_seldom_a_finding(trials):
     arrays = [array for trial in trials for feeds in trial.feeds for array in feeds.values()]
     assert len({node.op_type for trial in trials for node in trial.model.graph.node}) > 60
     assert any(len({feeds[name].shape for feeds in trial.feeds}) > 1 for trial in trials for name in trial.feeds[0])
@@ -45,6 +52,23 @@ def test_the_default_providers_agree_with_literal_execution(tmp_path):
     result = call("fuzz", "--graphs", 25, "--nodes", 15, "-j", 1, "--out", tmp_path / "found", "--json", "-")
     assert (result.status, result.report["counts"]["agreed"]) == (0, 25), result.err
     assert not (tmp_path / "found").exists()
+
+
+def test_graphs_hold_control_flow_sequences_and_strings(trials):
+    nodes = [node for trial in trials for node in trial.model.graph.node]
+    assert {"If", "Loop", "Scan", "SequenceInsert"} <= {node.op_type for node in nodes}
+    assert any(tensor.data_type == onnx.TensorProto.STRING for t in trials for tensor in t.model.graph.initializer)
+
+
+def test_a_run_that_the_jit_leaves_to_the_reference_kernels_is_noted(monkeypatch):
+    model, feeds = node_model("Sin", [np.float32([1, 2])])
+    assert not observe_here("refrt", Trial(model, [feeds])).fell_back
+    monkeypatch.setattr("refrt.providers.jit.program.JitProgram._trace", untraceable)
+    assert observe_here("refrt", Trial(model, [feeds])).fell_back
+
+
+def untraceable(*_):
+    raise UntraceableError("not today")
 
 
 def test_a_planted_fault_is_shrunk_grouped_and_saved(tmp_path):

@@ -1,11 +1,13 @@
 import os
 import sys
+import warnings
 
 import ml_dtypes
 import numpy as np
 import pytest
 
 from refrt.errors import InvalidInputError, ProviderError
+from refrt_conformance import folders
 from refrt_conformance.backends import open_backend
 from refrt_conformance.backends.ort import OnnxRuntime
 from refrt_conformance.case import Case, Content, DataSet
@@ -118,3 +120,26 @@ def test_a_gist_drops_what_varies():
 def test_a_native_message_keeps_its_reason():
     message = "Failed: /src/core/lrn.h:23 ort::LRN<T>::LRN(const ort::Info&) [with T = float] size % 2 == 1 was false."
     assert without_sources(message) == "Failed: size % 2 == 1 was false."
+
+
+def test_a_slow_import_is_not_charged_to_the_first_case(tmp_path, monkeypatch):
+    (tmp_path / "slow.py").write_text("import time\nfrom refrt.backend import prepare\ntime.sleep(2.5)")
+    monkeypatch.chdir(tmp_path)
+    (result,) = run_cases(["slow:"], [Case("", fakes.unreadable)], jobs=1, timeout=2)
+    assert result.detail == "the case cannot be read: nothing here"
+
+
+@pytest.mark.parametrize("backend", ["refrt", "onnxruntime"])
+def test_an_output_that_is_listed_twice(backend, tmp_path):
+    model, x = parse_model("g (float[2] x) => (float[2] y, float[2] y, float[2] x) { y = Neg(x) }"), np.float32([1, 2])
+    content = Content(model, [DataSet({"x": x}, [-x, -x, x])])
+    folders.write_case(content, tmp_path / "not UTF-8: \udcff")
+    for case in (Case.of("", content), *folders.load(tmp_path).cases):
+        assert judge_case(backend, case) == (Status.PASS, "")
+
+
+def test_a_fault_that_the_jit_covers_up_is_an_error(monkeypatch):
+    monkeypatch.setattr("refrt.providers.jit.program.JitProgram._trace", lambda *_: 1 / 0)
+    with warnings.catch_warnings(action="ignore"):  # As in a worker.
+        status, detail = judge_case("refrt", unary("Sin", np.sin))
+    assert (status, "ZeroDivisionError" in detail) == (Status.ERROR, True)

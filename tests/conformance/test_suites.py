@@ -47,6 +47,18 @@ def test_a_tolerance_and_several_data_sets_survive_an_export(tmp_path):
     assert [case.name for case in folders.load(tmp_path / "a" / "b").cases] == ["b"]
 
 
+def test_an_export_does_not_replace_its_source(tmp_path):
+    (case,) = folders.load(write_unary_cases(tmp_path, Abs=abs)).cases
+    with pytest.raises(InvalidInputError, match=r'"abs" cannot be exported: it would replace itself'):
+        folders.export_case(case, tmp_path)
+
+
+def test_an_operator_whose_name_is_not_utf8_gets_a_label(tmp_path):
+    model = write_unary_cases(tmp_path, Abs=abs) / "abs" / "model.onnx"
+    model.write_bytes(model.read_bytes().replace(b"Abs", b"A\xffs"))
+    assert "A\\xffs" in folders.load(tmp_path).cases[0].operator
+
+
 def test_an_export_stays_in_its_folder(tmp_path):
     with pytest.raises(InvalidInputError, match="outside"):
         folders.export_case(Case.of("../escape", unary_content("Abs", abs)), tmp_path / "out")
@@ -61,6 +73,7 @@ def test_an_export_stays_in_its_folder(tmp_path):
         lambda folder: (folder / "model.onnx").unlink(),
         lambda folder: shutil.rmtree(folder / "test_data_set_0"),
         lambda folder: (folder / "test_data_set_0" / "output_0.pb").unlink(),
+        lambda folder: (folder / "test_data_set_0" / "input_0.pb").unlink(),
         lambda folder: (folder / "test_data_set_0" / "input_0.pb").write_bytes(b"\xff\xff"),
         lambda folder: (folder / "data.json").write_text('{"atol": "large"}'),
         lambda folder: (folder / "data.json").write_text('{"atol": Infinity}'),

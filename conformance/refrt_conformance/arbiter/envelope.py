@@ -12,7 +12,7 @@ from refrt.errors import RefrtError
 from refrt.values import dtypes
 from refrt.values.arrays import Array, Value
 from refrt.values.dtypes import DType
-from refrt_conformance.arbiter.noise import ExactStep, NoisyStep, Precision
+from refrt_conformance.arbiter.noise import ExactStep, NoisyStep, Precision, tensor_types
 from refrt_conformance.arbiter.open_questions import Question, question
 from refrt_conformance.arbiter.program import Compute, Program, varying_values
 from refrt_conformance.case import Feeds
@@ -20,19 +20,19 @@ from refrt_conformance.comparison import (
     StructureError,
     as_tensor,
     describe_wrong_elements,
-    identical,
     integer_distance,
     paired_tensors,
     widened,
 )
+from refrt_conformance.distance import gaps, l2_norm
 
-MOST_LANES = 24
+MAX_LANES = 24
 """Disturbed runs before a difference counts as a fault. Each has even odds to cross a threshold that rounding can."""
 _MARGIN = 4.0
 
 
 @dataclass(frozen=True)
-class Deviation:
+class _Deviation:
     """An output that rounding does not explain."""
 
     output: str
@@ -57,17 +57,15 @@ class Envelope:
 
     def _observe(self, node: ir.Node, compute: Compute, inputs: list[Value]) -> list[Value]:
         results = compute(*inputs)
-        for value, array in zip((*node.inputs, *node.outputs), (*inputs, *results), strict=True):
-            if value is not None and isinstance(array, np.ndarray):
-                self._types[value] = array.dtype
+        self._types.update(tensor_types(node, inputs, results))
         if found := question(node, self._program.kernel(node, False), inputs, results):
             self.questions.setdefault(self._program.owners[node], found)
         return results
 
-    def deviations(self, outputs: Sequence[Any], lanes: int = MOST_LANES) -> list[Deviation]:
+    def deviations(self, outputs: Sequence[Any], lanes: int = MAX_LANES) -> list[_Deviation]:
         """What is wrong with a backend's outputs. Disturbed runs are added only while something is."""
         if len(outputs) != len(self._outputs):
-            return [Deviation("", True, f"there are {len(outputs)} outputs, expected {len(self._outputs)}")]
+            return [_Deviation("", True, f"there are {len(outputs)} outputs, expected {len(self._outputs)}")]
         while True:
             found = [d for output, got in zip(self._outputs, outputs, strict=True) if (d := output.deviation(got))]
             if not found or self._lanes >= lanes:
@@ -103,8 +101,8 @@ class _Output:
     def __init__(self, name: str, literal: Value, exact: Value) -> None:
         self._name, self._literal = name, literal
         self._shape_is_settled = _shapes(literal) == _shapes(exact)
-        centres = _tensors(exact if self._shape_is_settled else literal)
-        self.bands = [_Band(*pair) for pair in zip(_tensors(literal), centres, strict=True)]
+        centers = _tensors(exact if self._shape_is_settled else literal)
+        self.bands = [_Band(*pair) for pair in zip(_tensors(literal), centers, strict=True)]
 
     def include(self, value: Value) -> None:
         self._shape_is_settled &= _shapes(value) == _shapes(self._literal)
@@ -115,16 +113,16 @@ class _Output:
     def _pairs(self, got: Any) -> list[tuple["_Band", tuple[str, Array, Array]]]:
         return list(zip(self.bands, list(paired_tensors([got], [self._literal], [self._name])), strict=True))
 
-    def deviation(self, got: Any) -> Deviation | None:
+    def deviation(self, got: Any) -> _Deviation | None:
         if not self._shape_is_settled:  # Rounding decides how many elements there are, as after NonZero.
             return None
         try:
             pairs = self._pairs(got)
         except StructureError as error:
-            return Deviation(self._name, True, str(error))
+            return _Deviation(self._name, True, str(error))
         for band, (place, tensor, literal) in pairs:
             if (wrong := band.outside(tensor)).any():
-                return Deviation(self._name, False, f"{place}: {describe_wrong_elements(tensor, literal, wrong)}")
+                return _Deviation(self._name, False, f"{place}: {describe_wrong_elements(tensor, literal, wrong)}")
         return None
 
     def error(self, got: Any) -> float | None:
@@ -138,8 +136,8 @@ class _Output:
         return self._relative(allowed) if self._shape_is_settled else math.inf
 
     def _relative(self, distances: Sequence[Array]) -> float:
-        error = math.hypot(*(norm(x) for x in distances))
-        size = math.hypot(*(norm(band.magnitude) for band in self.bands))
+        error = math.hypot(*(l2_norm(x) for x in distances))
+        size = math.hypot(*(l2_norm(band.magnitude) for band in self.bands))
         return error / size if size else error
 
 
@@ -149,21 +147,15 @@ class _Band:
     def __init__(self, literal: Array, exact: Array) -> None:
         self._literal = literal
         self._is_float = literal.dtype in dtypes.FLOATS or literal.dtype.kind == "c"
-        self._centre = widened(exact) if self._is_float else exact
+        self._center = widened(exact) if self._is_float else exact
         numbers = np.ones(literal.shape) if literal.dtype == dtypes.STRING else widened(exact)
         self.magnitude = np.where(np.isfinite(numbers), np.abs(numbers), 0.0)
         self._reach = self.distance(literal)
 
     def distance(self, tensor: Array) -> Array:
-        """Infinite where one of the two is not finite and the other is anything else."""
         if self._literal.dtype in dtypes.INTEGERS:
-            return integer_distance(tensor, self._centre).astype(np.float64)
-        if not self._is_float:
-            return np.asarray(tensor != self._centre, np.float64)
-        tensor = widened(tensor)
-        with np.errstate(all="ignore"):
-            apart = np.abs(tensor - self._centre)
-        return np.where(identical(tensor, self._centre), 0.0, np.where(np.isnan(apart), np.inf, apart))
+            return integer_distance(tensor, self._center).astype(np.float64)
+        return gaps(tensor, self._center) if self._is_float else np.asarray(tensor != self._center, np.float64)
 
     def include(self, tensor: Array) -> None:
         self._reach = np.maximum(self._reach, self.distance(tensor))
@@ -181,12 +173,6 @@ class _Band:
 
     def outside(self, tensor: Array) -> Array:
         return np.asarray(self.distance(tensor) > self.allowed())
-
-
-def norm(x: Array) -> float:
-    """The L2 norm, which does not overflow before its result does."""
-    largest = float(np.max(np.abs(x), initial=0))
-    return largest * float(np.linalg.norm(x.reshape(-1) / largest)) if 0 < largest < math.inf else largest
 
 
 def _tensors(value: Value) -> Iterator[Array]:

@@ -27,7 +27,7 @@ _AMPLITUDES = {dtypes.FLOAT64: 2.0**-42, dtypes.FLOAT32: 2.0**-18, dtypes.FLOAT1
 _EIGHT_BITS = 2.0**-7
 _FIXED_POINT = 2.0**-12
 _NEAR_TIE = 1 / 16
-_LONGEST_SHAPE = 8
+_MAX_SHAPE_LENGTH = 8
 _QUANTIZED = frozenset(map(np.dtype, ("int8", "uint8", "int16")))
 _limits: Callable[[DType], Any] = ml_dtypes.finfo
 
@@ -70,6 +70,12 @@ class Precision:
     """Whether kernels may differ by a step of quantization, as TFLite's do."""
 
 
+def tensor_types(node: ir.Node, inputs: list[Value], results: list[Value]) -> dict[ir.Value, DType]:
+    """One step's part of `Precision.types`."""
+    pairs = zip((*node.inputs, *node.outputs), (*inputs, *results), strict=True)
+    return {value: array.dtype for value, array in pairs if value is not None and isinstance(array, np.ndarray)}
+
+
 class ExactStep:
     """Computes in float64, except where the model's own precision is part of the meaning."""
 
@@ -91,7 +97,7 @@ class ExactStep:
     def _computes_sizes(self, node: ir.Node, results: list[Value]) -> bool:
         """Float arithmetic on shapes must come out as written, since it decides other shapes."""
         fixed = node.op_type in _BASIC and node.outputs[0] not in self._precision.varying
-        return fixed and results[0].size <= _LONGEST_SHAPE
+        return fixed and results[0].size <= _MAX_SHAPE_LENGTH
 
 
 class NoisyStep(ExactStep):

@@ -63,7 +63,8 @@ def _floats(x: Value) -> Array:
 def _random(call: _Call) -> Question | None:
     if call.name == "Dropout":
         mode = call.input(2)
-        if not (not call.attributes["is_test"] if call.version <= 6 else mode is not None and mode.any()):
+        is_training = not call.attributes["is_test"] if call.version <= 6 else mode is not None and mode.any()
+        if not is_training:
             return None
     return Question(Openness.RANDOM, "its values are random")
 

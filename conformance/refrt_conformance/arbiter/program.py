@@ -28,7 +28,7 @@ Compute: TypeAlias = Callable[..., list[Value]]
 Step: TypeAlias = Callable[[ir.Node, Compute, list[Value]], list[Value]]
 """Takes a node, its kernel and its inputs, and gives its outputs."""
 
-Scope: TypeAlias = collections.ChainMap[ir.Value, Value]
+_Scope: TypeAlias = collections.ChainMap[ir.Value, Value]
 
 
 class Program:
@@ -56,10 +56,10 @@ class Program:
 
     def run(self, feeds: Feeds, step: Step, double: bool = False) -> list[Value]:
         """The outputs, as a session gives them."""
-        scope: Scope = collections.ChainMap(self.admit(feeds))
+        scope: _Scope = collections.ChainMap(self.admit(feeds))
         with np.errstate(all="ignore"):
             self._run_graph(self.graph, scope, step, double)
-        return [plain(_read(value, scope)) for value in self.outputs]
+        return [as_lists(_read(value, scope)) for value in self.outputs]
 
     def admit(self, feeds: Feeds) -> dict[ir.Value, Value]:
         inputs = {str(value.name): value for value in self.graph.inputs}
@@ -71,7 +71,7 @@ class Program:
             if name in feeds or value.const_value is None
         }
 
-    def _run_graph(self, graph: ir.Graph, scope: Scope, step: Step, double: bool) -> None:
+    def _run_graph(self, graph: ir.Graph, scope: _Scope, step: Step, double: bool) -> None:
         for node in graph:
             inputs = [_read(value, scope) for value in node.inputs]
             bodies = {
@@ -91,8 +91,8 @@ class Program:
 @dataclass(frozen=True)
 class _Body:
     graph: ir.Graph
-    outer: Scope
-    run: Callable[[ir.Graph, Scope], None]
+    outer: _Scope
+    run: Callable[[ir.Graph, _Scope], None]
 
     @property
     def declared_outputs(self) -> Sequence[tuple[DType | None, tuple[int | None, ...] | None]]:
@@ -120,20 +120,26 @@ def _kernel(node: ir.Node, double: bool) -> Kernel:
     return Semantics(double=double).kernel(node)
 
 
-def _read(value: ir.Value | None, scope: Scope) -> Value:
+def _read(value: ir.Value | None, scope: _Scope) -> Value:
     return scope[value] if value is not None and value in scope else graphs.constant(value)
 
 
-def plain(value: Value) -> Value:
-    return [plain(item) for item in value] if isinstance(value, TensorSequence) else value
+def as_lists(value: Value) -> Value:
+    """A value as a session returns it."""
+    return [as_lists(item) for item in value] if isinstance(value, TensorSequence) else value
 
 
-def trace(program: Program, feeds: Feeds, double: bool = False) -> dict[ir.Value, Value]:
+def literally(node: ir.Node, compute: Compute, inputs: list[Value]) -> list[Value]:
+    """The step that changes nothing."""
+    return compute(*inputs)
+
+
+def trace(program: Program, feeds: Feeds, step: Step = literally, double: bool = False) -> dict[ir.Value, Value]:
     """Every value of the main graph but the constants."""
     values = program.admit(feeds)
 
     def keep(node: ir.Node, compute: Compute, inputs: list[Value]) -> list[Value]:
-        results = compute(*inputs)
+        results = step(node, compute, inputs)
         if node.graph is program.graph:
             values.update(zip(node.outputs, results, strict=True))
         return results

@@ -5,6 +5,7 @@ import importlib
 
 from refrt.errors import InvalidInputError, listed, quoted, suggestion
 from refrt_conformance.backends.base import Backend
+from refrt_conformance.workers import Setup
 
 # The module and class of each backend, which takes the whole name. "plugin:" and "refrt:cuda:" take a suffix.
 _KNOWN = {
@@ -38,6 +39,16 @@ def open_backend(name: str) -> Backend:
     return backend
 
 
+def opener(*names: str) -> Setup:
+    """Opens backends as a worker starts, since importing one may take longer than a case is allowed."""
+    return functools.partial(_open_all, names)
+
+
+def _open_all(names: tuple[str, ...]) -> None:
+    for name in names:
+        open_backend(name)
+
+
 def version_of(name: str) -> str:
     return open_backend(name).version
 
@@ -45,3 +56,11 @@ def version_of(name: str) -> str:
 def is_own(name: str) -> bool:
     """Whether refrt alone computes this backend's answers, so that it is bound by refrt's choices."""
     return name == "refrt" or name.startswith("refrt:")
+
+
+def runs_on_refrt(name: str) -> bool:
+    return is_own(name) or name.startswith("plugin:")
+
+
+def reads_tflite(name: str) -> bool:
+    return runs_on_refrt(name) or name == "litert"

@@ -10,12 +10,18 @@ from typing import Any, TypeAlias
 
 import onnx
 
+from refrt import tflite
 from refrt.errors import ProviderError
+from refrt.model.source import read_file
 from refrt_conformance.case import Feeds
+from refrt_conformance.environment import refuse_telemetry
 
-Model: TypeAlias = onnx.ModelProto | Path
+Model: TypeAlias = onnx.ModelProto | Path | bytes
+"""Bytes are the content of a TFLite file."""
 Prepared: TypeAlias = Callable[[Feeds], Sequence[Any]]
 """Runs a model, and gives its outputs in graph order."""
+
+_TFLITE_HEAD = 8
 
 
 class Unsupported(Exception):
@@ -37,6 +43,8 @@ class Settings:
 
 class Backend(ABC):
     version: str
+    fallbacks = 0
+    """How many runs one of refrt's providers has left to the reference kernels, in this process."""
 
     def __init__(self, name: str) -> None:
         self.name = name
@@ -49,7 +57,8 @@ class Backend(ABC):
         return []
 
 
-def require(module: str, remedy: str) -> ModuleType:
+def import_peer(module: str, remedy: str) -> ModuleType:
+    refuse_telemetry()
     try:
         return importlib.import_module(module)
     except ImportError as error:
@@ -57,8 +66,23 @@ def require(module: str, remedy: str) -> ModuleType:
 
 
 def as_proto(model: Model) -> onnx.ModelProto:
+    if isinstance(model, bytes):
+        raise Unsupported("it reads no TFLite files")
     return onnx.load(model) if isinstance(model, Path) else model
 
 
-def as_source(model: Model) -> str | bytes:
-    return str(model) if isinstance(model, Path) else model.SerializeToString()
+def as_bytes(model: Model) -> bytes:
+    if isinstance(model, onnx.ModelProto):
+        return bytes(model.SerializeToString())
+    return read_file(model) if isinstance(model, Path) else model
+
+
+def as_path_or_bytes(model: Model) -> str | bytes:
+    """Native runtimes take only paths that are valid Unicode."""
+    if isinstance(model, Path) and str(model).isprintable():
+        return str(model)
+    return as_proto(model).SerializeToString()
+
+
+def is_tflite(model: Model) -> bool:
+    return tflite.is_tflite(read_file(model, _TFLITE_HEAD)) if isinstance(model, Path) else isinstance(model, bytes)

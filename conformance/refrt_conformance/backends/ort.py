@@ -22,8 +22,8 @@ from refrt_conformance.backends.base import (
     Prepared,
     Settings,
     Unsupported,
-    as_source,
-    require,
+    as_path_or_bytes,
+    import_peer,
 )
 from refrt_conformance.case import Feeds
 
@@ -48,8 +48,7 @@ _VERBOSE, _FATAL = 0, 4
 class OnnxRuntime(Backend):
     def __init__(self, name: str) -> None:
         super().__init__(name)
-        os.environ["ORT_DISABLE_TELEMETRY"] = "1"
-        self._ort = require("onnxruntime", 'Install it with: pip install "refrt[oracle]"')
+        self._ort = import_peer("onnxruntime", 'Install it with: pip install "refrt[oracle]"')
         self.version = self._ort.__version__
         self._on_cuda = name.endswith(":cuda")
         self._provider = "CUDAExecutionProvider" if self._on_cuda else "CPUExecutionProvider"
@@ -74,7 +73,11 @@ class OnnxRuntime(Backend):
         # TF32 keeps 10 bits of a float32 product, which is a licence that no model gives.
         provider = (self._provider, {"use_tf32": "0"}) if self._on_cuda else self._provider
         return self._ort.InferenceSession(
-            as_source(model), options, [provider], disabled_optimizers=set(settings.disabled), enable_fallback=False
+            as_path_or_bytes(model),
+            options,
+            [provider],
+            disabled_optimizers=set(settings.disabled),
+            enable_fallback=False,
         )
 
     def prepare(self, model: Model, settings: Settings) -> Prepared:
@@ -88,7 +91,7 @@ class OnnxRuntime(Backend):
         def run(feeds: Feeds) -> list[Any]:
             with _refusals():
                 if not raw:
-                    return list(session.run(None, {name: _plain(value) for name, value in feeds.items()}))
+                    return list(session.run(None, {name: _with_python_scalars(value) for name, value in feeds.items()}))
                 values = session.run_with_ort_values(None, {name: self._to_ort(x) for name, x in feeds.items()})
                 return [_from_ort(value) for value in values]
 
@@ -118,7 +121,7 @@ class OnnxRuntime(Backend):
             names |= dict.fromkeys(logged)
 
 
-def _plain(value: Any) -> Any:
+def _with_python_scalars(value: Any) -> Any:
     return {key: np.asarray(item).item() for key, item in value.items()} if isinstance(value, dict) else value
 
 

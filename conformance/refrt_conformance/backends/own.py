@@ -1,16 +1,23 @@
 """refrt as a backend: with its default providers, literally, or on one provider alone."""
 
 import contextlib
+import warnings
 from collections.abc import Iterator
 from typing import Any
 
+import onnx
+
 import refrt
+from refrt._samples import interface
 from refrt.errors import UnsupportedError, quoted
 from refrt.passes.pipeline import PASSES
 from refrt.providers.protocol import ProviderSettings
 from refrt.providers.registry import create_provider
 from refrt_conformance.backends.base import Backend, Declined, Model, Prepared, Settings, Unsupported
 from refrt_conformance.case import Feeds
+
+JIT_FAILED = "refrt's JIT failed"
+"""Starts the warning of a fault that the JIT has covered up with the reference kernels. Here it is an error."""
 
 
 class Refrt(Backend):
@@ -34,17 +41,29 @@ class Refrt(Backend):
         if on_trial:
             _check_placement(session, settings.fallback)
 
+        names = _output_names(model)
+
         def run(feeds: Feeds) -> list[Any]:
-            with _refusals():
-                outputs = list(session.run(feeds).values())
-            if on_trial and not settings.fallback and session.counters.reference_fallbacks:
+            before = session.counters.reference_fallbacks
+            with _refusals(), warnings.catch_warnings():
+                warnings.filterwarnings("error", JIT_FAILED)
+                outputs = session.run(feeds)
+            fell_back = session.counters.reference_fallbacks > before
+            self.fallbacks += fell_back
+            if fell_back and on_trial and not settings.fallback:
                 raise Declined(f"{session.providers[0]} handed these inputs to the reference kernels")
-            return outputs
+            return [outputs[name] for name in names]
 
         return run
 
     def optimizers(self, model: Model) -> list[str]:
         return [] if self._literal else [item.name for item in PASSES]
+
+
+def _output_names(model: Model) -> list[str]:
+    """A graph may list one value twice, which a session's results do not show."""
+    outputs = model.graph.output if isinstance(model, onnx.ModelProto) else interface(model)[1]
+    return [output.name for output in outputs]
 
 
 def _check_placement(session: refrt.InferenceSession, fallback: bool) -> None:

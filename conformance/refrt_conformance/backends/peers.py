@@ -5,17 +5,15 @@ import importlib
 import os
 import sys
 import unittest
-from pathlib import Path
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 import onnx
 from onnx import numpy_helper
 
-from refrt import tflite
 from refrt._samples import interface
 from refrt.errors import InvalidInputError, quoted
-from refrt.model.source import read_file
 from refrt.model.tensors import read_tensor
 from refrt.values import dtypes
 from refrt_conformance.backends.base import (
@@ -24,11 +22,15 @@ from refrt_conformance.backends.base import (
     Prepared,
     Settings,
     Unsupported,
+    as_bytes,
+    as_path_or_bytes,
     as_proto,
-    as_source,
-    require,
+    import_peer,
+    is_tflite,
 )
 from refrt_conformance.case import Feeds
+from refrt_conformance.comparison import as_tensor
+from refrt_conformance.environment import refuse_telemetry
 
 # OpenVINO's names for the element types that NumPy lacks. They are passed as bytes.
 _OPENVINO_TYPES = {
@@ -61,14 +63,13 @@ class OnnxReference(Backend):
 class OpenVino(Backend):
     def __init__(self, name: str) -> None:
         super().__init__(name)
-        sys.modules.setdefault("openvino_telemetry", None)  # type: ignore[arg-type]  # So it cannot be imported.
-        self._openvino = require("openvino", "Install it with: pip install --no-deps openvino")
+        self._openvino = import_peer("openvino", "Install it with: pip install --no-deps openvino")
         self.version = self._openvino.__version__.split("-")[0]
         self._core = self._openvino.Core()
 
     def prepare(self, model: Model, settings: Settings) -> Prepared:
         try:
-            read = self._core.read_model(as_source(model))
+            read = self._core.read_model(as_path_or_bytes(model))
             # Left alone, it computes float32 models in bfloat16 where the processor has it.
             compiled = self._core.compile_model(read, "CPU", {"EXECUTION_MODE_HINT": "ACCURACY"})
         except Exception as error:
@@ -106,53 +107,43 @@ def _from_openvino(tensor: Any, array: Any) -> Any:
 
 
 class LiteRt(Backend):
-    """It reads only .tflite files. Inputs and outputs go by the names that refrt gives them."""
+    """It reads only .tflite files. Inputs go by the names that refrt gives them."""
 
     def __init__(self, name: str) -> None:
         super().__init__(name)
         remedy = "Install it with: pip install ai-edge-litert"
-        self.version = require("ai_edge_litert", remedy).__version__
-        self._litert = require("ai_edge_litert.interpreter", remedy)
+        self.version = import_peer("ai_edge_litert", remedy).__version__
+        self._litert = import_peer("ai_edge_litert.interpreter", remedy)
 
     def optimizers(self, model: Model) -> list[str]:
         return ["XNNPACK"]
 
     def prepare(self, model: Model, settings: Settings) -> Prepared:
-        if not isinstance(model, Path) or not is_tflite(model):
+        if not is_tflite(model):
             raise Unsupported("LiteRT runs only TFLite models")
         kernels = self._litert.OpResolverType
         plain = settings.disabled or not settings.optimize
         interpreter = self._litert.Interpreter(
-            str(model),
+            model_content=as_bytes(model),
             experimental_op_resolver_type=kernels.BUILTIN_WITHOUT_DEFAULT_DELEGATES if plain else kernels.AUTO,
         )
-        return functools.partial(_run_litert, interpreter, _interface_names(model))
+        names = [meta.name for meta in interface(model)[0]]
+        return lambda feeds: _run_litert(interpreter, [feeds[name] for name in names])
 
 
-def is_tflite(path: Path) -> bool:
-    return tflite.is_tflite(read_file(path, 8))
-
-
-def _interface_names(path: Path) -> tuple[list[str], list[str]]:
-    inputs, outputs = interface(path)
-    return [meta.name for meta in inputs], [meta.name for meta in outputs]
-
-
-def _run_litert(interpreter: Any, names: tuple[list[str], list[str]], feeds: Feeds) -> list[Any]:
-    inputs, outputs = names
-    for key, signature in interpreter.get_signature_list().items():
-        if set(signature["inputs"]) == set(inputs) and set(signature["outputs"]) == set(outputs):
-            results = interpreter.get_signature_runner(key)(**feeds)
-            return [results[name] for name in outputs]
-    fed = list(zip(interpreter.get_input_details(), [feeds[name] for name in inputs], strict=True))
-    for detail, array in fed:
-        if tuple(detail["shape"]) != array.shape:
-            interpreter.resize_tensor_input(detail["index"], array.shape)
+def _run_litert(interpreter: Any, inputs: list[Any]) -> list[Any]:
+    """The main subgraph. Like refrt, it counts a tensor that is listed twice as one."""
+    shapes = {detail["index"]: tuple(detail["shape"]) for detail in interpreter.get_input_details()}
+    fed = dict(zip(shapes, inputs, strict=True))
+    for index, array in fed.items():
+        if shapes[index] != array.shape:
+            interpreter.resize_tensor_input(index, array.shape)
     interpreter.allocate_tensors()
-    for detail, array in fed:
-        interpreter.set_tensor(detail["index"], array)
+    for index, array in fed.items():
+        interpreter.set_tensor(index, array)
     interpreter.invoke()
-    return [interpreter.get_tensor(detail["index"]) for detail in interpreter.get_output_details()]
+    outputs = dict.fromkeys(detail["index"] for detail in interpreter.get_output_details())
+    return [interpreter.get_tensor(index) for index in outputs]
 
 
 class StandardBackend(Backend):
@@ -161,7 +152,7 @@ class StandardBackend(Backend):
     def __init__(self, name: str) -> None:
         super().__init__(name)
         module, _, attribute = name.partition(":")
-        os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+        refuse_telemetry()
         sys.path.append(os.getcwd())
         try:
             found = importlib.import_module(module)
@@ -186,4 +177,13 @@ class StandardBackend(Backend):
         except unittest.SkipTest as error:  # onnx's BackendIsNotSupposedToImplementIt is one.
             raise Unsupported(str(error)) from error
         order = [value.name for value in proto.graph.input]
-        return lambda feeds: list(prepared.run([feeds[name] for name in order if name in feeds]))
+        return lambda feeds: [_as_numpy(y) for y in prepared.run([feeds[name] for name in order if name in feeds])]
+
+
+def _as_numpy(value: Any) -> Any:
+    """A backend's own kind of tensor would not survive the journey out of its process."""
+    if isinstance(value, list | tuple):
+        return [_as_numpy(item) for item in value]
+    if isinstance(value, Mapping):
+        return {key: item if isinstance(item, float) else _as_numpy(item) for key, item in value.items()}
+    return None if value is None else as_tensor(value)

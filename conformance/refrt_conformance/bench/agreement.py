@@ -26,7 +26,8 @@ def distances(ours: Timing, theirs: Timing) -> dict[str, float]:
 
 def _distance(got: Any, wanted: Any) -> float:
     # The workers import this package too, and a peer's memory should not count onnx's.
-    from refrt_conformance.comparison import StructureError, identical, paired_tensors, widened
+    from refrt_conformance.comparison import StructureError, paired_tensors, widened
+    from refrt_conformance.distance import gaps, l2_norm
 
     try:
         pairs = list(paired_tensors([got], [wanted]))
@@ -37,10 +38,7 @@ def _distance(got: Any, wanted: Any) -> float:
         if b.dtype == dtypes.STRING:
             error += 0.0 if (a == b).all() else math.inf
             continue
-        a, b = widened(a), widened(b)
-        finite = np.isfinite(a) & np.isfinite(b)
-        if not identical(a, b)[~finite].all():
-            return math.inf
-        error = math.hypot(error, np.linalg.norm(a[finite] - b[finite]))
-        norm = math.hypot(norm, np.linalg.norm(b[finite]))
+        b = widened(b)
+        error = math.hypot(error, l2_norm(gaps(a, b)))
+        norm = math.hypot(norm, l2_norm(b[np.isfinite(b)]))
     return error / norm if norm else math.inf if error else 0.0

@@ -1,14 +1,18 @@
-"""How each engine loads and runs a model. An engine is imported only in the process that times it."""
+"""How each engine loads and runs a model. An engine is imported only in the process that times it.
+
+These loaders are not those of `backends`, which set a peer up for accuracy on one thread, and import onnx beside it.
+"""
 
 import importlib
-import os
 import sys
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from importlib import metadata
 from typing import Any, TypeAlias
 
-Runner: TypeAlias = Callable[[Mapping[str, Any]], dict[str, Any]]
+from refrt_conformance.environment import refuse_telemetry
+
+_Runner: TypeAlias = Callable[[Mapping[str, Any]], dict[str, Any]]
 
 
 @dataclass(frozen=True)
@@ -25,7 +29,7 @@ class Engine:
         return self.label or self.kind
 
 
-def _refrt(model: str, threads: int, **options: Any) -> Runner:
+def _refrt(model: str, threads: int, **options: Any) -> _Runner:
     import refrt
 
     return refrt.load(model, threads=threads, **options).run
@@ -38,7 +42,7 @@ def _import_refrt() -> None:
     importlib.import_module("refrt.providers.jit")
 
 
-def _onnxruntime(model: str, threads: int, providers: tuple[str, ...] = ("CPUExecutionProvider",)) -> Runner:
+def _onnxruntime(model: str, threads: int, providers: tuple[str, ...] = ("CPUExecutionProvider",)) -> _Runner:
     import onnxruntime
 
     options = onnxruntime.SessionOptions()
@@ -48,7 +52,7 @@ def _onnxruntime(model: str, threads: int, providers: tuple[str, ...] = ("CPUExe
     return lambda feeds: dict(zip(names, session.run(names, feeds), strict=True))
 
 
-def _openvino(model: str, threads: int) -> Runner:
+def _openvino(model: str, threads: int) -> _Runner:
     import openvino
 
     # Without the hint, OpenVINO computes in bfloat16 wherever the processor can.
@@ -58,7 +62,7 @@ def _openvino(model: str, threads: int) -> Runner:
     return lambda feeds: dict(zip(names, request.infer(dict(feeds), share_inputs=True).to_tuple(), strict=True))
 
 
-def _litert(model: str, threads: int, signature: str | None = None, kernels: str = "AUTO") -> Runner:
+def _litert(model: str, threads: int, signature: str | None = None, kernels: str = "AUTO") -> _Runner:
     from ai_edge_litert.interpreter import Interpreter, OpResolverType
 
     interpreter = Interpreter(
@@ -87,18 +91,17 @@ def _litert(model: str, threads: int, signature: str | None = None, kernels: str
 
 
 @dataclass(frozen=True)
-class Kind:
+class _Kind:
     package: str
     module: str
     formats: tuple[str, ...]
-    load: Callable[..., Runner]
+    load: Callable[..., _Runner]
     finish_imports: Callable[[], None] = lambda: None
     """Imports what the engine would otherwise import while it loads a model."""
 
     def start(self) -> str:
-        """Import the engine, without the telemetry that some peers would send, and give its version."""
-        os.environ["ORT_DISABLE_TELEMETRY"] = "1"
-        sys.modules.setdefault("openvino_telemetry", None)  # type: ignore[arg-type]  # None makes its import fail.
+        """Import the engine, and give its version."""
+        refuse_telemetry()
         importlib.import_module(self.module)
         self.finish_imports()
         root = sys.modules[self.module.partition(".")[0]]
@@ -106,9 +109,9 @@ class Kind:
 
 
 KINDS = {
-    "refrt": Kind("refrt", "refrt.session.builder", ("ONNX", "TFLite"), _refrt, _import_refrt),
-    "onnxruntime": Kind("onnxruntime", "onnxruntime", ("ONNX",), _onnxruntime),
-    "openvino": Kind("openvino", "openvino", ("ONNX", "TFLite"), _openvino),
-    "litert": Kind("ai-edge-litert", "ai_edge_litert.interpreter", ("TFLite",), _litert),
+    "refrt": _Kind("refrt", "refrt.session.builder", ("ONNX", "TFLite"), _refrt, _import_refrt),
+    "onnxruntime": _Kind("onnxruntime", "onnxruntime", ("ONNX",), _onnxruntime),
+    "openvino": _Kind("openvino", "openvino", ("ONNX", "TFLite"), _openvino),
+    "litert": _Kind("ai-edge-litert", "ai_edge_litert.interpreter", ("TFLite",), _litert),
 }
 PEERS = tuple(kind for kind in KINDS if kind != "refrt")

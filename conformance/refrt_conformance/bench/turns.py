@@ -9,15 +9,13 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 from refrt.errors import InvalidInputError, ProviderError, RefrtError, listed, quoted, suggestion
 from refrt_conformance.bench.engines import KINDS, PEERS, Engine
 from refrt_conformance.bench.timing import Timing
-
-
-def available_threads() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+from refrt_conformance.environment import available_cores, describe_ending
 
 
 def measure(
@@ -39,29 +37,29 @@ def measure(
         raise InvalidInputError("there is nothing to time.\nGive at least one feed, one round and one pass.")
     for engine in engines:
         _check(engine, model)
-    threads = threads or available_threads()
+    threads = threads or available_cores()
     with contextlib.ExitStack() as stack:
         players = []
         for engine in engines:
-            worker = stack.enter_context(contextlib.closing(Worker(engine.name, threads)))
-            players.append((worker, worker.call("prepare", engine, os.fspath(model), workload, threads, warmup)))
+            process = stack.enter_context(contextlib.closing(EngineProcess(engine.name, threads)))
+            players.append((process, process.call("prepare", engine, os.fspath(model), workload, threads, warmup)))
         for number in range(rounds):
             first = number % len(players)  # Nobody always follows the same engine.
-            for worker, timing in players[first:] + players[:first]:
-                times, timing.peak_memory = worker.call("take_turn", seconds, passes)
+            for process, timing in players[first:] + players[:first]:
+                times, timing.peak_memory = process.call("take_turn", seconds, passes)
                 timing.rounds.append(times)
     return [timing for _, timing in players]
 
 
 def _check(engine: Engine, model: str | os.PathLike[str]) -> None:
-    from refrt.model.source import read_file
+    from refrt_conformance.backends.base import is_tflite  # Not at the top: the engines' processes import this module.
 
     kind = KINDS.get(engine.kind)
     if kind is None:
         raise InvalidInputError(
             f"there is no engine {quoted(engine.kind)}.{suggestion(engine.kind, KINDS)}\nThe peers are {listed(PEERS)}."
         )
-    form = "TFLite" if read_file(model, 8)[4:] == b"TFL3" else "ONNX"
+    form = "TFLite" if is_tflite(Path(model)) else "ONNX"
     if form not in kind.formats:
         able = [name for name in PEERS if form in KINDS[name].formats]
         raise InvalidInputError(f"{engine.kind} does not run {form} models.\nCompare with one of {listed(able)}.")
@@ -69,7 +67,7 @@ def _check(engine: Engine, model: str | os.PathLike[str]) -> None:
         raise ProviderError(f"{engine.kind} is not installed.\nRun `pip install {kind.package}`.")
 
 
-class Worker:
+class EngineProcess:
     """An engine's process. It is suspended between calls, since idle thread pools spin and would slow the others."""
 
     def __init__(self, name: str, threads: int) -> None:
@@ -106,8 +104,8 @@ class Worker:
         status = self.process.wait()
         self._log.seek(0)
         said = [f"Its last words: {quoted(line)}" for line in self._log.read().decode(errors="replace").splitlines()]
-        how = signal.strsignal(-status) if status < 0 else f"exit status {status}"
-        return ProviderError("\n".join([f"the process of {self._name} ended unexpectedly ({how}).", *said[-1:]]))
+        problem = f"the process of {self._name} ended unexpectedly: {describe_ending(status)}."
+        return ProviderError("\n".join([problem, *said[-1:]]))
 
     def close(self) -> None:
         self.process.kill()

@@ -14,10 +14,10 @@ from refrt.errors import ProviderError, RefrtError
 from refrt_conformance.bench.engines import KINDS, Engine
 from refrt_conformance.bench.timing import Timing
 
-_MOST_PASSES = 20_000
+_MAX_PASSES = 20_000
 
 
-class Bench:
+class _Bench:
     def prepare(
         self, engine: Engine, model: str, workload: Sequence[Mapping[str, Any]], threads: int, warmup: int
     ) -> Timing:
@@ -44,7 +44,7 @@ class Bench:
         run(workload[0])  # The other engines have had the processor's caches.
         times: list[float] = []
         deadline = perf_counter() + seconds
-        for _ in range(passes or _MOST_PASSES):
+        for _ in range(passes or _MAX_PASSES):
             started = perf_counter()
             for feeds in workload:
                 run(feeds)
@@ -63,8 +63,8 @@ def _peak_memory() -> int | None:
     return None
 
 
-def serve(connection: Connection) -> None:
-    bench = Bench()
+def _serve(connection: Connection) -> None:
+    bench = _Bench()
     with contextlib.suppress(EOFError, ConnectionError):
         while True:
             method, arguments = connection.recv()
@@ -78,4 +78,4 @@ def serve(connection: Connection) -> None:
 
 
 if __name__ == "__main__":
-    serve(Connection(int(sys.argv[1])))
+    _serve(Connection(int(sys.argv[1])))

@@ -54,7 +54,7 @@ def build_model(cell: Cell, variant: str) -> tuple[onnx.ModelProto, Feeds]:
         node.input.append("" if source is None else f"x{position}")
         if source is None:
             continue
-        dtype = _element_type(source, cell.schema.input(position), bound, cell, random)
+        dtype = _dtype_of(source, cell.schema.input(position), bound, cell, random)
         value = source.draw(random, dtype)
         if constant and position and source.form.startswith("tensor"):
             graph.initializer.append(numpy_helper.from_array(value, node.input[-1]))
@@ -68,7 +68,7 @@ def build_model(cell: Cell, variant: str) -> tuple[onnx.ModelProto, Feeds]:
     return _model(graph, cell), feeds
 
 
-def _element_type(source: Source, formal: Formal, bound: dict[str, DType], cell: Cell, random: RandomState) -> DType:
+def _dtype_of(source: Source, formal: Formal, bound: dict[str, DType], cell: Cell, random: RandomState) -> DType:
     """Indices and quantized operands take any of their types. Other inputs follow the first, or else are float32."""
     if source.dtype is not None:
         bound.setdefault(formal.variable, source.dtype)

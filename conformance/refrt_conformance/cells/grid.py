@@ -35,8 +35,8 @@ class Schema:
 
     inputs: tuple[Formal, ...]
     outputs: tuple[Formal, ...]
-    most_inputs: int
-    most_outputs: int
+    max_inputs: int
+    max_outputs: int
     attributes: Mapping[str, int]
     """The `AttributeProto` type of each."""
     required_attributes: frozenset[str]

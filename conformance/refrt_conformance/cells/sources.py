@@ -19,7 +19,7 @@ FLOATS, INTEGERS = dtypes.FLOATS, dtypes.INTEGERS
 NUMBERS = FLOATS | INTEGERS
 SIGNED = frozenset(dtype for dtype in NUMBERS if finite_range(dtype)[0] < 0)
 LONG = frozenset({dtypes.INT64, np.dtype(np.uint64)})
-WORDS = ("", "a", "b", "onnx", "two words", "Zebra", "größe", "数", "0", " padded ")
+_WORDS = ("", "a", "b", "onnx", "two words", "Zebra", "größe", "数", "0", " padded ")
 
 
 @dataclass(frozen=True)
@@ -80,7 +80,7 @@ def anything(*shape: int) -> Source:
 
 def _anything(random: RandomState, dtype: DType, shape: tuple[int, ...]) -> Array:
     if dtype == dtypes.STRING:
-        return _picked(random, WORDS, dtype, shape)
+        return _picked(random, _WORDS, dtype, shape)
     if dtype == dtypes.BOOL:
         return _picked(random, (False, True), dtype, shape)
     if dtype == FLOAT8E8M0:

@@ -84,8 +84,8 @@ class Call:
         present = {position for position, source in enumerate(sources) if source is not None}
         return (
             self.first_version <= version <= self.last_version
-            and len(sources) <= schema.most_inputs
-            and self.output_count <= schema.most_outputs
+            and len(sources) <= schema.max_inputs
+            and self.output_count <= schema.max_outputs
             and schema.required_attributes <= self.keywords.keys()
             and self.keywords.keys() <= {*schema.attributes, *(formal.name for formal in schema.inputs)}
             and all(position in present for position, formal in enumerate(schema.inputs) if formal.required)

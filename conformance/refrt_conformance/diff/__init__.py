@@ -1,1 +1,5 @@
-"""Finds who is wrong when backends disagree, where, and why; and what a model lost when it was converted."""
+"""Finds who is wrong when backends disagree, where, and why.
+
+`examine` reaches a diagnosis, and `narrow` shrinks a fault: `pieces` and `tflite_pieces` cut nodes out of a model, and
+`sizes` cuts its tensors. `summary` and `repro` write the result down.
+"""

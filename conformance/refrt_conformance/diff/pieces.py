@@ -14,7 +14,7 @@ from refrt.model.types import write_type
 from refrt.model.write import to_proto
 from refrt.values import dtypes
 from refrt.values.arrays import Value
-from refrt_conformance.arbiter.program import plain, trace, varying_values, with_inner_nodes
+from refrt_conformance.arbiter.program import as_lists, trace, varying_values, with_inner_nodes
 from refrt_conformance.arbiter.trial import Arbiter, Trial
 
 _QUANTIZERS = ("DynamicQuantize", "QGemm", "QLinear", "QuantizeLinear")
@@ -45,8 +45,7 @@ class Pieces:
     def _varying(self) -> set[ir.Value]:
         return varying_values(self._program)
 
-    def ancestors(self, outputs: Collection[str]) -> list[ir.Node]:
-        """The nodes that the named outputs depend on, in graph order."""
+    def ancestors(self, outputs: Sequence[str]) -> list[ir.Node]:
         needed = {value for value in self._program.graph.outputs if value.name in outputs}
         for node in reversed(self.nodes):
             if not needed.isdisjoint(node.outputs):
@@ -89,7 +88,7 @@ class Pieces:
         model = onnx.ModelProto(
             ir_version=max(self._proto.ir_version, 4), opset_import=self._proto.opset_import, graph=graph
         )
-        return Trial(model, [{str(value.name): plain(values[value]) for value in fed} for values in self._traces])
+        return Trial(model, [{str(value.name): as_lists(values[value]) for value in fed} for values in self._traces])
 
     def _read_from_outside(self, nodes: Iterable[ir.Node], produced: Collection[ir.Value]) -> list[ir.Value]:
         read = (value for node in nodes for inner in with_inner_nodes(node) for value in inner.inputs)

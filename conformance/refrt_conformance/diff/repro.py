@@ -10,28 +10,33 @@ import onnx
 
 from refrt._files import write_atomically
 from refrt.errors import InvalidInputError, quoted
-from refrt.model.write import to_proto
+from refrt.model.source import read_file
 from refrt.values import dtypes
 from refrt_conformance import folders
-from refrt_conformance.arbiter.envelope import MOST_LANES
-from refrt_conformance.arbiter.trial import Trial
-from refrt_conformance.backends import is_own
-from refrt_conformance.case import EXACT, Content, DataSet, Tolerance
+from refrt_conformance.arbiter.envelope import MAX_LANES
+from refrt_conformance.backends import runs_on_refrt
+from refrt_conformance.backends.base import as_bytes
+from refrt_conformance.backends.own import JIT_FAILED
+from refrt_conformance.case import EXACT, Content, Tolerance
 from refrt_conformance.comparison import mismatch
-from refrt_conformance.diff.examine import Finding, content_of
+from refrt_conformance.diff.findings import Finding
 from refrt_conformance.results import one_line
 
 SCRIPT = "repro.py"
+_FILES = ("model.*", "test_data_set_*", "data.json", SCRIPT)
 
 # Each is the body of `prepare(disabled)`, which returns a function from feeds to outputs.
 _REFRT = """
+import warnings
+
 import refrt
 
+warnings.filterwarnings("error", $warning)
 options = {"providers": $providers, "optimization": $level}
 if disabled is not None:
     options.update({"disabled_passes": disabled} if disabled else {"optimization": "none"})
 session = refrt.load(MODEL, **options)
-return lambda feeds: list(session.run(feeds).values())
+return lambda feeds: list(map(session.run(feeds).get, [output.name for output in GRAPH.output]))
 """
 _ORT_SESSION = """
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
@@ -65,6 +70,7 @@ evaluator = ReferenceEvaluator(MODEL)
 return lambda feeds: evaluator.run(None, feeds)
 """
 _OPENVINO = """
+sys.modules["openvino_telemetry"] = None  # Its import then fails, and nothing is sent.
 import openvino
 
 compiled = openvino.Core().compile_model(MODEL, "CPU", {"EXECUTION_MODE_HINT": "ACCURACY"})
@@ -77,23 +83,26 @@ kernels = OpResolverType.AUTO if disabled is None else OpResolverType.BUILTIN_WI
 interpreter = Interpreter(str(HERE / "model.tflite"), experimental_op_resolver_type=kernels)
 
 def run(feeds):
-    if signatures := interpreter.get_signature_list():
-        results = interpreter.get_signature_runner(next(iter(signatures)))(**feeds)
-        return [results[output.name] for output in GRAPH.output if output.name in results]
+    fed = list(zip(dict.fromkeys(detail["index"] for detail in interpreter.get_input_details()), feeds.values()))
+    for index, array in fed:
+        interpreter.resize_tensor_input(index, array.shape)
     interpreter.allocate_tensors()
-    for detail, array in zip(interpreter.get_input_details(), feeds.values()):
-        interpreter.set_tensor(detail["index"], array)
+    for index, array in fed:
+        interpreter.set_tensor(index, array)
     interpreter.invoke()
-    return [interpreter.get_tensor(detail["index"]) for detail in interpreter.get_output_details()]
+    outputs = dict.fromkeys(detail["index"] for detail in interpreter.get_output_details())
+    return [interpreter.get_tensor(index) for index in outputs]
 
 return run
 """
 _STANDARD = """
 import pkgutil
 
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 sys.path.append(os.getcwd())
 backend = pkgutil.resolve_name($name)
-prepared = backend.prepare(onnx.load(MODEL), "CPU")
+supports = getattr(backend, "supports_device", lambda device: True)
+prepared = backend.prepare(onnx.load(MODEL), "CUDA" if supports("CUDA") and not supports("CPU") else "CPU")
 return lambda feeds: prepared.run(list(feeds.values()))
 """
 
@@ -102,41 +111,42 @@ def check_target(folder: Path, model: Path) -> None:
     """A reproduction may replace an earlier one, but nothing else."""
     if folder.exists() and not folder.is_dir():
         raise InvalidInputError(f"{quoted(folder)} is a file.\nGive --repro a folder.")
-    if folder.resolve() == model.resolve().parent or (
-        (any(folder.glob("model.*")) or any(folder.glob("test_data_set_*"))) and not (folder / SCRIPT).exists()
-    ):
-        raise InvalidInputError(f"{quoted(folder)} already holds a model.\nGive --repro a folder of its own.")
+    taken = [path for pattern in _FILES for path in folder.glob(pattern)]
+    if folder.resolve() == model.resolve().parent or (taken and not _is_repro(folder)):
+        held = f"a model or its data, such as {quoted((taken or [model])[0].name)}"
+        raise InvalidInputError(f"{quoted(folder)} already holds {held}.\nGive --repro a folder of its own.")
 
 
-def write_repro(folder: Path, backend: str, finding: Finding) -> None:
-    trial = finding.arbiter.trial
-    if isinstance(trial.model, Path) and trial.is_tflite:
-        write_atomically(folder / "model.tflite", trial.model.read_bytes())
-        content = _lowered_content(finding, trial)
-    else:
-        content = content_of(finding.arbiter)
+def _is_repro(folder: Path) -> bool:
+    script, first_line = folder / SCRIPT, _template().partition("\n")[0]
+    return script.is_file() and read_file(script, len(first_line)) == first_line.encode()
+
+
+def _template() -> str:
+    return resources.files(__package__).joinpath("repro.py.in").read_text(encoding="utf-8")
+
+
+def write_repro(folder: Path, backend: str, finding: Finding, timeout: float) -> None:
+    trial, content = finding.arbiter.trial, finding.arbiter.as_content()
     folders.write_case(dataclasses.replace(content, tolerance=_tolerance(finding, content)), folder)
-    template = resources.files(__package__).joinpath("repro.py.in").read_text(encoding="utf-8")
-    script = Template(template).substitute(
+    if trial.is_tflite:
+        write_atomically(folder / "model.tflite", as_bytes(trial.model))
+    else:
+        (folder / "model.tflite").unlink(missing_ok=True)  # That of an earlier reproduction.
+    script = Template(_template()).substitute(
         backend=repr(backend),
         finding=ascii(one_line(f"{finding.fault.kind}: {finding.fault.detail}", 300)),
         optimizers=repr(None if finding.optimizers is None else list(finding.optimizers)),
+        timeout=repr(timeout),
         prepare=textwrap.indent(_prepare_source(backend, content.model).strip(), "    "),
     )
     write_atomically(folder / SCRIPT, script)
 
 
-def _lowered_content(finding: Finding, trial: Trial) -> Content:
-    program = finding.arbiter.program
-    model = to_proto(program.model)
-    del model.graph.output[len(program.outputs) :]  # Those that carry state come last.
-    return Content(model, [DataSet(f, e.literal) for f, e in zip(trial.feeds, finding.arbiter.envelopes, strict=True)])
-
-
 def _tolerance(finding: Finding, content: Content) -> Tolerance:
     """The widest of some tolerances under which the backend still fails, so that a sound one passes."""
     for envelope in finding.arbiter.envelopes:
-        envelope.widen(MOST_LANES)
+        envelope.widen(MAX_LANES)
     allowance = float(f"{max(envelope.largest_allowance() for envelope in finding.arbiter.envelopes):.1e}")
     runs = list(zip(finding.observation.outputs, content.data_sets, strict=False))
     choices = [Tolerance(rtol, atol) for atol in (allowance, allowance / 100, 0) for rtol in (1e-3, 1e-5)]
@@ -145,10 +155,10 @@ def _tolerance(finding: Finding, content: Content) -> Tolerance:
 
 
 def _prepare_source(backend: str, model: onnx.ModelProto) -> str:
-    if is_own(backend) or backend.startswith("plugin:"):
+    if runs_on_refrt(backend):
         provider = backend.removeprefix("refrt").removeprefix(":")
-        level = "none" if provider == "reference" else "all"
-        return Template(_REFRT).substitute(providers=repr([provider] if provider else None), level=repr(level))
+        providers, level = repr([provider] if provider else None), "none" if provider == "reference" else "all"
+        return Template(_REFRT).substitute(providers=providers, level=repr(level), warning=repr(JIT_FAILED))
     if backend in ("onnxruntime", "onnxruntime:cuda"):
         on_cuda = [("CUDAExecutionProvider", {"use_tf32": "0"})] if backend.endswith("cuda") else []
         codes = {value.type.tensor_type.elem_type for value in (*model.graph.input, *model.graph.output)} - {0}

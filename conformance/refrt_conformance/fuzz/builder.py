@@ -1,14 +1,11 @@
-"""Grows a graph node by node. Each node runs as it is added, on every data set, so the graph is always valid.
-
-A size is a tuple with one entry for each data set. Where the entries differ, the model declares a symbol.
-"""
+"""Grows a graph node by node. Each node runs as it is added, on every data set, so the graph is always valid."""
 
 import contextlib
+import itertools
 import math
 import random
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
-from typing import Any, TypeAlias, TypeVar
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, TypeVar
 
 import numpy as np
 import numpy.typing as npt
@@ -20,66 +17,21 @@ from refrt.ops.kernel import Kernel
 from refrt.values import dtypes
 from refrt.values.arrays import Array
 from refrt.values.dtypes import DType
+from refrt_conformance.arbiter.program import Program, literally
 from refrt_conformance.arbiter.trial import Trial
 from refrt_conformance.comparison import widened
-from refrt_conformance.diff.pieces import size_or_symbol
+from refrt_conformance.fuzz.terms import Misfit, Size, Term, is_fixed, require
+from refrt_conformance.randomness import with_inner_nodes
 
 T = TypeVar("T")
-Size: TypeAlias = tuple[int, ...]
 
 _OPSETS = (11, 12, 13, 13, 14, 17, 17, 18, 18, 19, 20, 21, 21, 22, 23)
 _SMALL_SIZES = (1, 1, 2, 2, 3, 3, 4, 4, 5, 6, 7, 8)
 # Around the widths of vectors and of register tiles.
 _LARGE_SIZES = (9, 12, 13, 15, 16, 16, 17, 24, 31, 32, 32, 33, 47, 48, 49, 63, 64, 65, 80, 96, 100, 127, 129, 257, 515)
-_MOST_ELEMENTS, _MOST_INPUT_ELEMENTS = 300_000, 30_000
-_LARGEST_VALUE = 1e9
+_MAX_ELEMENTS, _MAX_INPUT_ELEMENTS = 300_000, 30_000
+_MAX_MAGNITUDE = 1e9
 _SPECIALS = (np.nan, np.inf, -np.inf, 0.0, -0.0)
-
-
-class Misfit(Exception):
-    """A recipe does not suit the graph so far. What it has added is taken back."""
-
-
-@dataclass(frozen=True, eq=False)
-class Term:
-    """A value of the graph, and what it is in each data set."""
-
-    name: str
-    arrays: tuple[Array, ...]
-
-    @property
-    def dtype(self) -> DType:
-        return self.arrays[0].dtype
-
-    @property
-    def rank(self) -> int:
-        return self.arrays[0].ndim
-
-    @property
-    def shape(self) -> list[Size]:
-        return list(zip(*(array.shape for array in self.arrays), strict=True))
-
-    @property
-    def is_float(self) -> bool:
-        return self.dtype in dtypes.FLOATS
-
-    @property
-    def is_finite(self) -> bool:
-        return all(np.isfinite(widened(array)).all() for array in self.arrays)
-
-    def fixed(self, axis: int) -> int:
-        """The size of an axis that must not vary."""
-        require(-self.rank <= axis < self.rank and is_fixed(self.shape[axis]))
-        return self.shape[axis][0]
-
-
-def require(condition: object) -> None:
-    if not condition:
-        raise Misfit
-
-
-def is_fixed(size: Size) -> bool:
-    return len(set(size)) == 1
 
 
 class Builder:
@@ -90,12 +42,14 @@ class Builder:
         self.sets = self.choice((1, 3))
         self.float_type = np.dtype(self.choice(["float32"] * 12 + ["float16", "float64"]))
         self._specials, self._empties = self.chance(0.2), self.chance(0.08)
-        self._symbols = [tuple(self._any_size() for _ in range(self.sets)) for _ in range(3)]
+        self._symbols = [tuple(self.count() for _ in range(self.sets)) for _ in range(3)]
         self._nodes: list[onnx.NodeProto] = []
         self._inputs: list[Term] = []
         self._constants: list[Term] = []
         self._computed: list[Term] = []
         self._offered: list[Term] = []
+        """The results of whole recipes, which later ones prefer to the values within a recipe."""
+        self._serials = itertools.count()
 
     def __len__(self) -> int:
         return len(self._nodes)
@@ -121,29 +75,26 @@ class Builder:
         axes = range(x.rank - count, x.rank) if self.chance(0.5) else self.random.sample(range(x.rank), count)
         return [axis - x.rank * self.chance(0.5) for axis in axes]
 
-    def _any_size(self) -> int:
-        return (
-            0 if self._empties and self.chance(0.2) else self.choice(_SMALL_SIZES if self.chance(0.6) else _LARGE_SIZES)
-        )
-
     def count(self) -> int:
         """A size that is the same in all data sets."""
-        return self._any_size()
+        if self._empties and self.chance(0.2):
+            return 0
+        return self.choice(_SMALL_SIZES if self.chance(0.6) else _LARGE_SIZES)
 
     def size(self) -> Size:
-        return self.choice(self._symbols) if self.chance(0.45) else self.as_size(self._any_size())
+        return self.choice(self._symbols) if self.chance(0.45) else self.as_size(self.count())
 
     def as_size(self, size: int | Size) -> Size:
         return (size,) * self.sets if isinstance(size, int) else size
 
     def any_shape(self, rank: int) -> list[Size]:
         shape = [self.size() for _ in range(rank)]
-        while _most_elements(shape) > _MOST_INPUT_ELEMENTS:
+        while _max_elements(shape) > _MAX_INPUT_ELEMENTS:
             shape[self.between(0, rank - 1)] = self.as_size(self.choice(_SMALL_SIZES))
         return shape
 
     def _values(self, shape: Sequence[int], dtype: DType, style: str, scale: float) -> Array:
-        require(math.prod(shape) <= _MOST_ELEMENTS)
+        require(math.prod(shape) <= _MAX_ELEMENTS)
         if dtype == dtypes.BOOL:
             return np.asarray(self._numbers.random(shape) < 0.6)
         if dtype in dtypes.INTEGERS:
@@ -196,7 +147,7 @@ class Builder:
     def indices(self, shape: Sequence[int | Size], bound: Size, dtype: npt.DTypeLike = np.int64) -> Term:
         """Valid indices into an axis of size `bound`, some of them negative."""
         sizes, low = [self.as_size(size) for size in shape], -1 if self.chance(0.5) else 0
-        require(min(bound) > 0 and _most_elements(sizes) <= _MOST_ELEMENTS)
+        require(min(bound) > 0 and _max_elements(sizes) <= _MAX_ELEMENTS)
         if all(map(is_fixed, sizes)) and self.chance(0.5):
             return self.constant(self._numbers.integers(low * min(bound), min(bound), [s[0] for s in sizes]), dtype)
         drawn = [self._numbers.integers(low * n, n, [s[i] for s in sizes]) for i, n in enumerate(bound)]
@@ -204,9 +155,10 @@ class Builder:
 
     def existing(self, fits: Callable[[Term], object]) -> Term | None:
         """A recent value is the likeliest, which makes chains. Any may be taken, which gives values several readers."""
-        found = [term for term in (*self._offered, *self._computed[-1:]) if fits(term)]
+        numeric = [term for term in self._computed if term.dtype != dtypes.STRING]
+        found = [term for term in (*self._offered, *numeric[-1:]) if fits(term)]
         if self.chance(0.15):  # One from within a pattern, which then may not be fused away.
-            found = [term for term in self._computed if fits(term)]
+            found = [term for term in numeric if fits(term)]
             return self.choice(found) if found else None
         return (found[-1] if self.chance(0.7) else self.choice(found)) if found else None
 
@@ -237,15 +189,39 @@ class Builder:
                 results = [kernel(*(x and x.arrays[i] for x in inputs)) for i in range(self.sets)]
         except (RefrtError, ValueError, IndexError) as error:  # The inputs do not suit the operator or the opset.
             raise Misfit from error
-        terms = [Term(f"v{len(self._computed) + k}", arrays) for k, arrays in enumerate(zip(*results, strict=True))]
-        require(all(_is_tame(array) and array.ndim == term.rank for term in terms for array in term.arrays))
+        return self._append(operator, inputs, results, given)
+
+    def control(self, operator: str, inputs: Sequence[Term], count: int = 1, **attributes: Any) -> list[Term]:
+        """A node with subgraphs. It runs as a model of its own, fed with the values that they read."""
+        names = [f"y{position}" for position in range(count)]
+        node = helper.make_node(operator, [x.name for x in inputs], names, **attributes)
+        read = _names_read([node])
+        fed = [term for term in (*self._inputs, *self._constants, *self._computed) if term.name in read]
+        outputs = [helper.make_empty_tensor_value_info(name) for name in names]
+        graph = helper.make_graph([node], operator, [term.declared(sized=False) for term in fed], outputs)
+        try:
+            program = Program(self._model(graph))
+            results = [program.run({x.name: x.arrays[i] for x in fed}, literally) for i in range(self.sets)]
+        except RefrtError as error:  # A later step does not suit the body as its first did.
+            raise Misfit from error
+        return self._append(operator, inputs, results, attributes)
+
+    def _append(
+        self, operator: str, inputs: Sequence[Term | None], results: list[list[Any]], attributes: dict[str, Any]
+    ) -> list[Term]:
+        terms = [Term(self.new_name(), arrays) for arrays in zip(*results, strict=True)]
+        tensors = [term for term in terms if isinstance(term.arrays[0], np.ndarray)]
+        require(all(_is_tame(array) and array.ndim == term.rank for term in tensors for array in term.arrays))
         stored: dict[str, Any] = {
-            name: numpy_helper.from_array(v) if isinstance(v, np.ndarray) else v for name, v in given.items()
+            name: numpy_helper.from_array(v) if isinstance(v, np.ndarray) else v for name, v in attributes.items()
         }
         names = [x.name if x else "" for x in inputs], [term.name for term in terms]
-        self._nodes.append(helper.make_node(operator, *names, name=f"{operator}_{len(self._nodes)}", **stored))
-        self._computed += terms
+        self._nodes.append(helper.make_node(operator, *names, name=f"{operator}_{terms[0].name}", **stored))
+        self._computed += tensors
         return terms
+
+    def new_name(self) -> str:
+        return f"v{next(self._serials)}"
 
     def with_lists(self, operator: str, x: Term, name: str, values: Sequence[int] | None, **attributes: Any) -> Term:
         """For an operator whose list of integers moved from an attribute to its second input."""
@@ -260,44 +236,81 @@ class Builder:
         self._offered.append(term)
 
     @contextlib.contextmanager
+    def body(self) -> Iterator["_Body"]:
+        """The nodes that are added within the block form a subgraph. New inputs and constants go to the main graph."""
+        first, restore = len(self._nodes), _restorer(self._nodes, self._computed, self._offered)
+        yield _Body(self, lambda: self._nodes[first:])
+        restore()
+
+    @contextlib.contextmanager
     def attempt(self) -> Iterator[None]:
-        lists: tuple[list[Any], ...] = (self._nodes, self._inputs, self._constants, self._computed, self._offered)
-        lengths = [len(items) for items in lists]
+        restore = _restorer(self._nodes, self._inputs, self._constants, self._computed, self._offered)
         try:
             yield
         except Misfit:
-            for items, length in zip(lists, lengths, strict=True):
-                del items[length:]
+            restore()
 
     def finish(self) -> Trial:
-        read = {name for node in self._nodes for name in node.input}
+        read = _names_read(self._nodes)
         inputs = [term for term in self._inputs if term.name in read]
         outputs = [term for term in self._computed if term.name not in read or self.chance(0.04)]
         self.random.shuffle(outputs)
         graph = helper.make_graph(
             self._nodes,
             "fuzz",
-            [_declared(term, [size_or_symbol(size) for size in term.shape]) for term in inputs],
-            [_declared(term, [None] * term.rank) for term in outputs],
+            [term.declared(sized=True) for term in inputs],
+            [term.declared(sized=False) for term in outputs],
             [numpy_helper.from_array(term.arrays[0], term.name) for term in self._constants if term.name in read],
         )
-        model = helper.make_model_gen_version(graph, opset_imports=[helper.make_opsetid("", self.opset)])
-        return Trial(model, [{term.name: term.arrays[i] for term in inputs} for i in range(self.sets)])
+        return Trial(self._model(graph), [{term.name: term.arrays[i] for term in inputs} for i in range(self.sets)])
+
+    def _model(self, graph: onnx.GraphProto) -> onnx.ModelProto:
+        return helper.make_model_gen_version(graph, opset_imports=[helper.make_opsetid("", self.opset)])
 
 
-def _declared(term: Term, sizes: Sequence[int | str | None]) -> onnx.ValueInfoProto:
-    return helper.make_tensor_value_info(term.name, dtypes.to_code(term.dtype), sizes)
+class _Body:
+    """A subgraph under construction. Its nodes run as they are added, as on its first call."""
+
+    def __init__(self, builder: Builder, nodes: Callable[[], list[onnx.NodeProto]]) -> None:
+        self._builder, self._nodes = builder, nodes
+        self._parameters: list[onnx.ValueInfoProto] = []
+
+    def parameter(self, *arrays: Array, sized: bool = True) -> Term:
+        """Its first value in each data set, or one for all."""
+        term = Term(self._builder.new_name(), arrays * (self._builder.sets // len(arrays)))
+        self._parameters.append(term.declared(sized))
+        return term
+
+    def returning(self, *results: Term) -> onnx.GraphProto:
+        # A subgraph may not give a value from around it as its own, or one value twice.
+        outputs = [self._builder.node("Identity", term).declared(sized=False) for term in results]
+        return helper.make_graph(self._nodes(), "body", self._parameters, outputs)
 
 
-def _most_elements(shape: Sequence[Size]) -> int:
+def _restorer(*lists: list[Any]) -> Callable[[], None]:
+    """A function that takes from the lists whatever is appended from now on."""
+    lengths = [len(items) for items in lists]
+
+    def restore() -> None:
+        for items, length in zip(lists, lengths, strict=True):
+            del items[length:]
+
+    return restore
+
+
+def _names_read(nodes: Iterable[onnx.NodeProto]) -> set[str]:
+    return {name for node in with_inner_nodes(nodes) for name in node.input}
+
+
+def _max_elements(shape: Sequence[Size]) -> int:
     return max((math.prod(n or 1 for n in sizes) for sizes in zip(*shape, strict=True)), default=1)
 
 
 def _is_tame(array: Array) -> bool:
     """Small enough to be quick, and far from where an overflow within a kernel would decide the result."""
-    if array.size > _MOST_ELEMENTS or array.ndim > 6:
+    if array.size > _MAX_ELEMENTS or array.ndim > 6:
         return False
     if array.dtype not in dtypes.FLOATS:
         return True
     values = np.abs(widened(array))
-    return bool(np.max(values, where=np.isfinite(values), initial=0) < _LARGEST_VALUE)
+    return bool(np.max(values, where=np.isfinite(values), initial=0) < _MAX_MAGNITUDE)

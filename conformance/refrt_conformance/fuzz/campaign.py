@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import enum
 import re
 import threading
 import time
@@ -11,64 +12,82 @@ from pathlib import Path
 from typing import Any
 
 from refrt.errors import RefrtError
-from refrt_conformance.arbiter.trial import Arbiter, FaultKind, Observation, observe, observe_here
-from refrt_conformance.diff.examine import Examiner, Finding, Outcome, Verdict
+from refrt_conformance.arbiter.trial import Arbiter, FaultKind, observe_here
+from refrt_conformance.backends import opener
+from refrt_conformance.diff.examine import Examiner
+from refrt_conformance.diff.findings import Diagnosis, Finding, Verdict
 from refrt_conformance.diff.repro import write_repro
-from refrt_conformance.diff.summary import verdict_as_json
+from refrt_conformance.diff.summary import diagnosis_as_json
+from refrt_conformance.diff.witness import Witness
 from refrt_conformance.fuzz.generate import generate
 from refrt_conformance.results import gist
 from refrt_conformance.workers import Crashed, TimedOut, Worker, spread
 
 _SHRINK_SECONDS, _GRACE_SECONDS = 30.0, 5.0
-_MOST_OPERATORS_IN_NAME = 4
+_MAX_OPERATORS_IN_NAME, _MAX_BACKEND_NAME_LENGTH = 4, 24
+
+
+class Outcome(enum.StrEnum):
+    """What became of one graph."""
+
+    AGREED = "agreed"
+    OPEN = "open"
+    REFUSED = "refused"
+    UNREPEATABLE = "unrepeatable"
+    FAULTY = "faulty"
 
 
 @dataclass(frozen=True)
-class Plan:
+class Series:
+    """Which graphs to try, and on what."""
+
     backends: Sequence[str]
     seed: int
     numbers: range
-    seconds: float
-    most_nodes: int
-    folder: Path
+    max_nodes: int
 
 
 @dataclass
-class Group:
+class FindingGroup:
     """Findings on one backend with the same kind of fault, operators and optimizers. The first is saved."""
 
-    verdict: Verdict
+    diagnosis: Diagnosis
     folder: Path
     numbers: list[int] = field(default_factory=list)
 
     def as_json(self) -> dict[str, Any]:
-        return {**verdict_as_json(self.verdict), "folder": str(self.folder), "graphs": sorted(self.numbers)}
+        return {**diagnosis_as_json(self.diagnosis), "folder": str(self.folder), "graphs": sorted(self.numbers)}
 
 
 class Campaign:
-    def __init__(self, plan: Plan, announce: Callable[[Group], None]) -> None:
-        self._plan, self._announce = plan, announce
-        self._numbers = iter(plan.numbers)
+    def __init__(self, series: Series, folder: Path, announce: Callable[[FindingGroup], None]) -> None:
+        self._series, self._folder, self._announce = series, folder, announce
+        self._numbers = iter(series.numbers)
         self._lock = threading.Lock()
-        self.groups: dict[tuple[object, ...], Group] = {}
+        self.groups: dict[tuple[object, ...], FindingGroup] = {}
+        self.counts = collections.Counter(dict.fromkeys(Outcome, 0))
         self.unrepeatable: list[int] = []
         """The graphs that crashed or went wrong once, but not again."""
-        self.counts = collections.Counter(dict.fromkeys(("agreed", "open", "refused", "unrepeatable", "faulty"), 0))
+        self.fell_back: list[int] = []
+        """Those of which a provider took nodes, and then left their run to the reference kernels."""
 
-    def run(self, jobs: int, timeout: float) -> None:
-        deadline = time.monotonic() + self._plan.seconds
-        list(spread(lambda worker, _: self._work(worker, deadline), range(jobs), jobs, timeout))
+    def run(self, seconds: float, jobs: int, timeout: float) -> None:
+        deadline, setup = time.monotonic() + seconds, opener(*self._series.backends)
+        list(spread(lambda worker, _: self._work(worker, deadline), range(jobs), jobs, timeout, setup))
 
     def _work(self, worker: Worker, deadline: float) -> None:
         for number in self._until(deadline):
-            outcome, second_tries = None, worker.second_tries
+            outcome, fell_back, second_tries = None, False, worker.second_tries
             with contextlib.suppress(Crashed, TimedOut):
-                outcome = worker.call(_screen, self._plan, number)
+                outcome, fell_back = worker.call(_screen, self._series, number)
             if outcome is None or worker.second_tries > second_tries:
                 outcome = self._investigate(worker, number, deadline)
             with self._lock:
                 self.counts[outcome] += 1
-                self.unrepeatable += [number] * (outcome == "unrepeatable")
+                if outcome == Outcome.UNREPEATABLE:
+                    self.unrepeatable.append(number)
+                if fell_back:
+                    self.fell_back.append(number)
 
     def _until(self, deadline: float) -> Iterator[int]:
         while time.monotonic() < deadline:
@@ -78,48 +97,48 @@ class Campaign:
                 return
             yield number
 
-    def _investigate(self, worker: Worker, number: int, deadline: float) -> str:
-        plan = self._plan
-        arbiter = Arbiter(generate(plan.seed, number, plan.most_nodes))
+    def _investigate(self, worker: Worker, number: int, deadline: float) -> Outcome:
+        arbiter = _arbiter(self._series, number)
         seconds = min(_SHRINK_SECONDS, max(deadline - time.monotonic(), 0) + _GRACE_SECONDS)
-        outcomes = set()
-        for backend in plan.backends:
-            verdict = Examiner(worker, backend, seconds).verdict(arbiter, observe(worker, backend, arbiter.trial))
-            outcomes.add(verdict.outcome)
-            if verdict.finding is not None:
+        verdicts = set()
+        for backend in self._series.backends:
+            witness = Witness(worker, backend)
+            diagnosis = Examiner(witness, seconds).diagnose(arbiter, witness.observe(arbiter.trial))
+            verdicts.add(diagnosis.verdict)
+            if diagnosis.finding is not None:
                 with self._lock:
-                    self._record(verdict, verdict.finding, number)
-        return "faulty" if Outcome.FAULT in outcomes else "open" if Outcome.OPEN in outcomes else "unrepeatable"
+                    self._record(diagnosis, diagnosis.finding, number, worker.timeout)
+        if Verdict.FAULT in verdicts:
+            return Outcome.FAULTY
+        return Outcome.OPEN if Verdict.OPEN in verdicts else Outcome.UNREPEATABLE
 
-    def _record(self, verdict: Verdict, finding: Finding, number: int) -> None:
-        operators = sorted({node.op_type for node in finding.nodes})
-        fault, optimizers = finding.fault, tuple(finding.optimizers or ())
+    def _record(self, diagnosis: Diagnosis, finding: Finding, number: int, timeout: float) -> None:
+        operators = sorted({node.op_type for node in finding.arbiter.program.graph})
         # One message from many operators is mostly one fault.
-        key = (
-            verdict.backend,
-            fault.kind,
-            optimizers,
-            gist(fault.detail) if fault.kind == FaultKind.ERROR else tuple(operators),
-        )
-        is_new = key not in self.groups
-        if is_new:
-            backend = re.sub(r"\W+", "_", verdict.backend)[-24:]
-            name = "-".join([backend, *operators[:_MOST_OPERATORS_IN_NAME], str(self._plan.seed), str(number)])
-            self.groups[key] = Group(verdict, self._plan.folder / name)
-            write_repro(self.groups[key].folder, verdict.backend, finding)
-        self.groups[key].numbers.append(number)
-        if is_new:
-            self._announce(self.groups[key])
+        place = gist(finding.fault.detail) if finding.fault.kind == FaultKind.ERROR else tuple(operators)
+        key = diagnosis.backend, finding.fault.kind, tuple(finding.optimizers or ()), place
+        if key in self.groups:
+            self.groups[key].numbers.append(number)
+            return
+        backend = re.sub(r"\W+", "_", diagnosis.backend)[-_MAX_BACKEND_NAME_LENGTH:]
+        name = "-".join([backend, *operators[:_MAX_OPERATORS_IN_NAME], str(self._series.seed), str(number)])
+        group = self.groups[key] = FindingGroup(diagnosis, self._folder / name, [number])
+        write_repro(group.folder, diagnosis.backend, finding, timeout)
+        self._announce(group)
 
 
-def _screen(plan: Plan, number: int) -> str | None:
-    """One graph, wholly within a worker. None asks for a closer look."""
-    trial = generate(plan.seed, number, plan.most_nodes)
-    observations: list[Observation] = [observe_here(backend, trial) for backend in plan.backends]
+def _arbiter(series: Series, number: int) -> Arbiter:
     try:
-        arbiter = Arbiter(trial)
+        return Arbiter(generate(series.seed, number, series.max_nodes))
     except RefrtError as error:
-        raise RefrtError(f"graph {number} of seed {plan.seed} cannot be judged: {error}") from error
+        raise RefrtError(f"graph {number} of seed {series.seed} cannot be judged: {error}") from error
+
+
+def _screen(series: Series, number: int) -> tuple[Outcome | None, bool]:
+    """One graph, wholly within a worker: its outcome or None for a closer look, and whether a provider fell back."""
+    arbiter = _arbiter(series, number)
+    observations = [observe_here(backend, arbiter.trial) for backend in series.backends]
+    fell_back = any(observation.fell_back for observation in observations)
     if any(arbiter.fault(observation) for observation in observations):
-        return None
-    return "refused" if any(observation.refused for observation in observations) else "agreed"
+        return None, fell_back
+    return Outcome.REFUSED if any(observation.refused for observation in observations) else Outcome.AGREED, fell_back

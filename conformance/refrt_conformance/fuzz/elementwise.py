@@ -5,7 +5,8 @@ import math
 import numpy as np
 
 from refrt.values import dtypes
-from refrt_conformance.fuzz.builder import Builder, Size, Term, is_fixed, require
+from refrt_conformance.fuzz.builder import Builder
+from refrt_conformance.fuzz.terms import Size, Term, is_fixed, require
 
 _PLAIN_UNARY = """Abs Atan Ceil Cos Erf Exp Floor HardSwish Identity Mish Neg Relu Relu Round Sigmoid Sigmoid Sign Sin
     Softplus Softsign Tanh Tanh""".split()  # noqa: SIM905
@@ -56,7 +57,7 @@ def either_order(b: Builder, operator: str, x: Term, y: Term) -> Term:
     return b.node(operator, x, y) if b.chance(0.7) else b.node(operator, y, x)
 
 
-def activation(b: Builder, x: Term) -> Term:
+def _activation(b: Builder, x: Term) -> Term:
     alpha = b.choice([None, 0.25, 1.5, -0.5])
     match b.between(0, 9):
         case 0:
@@ -65,41 +66,45 @@ def activation(b: Builder, x: Term) -> Term:
         case 1:
             return b.node(b.choice(["LeakyRelu", "Elu", "Selu", "ThresholdedRelu", "HardSigmoid"]), x, alpha=alpha)
         case 2:
-            return b.node("Gelu", x, approximate=b.choice([None, "tanh"])) if b.opset >= 20 else gelu(b, x)
+            return b.node("Gelu", x, approximate=b.choice([None, "tanh"])) if b.opset >= 20 else _gelu(b, x)
         case 3:
             return b.node("PRelu", x, b.weights(broadcast_shape(b, x, widen=False), x.dtype))
         case 4:
-            return gelu(b, x) if b.chance(0.5) else gated(b, x)
+            return _gelu(b, x) if b.chance(0.5) else _gated(b, x)
         case 5:
             return b.node("Relu", x)
     return b.node(b.choice(_PLAIN_UNARY), x)
 
 
-def nearly(b: Builder, x: Term, value: float) -> Term:
+def _nearly(b: Builder, x: Term, value: float) -> Term:
     """Mostly the constant that a pattern wants, and sometimes one that only a loose match takes for it."""
     return scalar(b, x, value * b.choice([1] * 8 + [1.002, 2, -1]))
 
 
-def gelu(b: Builder, x: Term) -> Term:
+def _gelu(b: Builder, x: Term) -> Term:
     if b.chance(0.6):
-        scaled = b.node("Div", x, nearly(b, x, 2**0.5)) if b.chance(0.6) else b.node("Mul", x, nearly(b, x, 0.5**0.5))
+        scaled = b.node("Div", x, _nearly(b, x, 2**0.5)) if b.chance(0.6) else b.node("Mul", x, _nearly(b, x, 0.5**0.5))
         curve = b.node("Erf", scaled)
     else:
         cube = b.node("Pow", x, scalar(b, x, b.choice([3, 3, 3, 2])))
-        inner = either_order(b, "Add", x, either_order(b, "Mul", cube, nearly(b, x, 0.044715)))
-        curve = b.node("Tanh", either_order(b, "Mul", inner, nearly(b, x, math.sqrt(2 / math.pi))))
-    factors = [either_order(b, "Add", curve, nearly(b, x, 1)), x if b.chance(0.9) else partner(b, x), nearly(b, x, 0.5)]
+        inner = either_order(b, "Add", x, either_order(b, "Mul", cube, _nearly(b, x, 0.044715)))
+        curve = b.node("Tanh", either_order(b, "Mul", inner, _nearly(b, x, math.sqrt(2 / math.pi))))
+    factors = [
+        either_order(b, "Add", curve, _nearly(b, x, 1)),
+        x if b.chance(0.9) else partner(b, x),
+        _nearly(b, x, 0.5),
+    ]
     b.random.shuffle(factors)
     return b.node("Mul", b.node("Mul", *factors[:2]), factors[2])
 
 
-def gated(b: Builder, x: Term) -> Term:
+def _gated(b: Builder, x: Term) -> Term:
     gate = x if b.chance(0.6) else b.node("Mul", x, scalar(b, x, 1.702))
     gate = b.node("Sigmoid", gate) if b.chance(0.7) else b.node("HardSigmoid", gate, alpha=b.choice([1 / 6, 0.2]))
     return either_order(b, "Mul", x if b.chance(0.8) else partner(b, x), gate)
 
 
-def arithmetic(b: Builder, x: Term) -> Term:
+def _arithmetic(b: Builder, x: Term) -> Term:
     if x.dtype == dtypes.BOOL:
         return b.node("Not", x) if b.chance(0.3) else b.node(b.choice(["And", "Or", "Xor"]), x, partner(b, x))
     operator = b.choice(["Add", "Add", "Add", "Mul", "Mul", "Mul", "Sub", "Sub", "Max", "Min", "Div"])
@@ -139,7 +144,7 @@ def _integer(b: Builder, x: Term) -> Term:
     return b.node(b.choice(["Abs", "Neg", "Sign", "Relu"]), x)
 
 
-def condition(b: Builder, x: Term) -> Term:
+def _condition(b: Builder, x: Term) -> Term:
     if x.dtype == dtypes.BOOL:
         return x
     if x.is_float and b.chance(0.15):
@@ -151,7 +156,7 @@ def condition(b: Builder, x: Term) -> Term:
 
 
 def _select(b: Builder, x: Term) -> Term:
-    chosen = condition(b, x) if b.chance(0.6) else b.input(broadcast_shape(b, x), bool)
+    chosen = _condition(b, x) if b.chance(0.6) else b.input(broadcast_shape(b, x), bool)
     chosen = b.node("Not", chosen) if b.chance(0.2) else chosen
     return b.node("Where", chosen, *b.random.sample([x, partner(b, x)], 2))
 
@@ -168,13 +173,15 @@ def _convert(b: Builder, x: Term) -> Term:
 def chain(b: Builder) -> Term:
     x = b.pick(floats=False)
     for _ in range(b.between(1, 5)):
-        own = [activation] * 6 + [_restricted, _restricted, _variadic] if x.is_float else [_integer, _integer, _convert]
-        x = b.choice([*[arithmetic] * 7, *own, _select, _select, condition, _convert])(b, x)
+        own = (
+            [_activation] * 6 + [_restricted, _restricted, _variadic] if x.is_float else [_integer, _integer, _convert]
+        )
+        x = b.choice([*[_arithmetic] * 7, *own, _select, _select, _condition, _convert])(b, x)
     return x
 
 
 def epilogue(b: Builder, x: Term) -> Term:
-    """What often follows a product: bias, scale, residual and activation, in any order."""
+    """What often follows a product: bias, scale, residual and _activation, in any order."""
     for _ in range(b.choice([0, 1, 1, 2, 3])):
-        x = activation(b, x) if x.is_float and b.chance(0.4) else arithmetic(b, x)
+        x = _activation(b, x) if x.is_float and b.chance(0.4) else _arithmetic(b, x)
     return x

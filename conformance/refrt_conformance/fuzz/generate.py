@@ -3,11 +3,11 @@
 import itertools
 from collections.abc import Callable
 
-import onnx
-
-from refrt_conformance.arbiter.trial import Trial
-from refrt_conformance.fuzz import elementwise, movement, others, products, rows, windows
-from refrt_conformance.fuzz.builder import Builder, Term
+from refrt_conformance.arbiter.trial import Trial, is_valid
+from refrt_conformance.backends.base import as_proto
+from refrt_conformance.fuzz import containers, control, elementwise, movement, others, products, rows, windows
+from refrt_conformance.fuzz.builder import Builder
+from refrt_conformance.fuzz.terms import Term
 
 # Each recipe with its weight.
 RECIPES: dict[Callable[[Builder], Term], int] = {
@@ -39,16 +39,22 @@ RECIPES: dict[Callable[[Builder], Term], int] = {
     others.scatter: 2,
     others.lookup: 2,
     others.rare_elementwise: 2,
+    control.branch: 3,
+    control.loop: 3,
+    control.scan: 2,
+    containers.sequence: 3,
+    containers.text: 1,
 }
 _TRIES_PER_RECIPE = 8
 
 
-def generate(seed: int, number: int, most_nodes: int = 30) -> Trial:
-    """Recipes are added until a size is reached, so the last of them may take the graph beyond `most_nodes`."""
+def generate(seed: int, number: int, max_nodes: int = 30) -> Trial:
+    """Recipes are added until a size is reached, so the last of them may take the graph beyond `max_nodes`."""
     for attempt in itertools.count():
         builder = Builder(f"{seed}/{number}/{attempt}")
-        _grow(builder, builder.between(1, most_nodes))
-        if len(builder) and _is_valid(trial := builder.finish()):
+        _grow(builder, builder.between(1, max_nodes))
+        trial = builder.finish()
+        if len(builder) and is_valid(as_proto(trial.model)):
             return trial
     raise AssertionError
 
@@ -61,12 +67,3 @@ def _grow(builder: Builder, size: int) -> None:
             builder.offer(recipe(builder))
         if len(builder) >= size:
             return
-
-
-def _is_valid(trial: Trial) -> bool:
-    """refrt's kernels accept some graphs that onnx's checker does not, and no backend owes an answer to those."""
-    try:
-        onnx.checker.check_model(trial.model, full_check=True)
-    except (onnx.checker.ValidationError, onnx.shape_inference.InferenceError):
-        return False
-    return True

@@ -6,8 +6,9 @@ from collections.abc import Sequence
 import numpy as np
 
 from refrt.values import dtypes
-from refrt_conformance.fuzz.builder import Builder, Size, Term, is_fixed, require
+from refrt_conformance.fuzz.builder import Builder
 from refrt_conformance.fuzz.elementwise import broadcast_shape, either_order
+from refrt_conformance.fuzz.terms import Size, Term, is_fixed, require
 
 _FAR = (1 << 63) - 1
 

@@ -2,8 +2,9 @@
 
 import numpy as np
 
-from refrt_conformance.fuzz.builder import Builder, Term, require
+from refrt_conformance.fuzz.builder import Builder
 from refrt_conformance.fuzz.elementwise import scalar
+from refrt_conformance.fuzz.terms import Term, require
 
 _GATES = {"RNN": 1, "GRU": 3, "LSTM": 4}
 _ANY_REAL = ("Asinh", "Celu", "Cosh", "Sinh", "Shrink")

@@ -3,9 +3,10 @@
 import numpy as np
 
 from refrt.values import dtypes
-from refrt_conformance.fuzz.builder import Builder, Size, Term, require
+from refrt_conformance.fuzz.builder import Builder
 from refrt_conformance.fuzz.elementwise import broadcast_shape, either_order, epilogue, scalar
 from refrt_conformance.fuzz.movement import reshape_to
+from refrt_conformance.fuzz.terms import Size, Term, require
 
 
 def _factor(b: Builder, shape: list[Size], like: Term, terms: Size) -> Term:
@@ -140,10 +141,8 @@ def quantized(b: Builder) -> Term:
     if b.chance(0.25):
         return fake_quantized(b, fake_quantized(b, x) if b.chance(0.3) else x)
     columns, kind = b.count(), np.dtype(b.choice(["int8", "int8", "uint8"]))
-    weights, per_column = (
-        b.weights([x.fixed(-1), columns], kind, fed=0.1),
-        [columns] * (b.opset >= 13 and b.chance(0.4)),
-    )
+    weights = b.weights([x.fixed(-1), columns], kind, fed=0.1)
+    per_column = [columns] if b.opset >= 13 and b.chance(0.4) else []
     scale = b.weights(per_column, dtypes.FLOAT32, "positive", 0.004, fed=0)
     zero = b.weights(per_column, kind, fed=0) if b.chance(0.4) else b.constant(np.zeros(per_column), kind)
     match b.between(0, 3):

@@ -3,14 +3,15 @@
 from collections.abc import Sequence
 
 from refrt.values import dtypes
-from refrt_conformance.fuzz.builder import Builder, Term, require
+from refrt_conformance.fuzz.builder import Builder
 from refrt_conformance.fuzz.elementwise import either_order, partner, scalar
+from refrt_conformance.fuzz.terms import Term, require
 
 _ANY_TYPE = ("ReduceSum", "ReduceSum", "ReduceMax", "ReduceMin", "ReduceL1", "ReduceSumSquare")
 _FLOATS_ONLY = ("ReduceMean", "ReduceMean", "ReduceMean", "ReduceL2", "ReduceLogSumExp", "ReduceProd")
 
 
-def reduce(b: Builder, operator: str, x: Term, axes: Sequence[int] | None, keepdims: int | None = None) -> Term:
+def _reduce(b: Builder, operator: str, x: Term, axes: Sequence[int] | None, keepdims: int | None = None) -> Term:
     return b.with_lists(operator, x, "axes", axes, keepdims=keepdims)
 
 
@@ -25,7 +26,7 @@ def reduction(b: Builder) -> Term:
     operator = b.choice(_ANY_TYPE + _FLOATS_ONLY * x.is_float)
     # A long product may overflow on its way in one order, and not in another.
     require(operator != "ReduceProd" or max(array.size for array in x.arrays) <= 16)
-    y = reduce(b, operator, x, None if b.chance(0.1) else b.axes(x), b.choice([None, 0, 1]))
+    y = _reduce(b, operator, x, None if b.chance(0.1) else b.axes(x), b.choice([None, 0, 1]))
     return either_order(b, b.choice(["Sub", "Mul", "Add"]), x, y) if b.chance(0.35) else y
 
 
@@ -34,9 +35,9 @@ def softmax(b: Builder) -> Term:
     if b.chance(0.6):
         return b.node(b.choice(["Softmax", "Softmax", "LogSoftmax"]), x, axis=None if b.chance(0.2) else b.axis(x))
     axes = [b.axis(x)]
-    shifted = b.node("Sub", x, reduce(b, b.choice(["ReduceMax"] * 5 + ["ReduceMean"]), x, _mostly(b, x, axes)))
+    shifted = b.node("Sub", x, _reduce(b, b.choice(["ReduceMax"] * 5 + ["ReduceMean"]), x, _mostly(b, x, axes)))
     powers = b.node("Exp", shifted)
-    total = reduce(b, "ReduceSum", powers, _mostly(b, x, axes), 0 if b.chance(0.1) else None)
+    total = _reduce(b, "ReduceSum", powers, _mostly(b, x, axes), 0 if b.chance(0.1) else None)
     return b.node("Div", powers, total) if b.chance(0.8) else b.node("Sub", shifted, b.node("Log", total))
 
 
@@ -50,15 +51,15 @@ def written_norm(b: Builder) -> Term:
     x = b.node("Add", x, partner(b, x)) if b.chance(0.3) else x
     axes = [-1] if b.chance(0.7) else b.axes(x)
     if b.chance(0.7):
-        mean = reduce(b, "ReduceMean", x, _mostly(b, x, axes), 0 if b.chance(0.08) else None)
-        centred = b.node("Sub", x, mean) if b.chance(0.92) else b.node("Sub", mean, x)
+        mean = _reduce(b, "ReduceMean", x, _mostly(b, x, axes), 0 if b.chance(0.08) else None)
+        centered = b.node("Sub", x, mean) if b.chance(0.92) else b.node("Sub", mean, x)
     else:
-        centred = x
+        centered = x
     power = b.choice([2] * 8 + [4])
-    square = b.node("Mul", centred, centred) if b.chance(0.3) else b.node("Pow", centred, scalar(b, x, power))
-    variance = reduce(b, b.choice(["ReduceMean"] * 9 + ["ReduceSum"]), square, _mostly(b, x, axes))
+    square = b.node("Mul", centered, centered) if b.chance(0.3) else b.node("Pow", centered, scalar(b, x, power))
+    variance = _reduce(b, b.choice(["ReduceMean"] * 9 + ["ReduceSum"]), square, _mostly(b, x, axes))
     spread = b.node("Sqrt", either_order(b, "Add", variance, scalar(b, x, b.choice([1e-5, 1e-5, 1e-3, 0.1, 5]))))
-    above = centred if b.chance(0.9) else x
+    above = centered if b.chance(0.9) else x
     y = b.node("Div", above, spread) if b.chance(0.7) else either_order(b, "Mul", above, b.node("Reciprocal", spread))
     for operator in ("Mul", "Add")[: b.choice([0, 1, 2, 2])]:
         y = either_order(b, operator, y, b.weights(x.shape[-1:], x.dtype) if b.chance(0.75) else partner(b, y))

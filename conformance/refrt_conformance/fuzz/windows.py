@@ -4,10 +4,11 @@ import math
 from typing import Any
 
 from refrt.values import dtypes
-from refrt_conformance.fuzz.builder import Builder, Term, is_fixed, require
+from refrt_conformance.fuzz.builder import Builder
 from refrt_conformance.fuzz.elementwise import either_order, epilogue
 from refrt_conformance.fuzz.products import fake_quantized
 from refrt_conformance.fuzz.rows import batch_norm
+from refrt_conformance.fuzz.terms import Term, is_fixed, require
 
 _CHANNELS = (1, 2, 3, 3, 4, 6, 8, 12, 16, 16, 17, 24, 32, 33, 48, 64, 72, 128)
 
@@ -58,9 +59,9 @@ def _padded(b: Builder, x: Term) -> Term:
 def _grouping(b: Builder, channels: int) -> tuple[int, int]:
     """The number of groups, and the outputs of each."""
     groups = b.choice([1, 1, 1, channels, b.choice([n for n in range(1, channels + 1) if channels % n == 0])])
-    return groups, b.choice(_CHANNELS) if groups == 1 else b.choice([1, 1, 2]) if groups == channels else b.between(
-        1, 9
-    )
+    if groups == 1:
+        return groups, b.choice(_CHANNELS)
+    return groups, b.choice([1, 1, 2]) if groups == channels else b.between(1, 9)
 
 
 def convolution(b: Builder) -> Term:

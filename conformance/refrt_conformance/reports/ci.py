@@ -8,7 +8,7 @@ from refrt_conformance.expectations import Judged, Verdict
 from refrt_conformance.reports.report import Report, change
 from refrt_conformance.results import Status, one_line, printable
 
-_MOST_ROWS = 100  # A summary on GitHub may not exceed 1 MiB.
+_MAX_ROWS = 100  # A summary on GitHub may not exceed 1 MiB.
 
 
 def junit(report: Report) -> str:
@@ -52,11 +52,11 @@ def _section(title: str, items: Sequence[Judged]) -> list[str]:
     if not items:
         return []
     lines = ["", f"### {title}", "", _row(["Backend", "Case", "Result", "Detail"]), _row(["---"] * 4)]
-    for item in items[:_MOST_ROWS]:
+    for item in items[:_MAX_ROWS]:
         lines.append(
             _row([_code(item.result.backend), _code(item.result.case), change(item), _code(item.result.detail)])
         )
-    return lines + (["", f"And {len(items) - _MOST_ROWS:,} more."] if len(items) > _MOST_ROWS else [])
+    return lines + (["", f"And {len(items) - _MAX_ROWS:,} more."] if len(items) > _MAX_ROWS else [])
 
 
 def _row(cells: Iterable[str]) -> str:

@@ -11,9 +11,9 @@ from refrt.cli.output import FINDING, JsonOption, console, plain, table, write_j
 from refrt.errors import InvalidInputError, listed, quoted
 
 if TYPE_CHECKING:
-    from refrt_conformance.diff.compare import Comparison
+    from refrt_conformance.compare.losses import Comparison
 
-_MOST_NODES = 15
+_MAX_NODES = 15
 
 
 def register(app: typer.Typer) -> None:
@@ -21,8 +21,12 @@ def register(app: typer.Typer) -> None:
 
 
 def compare(
-    original: Annotated[Path, typer.Argument(metavar="ORIGINAL", help="The model as it was.", readable=False)],
-    converted: Annotated[Path, typer.Argument(metavar="CONVERTED", help="Its other form.", readable=False)],
+    original: Annotated[
+        Path, typer.Argument(metavar="ORIGINAL", help="The model as it was.", readable=False, callback=options.spooled)
+    ],
+    converted: Annotated[
+        Path, typer.Argument(metavar="CONVERTED", help="Its other form.", readable=False, callback=options.spooled)
+    ],
     inputs: options.Inputs = None,
     dims: options.Dims = None,
     shapes: options.Shapes = None,
@@ -37,7 +41,8 @@ def compare(
     """
     if not tolerance >= 0:
         raise InvalidInputError(f"--tolerance must be 0 or more, not {tolerance}.")
-    from refrt_conformance.diff.compare import compare as compare_models
+    options.refuse_overwriting(read=[original, converted, *(inputs or ())], written=[json_file])
+    from refrt_conformance.compare.losses import compare as compare_models
 
     result = compare_models(original, converted, options.gather_feeds(original, inputs, dims, shapes, seed), tolerance)
     _show(result, console(json_file), every_node)
@@ -47,7 +52,7 @@ def compare(
 
 
 def _show(result: "Comparison", out: Console, every_node: bool) -> None:
-    worst = set(sorted(result.nodes, key=lambda node: -node.own)[:_MOST_NODES])
+    worst = set(sorted(result.nodes, key=lambda node: -node.own)[:_MAX_NODES])
     shown = [node for node in result.nodes if every_node or node in worst]
     title = "Nodes" if len(shown) == len(result.nodes) else f"The {len(shown)} worst of {len(result.nodes):,} nodes"
     rows = [[node.name, node.operator, f"{node.own:.1e}", f"{node.accumulated:.1e}"] for node in shown]
@@ -58,6 +63,6 @@ def _show(result: "Comparison", out: Console, every_node: bool) -> None:
     if trouble := result.first_non_finite:
         out.print(f"The first {trouble.kind}: node {quoted(trouble.name)} ({plain(trouble.operator)}).", soft_wrap=True)
     if keep := result.keep_float32:
-        out.print(f"Keep in float32: {listed(keep, len(keep) if every_node else _MOST_NODES)}", soft_wrap=True)
+        out.print(f"Keep in float32: {listed(keep, len(keep) if every_node else _MAX_NODES)}", soft_wrap=True)
     verdict = "agree to within" if result.agrees else "do not agree to within"
     out.print(f"The models {verdict} {result.tolerance:g}.", style="green" if result.agrees else "red")

@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Annotated, TypeVar
 
 import typer
 
-from refrt._files import write_atomically
-from refrt.cli.output import FINDING, JsonOption, console, write_json
+from refrt.cli import options
+from refrt.cli.output import FINDING, JsonOption, console, plain, write_json, write_report
 from refrt.errors import InvalidInputError
 
 if TYPE_CHECKING:
@@ -31,18 +31,28 @@ def register(app: typer.Typer) -> None:
 def conformance(
     backend: Annotated[list[str] | None, typer.Option("--backend", "-b", metavar="NAME", help=_BACKENDS)] = None,
     suite: Annotated[
-        list[str] | None, typer.Option(metavar="NAME", help="backend (onnx's own, the default) or cells (generated).")
+        list[str] | None,
+        typer.Option(metavar="NAME", help="backend (onnx's own, the default) or cells (generated). Repeatable."),
     ] = None,
-    cases: Annotated[list[Path] | None, typer.Option(metavar="DIR", help="Cases in ONNX's test-data layout.")] = None,
-    webnn: Annotated[list[Path] | None, typer.Option(metavar="DIR", help="WebNN conformance vectors.")] = None,
+    cases: Annotated[
+        list[Path] | None, typer.Option(metavar="DIR", help="Cases in ONNX's test-data layout. Repeatable.")
+    ] = None,
+    webnn: Annotated[
+        list[Path] | None, typer.Option(metavar="DIR", help="WebNN conformance vectors. Repeatable.")
+    ] = None,
     keyword: Annotated[
         list[str] | None,
         typer.Option(
-            "-k", "--keyword", metavar="TEXT", help="Only cases with TEXT in their name, or of that operator."
+            "-k",
+            "--keyword",
+            metavar="TEXT",
+            help="Only cases with TEXT in their name, or of that operator. Repeatable.",
         ),
     ] = None,
     shard: Annotated[str | None, typer.Option(metavar="I/N", help="Only the Ith of N parts, from 1.")] = None,
-    jobs: Annotated[int | None, typer.Option("-j", "--jobs", min=1, help="Worker processes; one a core.")] = None,
+    jobs: Annotated[
+        int | None, typer.Option("-j", "--jobs", min=1, metavar="N", help="Worker processes; one a core.")
+    ] = None,
     timeout: Annotated[float, typer.Option(metavar="SECONDS", help="The time that one case may take.")] = 120,
     expect: Annotated[Path | None, typer.Option(metavar="FILE", help="Known results, as TOML.")] = None,
     update: Annotated[bool, typer.Option("--update", help="Record this run in the --expect file.")] = False,
@@ -61,36 +71,38 @@ def conformance(
     files = [json_file, junit, markdown, html]
     if update and expect is None:
         raise InvalidInputError("--update needs a file to write.\nAdd --expect FILE.toml.")
-    if export is not None and (backend or expect or any(files[1:])):
+    if export is not None and (backend or expect or junit or markdown or html):
         raise InvalidInputError("--export runs nothing, so it takes no backend, expectations or reports.")
     if files.count("-") > 1:
         raise InvalidInputError("only one report can go to standard output.\nGive the others a file.")
+    options.refuse_overwriting(read=[], written=[expect, *files])
     from refrt_conformance import workers
 
     workers.warm_up()
     from refrt_conformance import expectations, runner, suites
+    from refrt_conformance.environment import available_cores
     from refrt_conformance.reports import report, terminal
 
     start, out = time.perf_counter(), console("-" if "-" in files else None)
-    selection, jobs = suites.Selection.parse(keyword or (), shard), jobs or workers.default_jobs()
+    selection, jobs = suites.Selection.parse(keyword or (), shard), jobs or available_cores()
     known = None if expect is None else expectations.Expectations(expect, create=update)
-    versions = runner.backend_versions([] if export else list(dict.fromkeys(backend or ["refrt"])))
+    versions = runner.backend_versions([] if export else backend or ["refrt"])
     corpus = suites.load_suites(suite or (), cases or (), webnn or ())
     selected, names = selection.apply(corpus), {case.name for case in corpus.cases}
     if export is not None:
         _export(selected, export, jobs, timeout)
-        out.print(f"Wrote {len(selected):,} cases to {export}.", soft_wrap=True)
+        out.print(f"Wrote {len(selected):,} cases to {plain(export)}.", soft_wrap=True)
         write_json(json_file, "export", 1, {"cases": [case.name for case in selected], "omitted": corpus.omitted})
         return
-    if known is not None and not update:
+    if known is not None:
+        check = known.check_suite if update else known.check_corpus
         for name in versions:
-            known.check_corpus(name, names)
+            check(name, names)
     running = runner.run_cases(list(versions), selected, jobs, timeout)
     results = sorted(_tracked(running, len(versions) * len(selected)), key=lambda result: result.case)
     if known is not None and update:
-        changes = sum(known.judge(result).verdict not in ("fine", "known") for result in results)
-        known.update(results, names)
-        out.print(f"Recorded {changes:,} changed results in {expect}.", soft_wrap=True)
+        changes = known.update(results, names)
+        out.print(f"Recorded {changes:,} changed results in {plain(expect)}.", soft_wrap=True)
     judged = list(map(expectations.judge_alone if known is None else known.judge, results))
     done = report.Report(corpus, selected, versions, judged, known is not None, time.perf_counter() - start)
     terminal.show(done, out, verbose)
@@ -123,7 +135,5 @@ def _write_reports(report: "Report", junit: str | None, markdown: str | None, ht
     from refrt_conformance.reports.html import page
 
     for file, render in ((junit, ci.junit), (markdown, ci.markdown), (html, page)):
-        if file == "-":
-            sys.stdout.write(render(report))
-        elif file is not None:
-            write_atomically(file, render(report))
+        if file is not None:
+            write_report(file, render(report))

@@ -1,12 +1,19 @@
 """`refrt diff`: says whether two backends differ by rounding or by a fault, whose it is, and where."""
 
+import shlex
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
+from rich.console import Console
 
 from refrt.cli import options
 from refrt.cli.output import FINDING, JsonOption, console, plain, table, write_json
+
+if TYPE_CHECKING:
+    from refrt_conformance.diff.findings import Finding
+
+_OTHER = "other"
 
 
 def register(app: typer.Typer) -> None:
@@ -35,37 +42,47 @@ def diff(
 
     The exit status is 0 for rounding and for what the spec leaves open, and 1 for a fault.
     """
+    options.refuse_overwriting(read=[model, *(inputs or ())], written=[json_file])
     from refrt_conformance import workers
 
     workers.warm_up()
     from refrt_conformance import runner
     from refrt_conformance.arbiter.trial import Trial
-    from refrt_conformance.diff import summary
-    from refrt_conformance.diff.repro import SCRIPT, check_target, write_repro
+    from refrt_conformance.diff import examine, summary
+    from refrt_conformance.diff.repro import check_target
 
-    if repro is not None:
-        check_target(repro, model)
+    for folder in () if repro is None else (repro, repro / _OTHER):
+        check_target(folder, model)
     trial = Trial(model.absolute(), [options.gather_feeds(model, inputs, dims, shapes, seed)])
-    against = against or ("litert" if trial.is_tflite else "onnxruntime")
-    versions = runner.backend_versions(list(dict.fromkeys([backend, against])))
-    result = summary.diff(trial, list(versions), timeout, shrink_time)
-
+    versions = runner.backend_versions([backend, against or ("litert" if trial.is_tflite else "onnxruntime")])
     out = console(json_file)
-    rows = [[row["name"], *map(_error, [*row["errors"].values(), row["allowed"]])] for row in result.outputs()]
+    with out.status("Examining..."):
+        result = examine.diff(trial, list(versions), timeout, shrink_time)
+
+    errors = summary.output_errors(result)
+    rows = [[row["name"], *map(_error, [*row["errors"].values(), row["allowed"]])] for row in errors]
     out.print(table("Relative L2 error against the float64 run", ["output", *versions, "rounding allows"], rows))
-    for verdict in result.verdicts:
-        out.print("\n".join(summary.explain(verdict)), soft_wrap=True)
-    findings = [(verdict.backend, verdict.finding) for verdict in result.verdicts if verdict.finding is not None]
-    written = {}
-    for position, (name, finding) in enumerate(reversed(findings) if repro is not None else ()):
-        folder = Path(repro or "", "other" if position else "")
-        write_repro(folder, name, finding)
-        written[name] = str(folder)
-        out.print(f"To see the fault of {plain(name)}: python {plain(folder / SCRIPT)}", soft_wrap=True)
-    out.print(f"Verdict: {result.outcome}", style="red" if findings else "green")
-    write_json(json_file, "diff", 1, {"model": str(model), **result.as_json(), "versions": versions, "repro": written})
+    for diagnosis in result.diagnoses:
+        out.print("\n".join(summary.explain(diagnosis)), soft_wrap=True)
+    findings = {each.backend: each.finding for each in result.diagnoses if each.finding is not None}
+    written = {} if repro is None else _write_repros(out, repro, findings, timeout)
+    out.print(f"Verdict: {result.verdict}", style="red" if findings else "green")
+    report = {"model": str(model), **summary.diff_as_json(result), "versions": versions, "repro": written}
+    write_json(json_file, "diff", 1, report)
     if findings:
         raise typer.Exit(FINDING)
+
+
+def _write_repros(out: Console, repro: Path, findings: dict[str, "Finding"], timeout: float) -> dict[str, str]:
+    """The folder of each guilty backend. That of --against comes first."""
+    from refrt_conformance.diff.repro import SCRIPT, write_repro
+
+    folders = dict(zip(reversed(findings), (repro, repro / _OTHER), strict=False))
+    for name, folder in folders.items():
+        write_repro(folder, name, findings[name], timeout)
+        command = shlex.join(["python", str(folder / SCRIPT)])
+        out.print(plain(f"To see the fault of {name}: {command}"), soft_wrap=True)
+    return {name: str(folder) for name, folder in folders.items()}
 
 
 def _error(value: float | None) -> str:

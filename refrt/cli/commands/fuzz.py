@@ -4,14 +4,19 @@ import math
 import sys
 import time
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
+from rich.console import Console
 
 from refrt.cli.output import FINDING, JsonOption, console, plain, write_json
-from refrt.errors import InvalidInputError, UnsupportedError
+from refrt.errors import InvalidInputError, UnsupportedError, quoted
+
+if TYPE_CHECKING:
+    from refrt_conformance.fuzz.campaign import Campaign
 
 _DEFAULT_SECONDS = 60
+_MAX_NUMBERS = 20
 
 
 def register(app: typer.Typer) -> None:
@@ -31,8 +36,12 @@ def fuzz(
     seed: Annotated[int, typer.Option(min=0, metavar="N", help="Each seed has its own series of graphs.")] = 0,
     first: Annotated[int, typer.Option(min=0, metavar="N", help="The number of the first graph in the series.")] = 0,
     nodes: Annotated[int, typer.Option(min=1, max=1000, metavar="N", help="About the most nodes in a graph.")] = 30,
-    out: Annotated[Path, typer.Option("--out", "-o", metavar="DIR", help="Where findings go.")] = Path("fuzz-findings"),
-    jobs: Annotated[int | None, typer.Option("-j", "--jobs", min=1, help="Worker processes; one a core.")] = None,
+    out: Annotated[Path, typer.Option("--out", "--output", "-o", metavar="DIR", help="Where findings go.")] = Path(
+        "fuzz-findings"
+    ),
+    jobs: Annotated[
+        int | None, typer.Option("-j", "--jobs", min=1, metavar="N", help="Worker processes; one a core.")
+    ] = None,
     timeout: Annotated[float, typer.Option(metavar="SECONDS", help="The time that one graph may take.")] = 120,
     json_file: JsonOption = None,
 ) -> None:
@@ -42,41 +51,56 @@ def fuzz(
     """
     if seconds is not None and not seconds > 0:
         raise InvalidInputError(f"--seconds must be positive, not {seconds}.")
+    if out.exists() and not out.is_dir():
+        raise InvalidInputError(f"{quoted(out)} is a file.\nGive --out a folder.")
     from refrt_conformance import workers
 
     workers.warm_up()
     from refrt_conformance import runner
     from refrt_conformance.diff.summary import explain
-    from refrt_conformance.fuzz.campaign import Campaign, Group, Plan
+    from refrt_conformance.environment import available_cores
+    from refrt_conformance.fuzz.campaign import Campaign, FindingGroup, Outcome, Series
 
-    versions, terminal = runner.backend_versions(list(dict.fromkeys([backend, against]))), console(json_file)
+    versions, terminal = runner.backend_versions([backend, against]), console(json_file)
 
-    def announce(group: Group) -> None:
-        lines = [*explain(group.verdict), f"  Graph {group.numbers[0]}, saved as {plain(group.folder)}", ""]
+    def announce(group: FindingGroup) -> None:
+        lines = [*explain(group.diagnosis), f"  Graph {group.numbers[0]}, saved as {plain(group.folder)}", ""]
         terminal.print("\n".join(lines), soft_wrap=True)
 
-    numbers = range(first, first + graphs if graphs else sys.maxsize)
-    limit = seconds or (math.inf if graphs else _DEFAULT_SECONDS)
-    campaign = Campaign(Plan(list(versions), seed, numbers, limit, nodes, out), announce)
-    start = time.perf_counter()
-    with terminal.status("Fuzzing"):
-        campaign.run(jobs or workers.default_jobs(), timeout)
-    counts, groups, elapsed = campaign.counts, list(campaign.groups.values()), time.perf_counter() - start
-
-    for group in groups:
-        terminal.print(f"{len(group.numbers):5,}  {plain(group.folder)}", soft_wrap=True)
-    if once := campaign.unrepeatable:
-        terminal.print(f"These graphs failed once, and not again: {', '.join(map(str, once))}", soft_wrap=True)
-    tally = ", ".join(f"{count:,} {outcome}" for outcome, count in counts.items() if count)
-    terminal.print(f"{counts.total():,} graphs in {elapsed:.0f} s: {tally}.", soft_wrap=True)
-    report = {"seed": seed, "versions": versions, "seconds": round(elapsed, 2), "graphs": counts.total()}
-    write_json(
-        json_file,
-        "fuzz",
-        1,
-        {**report, "counts": counts, "unrepeatable": once, "findings": [group.as_json() for group in groups]},
-    )
-    if groups or once:
+    numbers = range(first, first + (graphs or sys.maxsize))
+    campaign, start = Campaign(Series(list(versions), seed, numbers, nodes), out, announce), time.perf_counter()
+    with terminal.status("Fuzzing..."):
+        campaign.run(seconds or (math.inf if graphs else _DEFAULT_SECONDS), jobs or available_cores(), timeout)
+    counts, elapsed = campaign.counts, time.perf_counter() - start
+    _show(terminal, campaign, elapsed)
+    report = {
+        "seed": seed,
+        "versions": versions,
+        "seconds": round(elapsed, 2),
+        "graphs": counts.total(),
+        "counts": counts,
+        "unrepeatable": sorted(campaign.unrepeatable),
+        "fell_back": sorted(campaign.fell_back),
+        "findings": [group.as_json() for group in campaign.groups.values()],
+    }
+    write_json(json_file, "fuzz", 1, report)
+    if campaign.groups or campaign.unrepeatable:
         raise typer.Exit(FINDING)
-    if counts["refused"] == counts.total():
+    if counts[Outcome.REFUSED] == counts.total():
         raise UnsupportedError("no graph ran on both backends.\nAllow more time, or choose other backends.")
+
+
+def _show(terminal: Console, campaign: "Campaign", seconds: float) -> None:
+    for group in campaign.groups.values():
+        terminal.print(f"{len(group.numbers):5,}  {plain(group.folder)}", soft_wrap=True)
+    if campaign.unrepeatable:
+        terminal.print(f"These graphs failed once, and not again: {_numbers(campaign.unrepeatable)}", soft_wrap=True)
+    if campaign.fell_back:
+        terminal.print(f"These fell back on the reference kernels: {_numbers(campaign.fell_back)}", soft_wrap=True)
+    tally = ", ".join(f"{count:,} {outcome}" for outcome, count in campaign.counts.items() if count)
+    terminal.print(f"{campaign.counts.total():,} graphs in {seconds:.0f} s: {tally or 'none ran'}.", soft_wrap=True)
+
+
+def _numbers(graphs: list[int]) -> str:
+    rest = f" and {len(graphs) - _MAX_NUMBERS:,} more" if len(graphs) > _MAX_NUMBERS else ""
+    return ", ".join(map(str, sorted(graphs)[:_MAX_NUMBERS])) + rest

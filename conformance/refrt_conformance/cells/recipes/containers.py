@@ -8,7 +8,7 @@ from onnx import helper, parser
 
 from refrt.values import dtypes
 from refrt_conformance.cells.grid import Cell
-from refrt_conformance.cells.recipes.generators import element_code
+from refrt_conformance.cells.recipes.generators import element_type
 from refrt_conformance.cells.sources import anything, optional, sequence, some
 from refrt_conformance.cells.variants import Call, computes, moves
 
@@ -97,7 +97,7 @@ computes(
 
 _ITEMS = sequence(anything(2, 3), anything(1, 3), anything(4, 3))
 _ALIKE = sequence(anything(2, 3), anything(2, 3))
-moves("SequenceEmpty", plain=Call(dtype=element_code), default_type=Call().only([dtypes.FLOAT32]))
+moves("SequenceEmpty", plain=Call(dtype=element_type), default_type=Call().only([dtypes.FLOAT32]))
 moves("SequenceConstruct", plain=Call(anything(2, 3), anything(1, 3)), single=Call(anything()))
 moves("SequenceLength", plain=Call(_ITEMS), empty=Call(sequence()))
 moves("SequenceAt", plain=Call(_ITEMS, 1), negative=Call(_ITEMS, -3))
@@ -144,5 +144,5 @@ moves(
     "Optional",
     plain=_FULL["tensor"],
     sequence=_FULL["sequence"],
-    nothing=Call(type=lambda cell: helper.make_tensor_type_proto(element_code(cell), [2])),
+    nothing=Call(type=lambda cell: helper.make_tensor_type_proto(element_type(cell), [2])),
 )

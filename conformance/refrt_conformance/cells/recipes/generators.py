@@ -10,7 +10,7 @@ from refrt_conformance.cells.sources import FLOATS, LONG, SIGNED, among, anythin
 from refrt_conformance.cells.variants import Call, computes, moves
 
 
-def element_code(cell: Cell) -> int:
+def element_type(cell: Cell) -> int:
     return dtypes.to_code(cell.dtype)
 
 
@@ -97,9 +97,9 @@ computes(
     plain=Call(some(2, 4, low=-1, high=1), sample_size=6, seed=1),
     certain=Call([[-100, 100, -100], [100, -100, -100]], dtype=dtypes.to_code(dtypes.INT64), seed=2),
 )
-computes("RandomNormal RandomUniform", plain=Call(shape=[2, 5], dtype=element_code, seed=1))
-computes("RandomNormal", shifted=Call(shape=[7], dtype=element_code, mean=5, scale=0.5, seed=2))
-computes("RandomUniform", shifted=Call(shape=[7], dtype=element_code, low=-4, high=-1, seed=2))
+computes("RandomNormal RandomUniform", plain=Call(shape=[2, 5], dtype=element_type, seed=1))
+computes("RandomNormal", shifted=Call(shape=[7], dtype=element_type, mean=5, scale=0.5, seed=2))
+computes("RandomUniform", shifted=Call(shape=[7], dtype=element_type, low=-4, high=-1, seed=2))
 computes("RandomNormalLike", shifted=Call(anything(2, 3), dtype=1, mean=5, scale=0.5, seed=2))
 computes("RandomUniformLike", shifted=Call(anything(2, 3), dtype=1, low=-4, high=-1, seed=2))
 computes("RandomNormalLike RandomUniformLike", plain=Call(some(2, 3), seed=1).only(FLOATS))

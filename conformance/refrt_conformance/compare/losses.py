@@ -18,14 +18,15 @@ from refrt.model import graphs
 from refrt.model.source import ModelLike
 from refrt.values import dtypes
 from refrt.values.arrays import Array, Value
-from refrt_conformance.arbiter.program import Compute, Program, plain, trace
+from refrt_conformance.arbiter.program import Compute, Program, as_lists, literally, trace
 from refrt_conformance.case import Feeds
-from refrt_conformance.comparison import widened
-from refrt_conformance.diff.matching import Twin, find_twins, paired_outputs, relative_error
+from refrt_conformance.compare.matching import Twin, find_twins, paired_outputs
+from refrt_conformance.compare.runs import Draws, exact_values, fitted_feeds
+from refrt_conformance.distance import relative_error
 
 
 @dataclass(frozen=True)
-class NodeError:
+class _NodeError:
     """Errors are relative L2 distances."""
 
     name: str
@@ -37,7 +38,7 @@ class NodeError:
 
 
 @dataclass(frozen=True)
-class NonFinite:
+class _NonFinite:
     name: str
     operator: str
     kind: str
@@ -46,10 +47,10 @@ class NonFinite:
 @dataclass(frozen=True)
 class Comparison:
     outputs: Mapping[str, float]
-    nodes: list[NodeError]
+    nodes: list[_NodeError]
     unmatched: int
     """Nodes that compute no float value of the original. Their error counts for the next node that does."""
-    first_non_finite: NonFinite | None
+    first_non_finite: _NonFinite | None
     keep_float32: list[str]
     """Nodes of the original, the worst first."""
     tolerance: float
@@ -69,17 +70,18 @@ def compare(original_model: ModelLike, converted_model: ModelLike, feeds: Feeds,
             f"the original has the outputs {listed(original.output_names)}, but the other only "
             f"{listed(converted.output_names)}.\nGive two forms of one model, the original first."
         )
-    fitted = _fitted_feeds(feeds, converted)
-    exact, values = trace(original, feeds, double=True), trace(converted, fitted)
+    fitted = fitted_feeds(feeds, converted)
+    draws = Draws()
+    exact, values = exact_values(original, feeds, draws), trace(converted, fitted, draws.shared(literally))
     twins = find_twins(original, exact, converted, values)
-    own = _own_errors(converted, fitted, twins)
+    own = _own_errors(converted, fitted, twins, draws)
     nodes, keep = [], {}
     for node in converted.graph:
         if paired := [value for value in node.outputs if value in twins]:
             source = _source(node, twins[paired[0]])
             accumulated = max(relative_error(twins[v].coding.decode(values[v]), twins[v].exact) for v in paired)
             error = max(own.get(value, math.inf) for value in paired)
-            nodes.append(NodeError(*_names(node), graphs.node_name(source), error, accumulated))
+            nodes.append(_NodeError(*_names(node), graphs.node_name(source), error, accumulated))
             if error > tolerance and _is_narrowed(node, values, twins):
                 keep[graphs.node_name(source)] = error
     outputs = {
@@ -98,28 +100,9 @@ def _source(node: ir.Node, twin: Twin) -> ir.Node:
     return source
 
 
-def _fitted_feeds(feeds: Feeds, converted: Program) -> Feeds:
-    """The original's feeds under the other model's names and in its types."""
-    inputs = [value for value in converted.graph.inputs if value.const_value is None]
-    if all(value.name in feeds for value in inputs):
-        given = [feeds[str(value.name)] for value in inputs]
-    elif len(inputs) == len(feeds):
-        given = list(feeds.values())
-    else:
-        raise InvalidInputError(
-            f"the original has the inputs {listed(feeds)}, but the other {listed(v.name for v in inputs)}.\n"
-            "Give two forms of one model, the original first."
-        )
-
-    def fitted(feed: Any, dtype: Any) -> Any:
-        kinds = (dtypes.FLOATS, dtypes.INTEGERS)
-        return feed.astype(dtype) if any(dtype in kind and feed.dtype in kind for kind in kinds) else feed
-
-    with np.errstate(all="ignore"):
-        return {str(v.name): fitted(feed, graphs.dtype_of(v)) for v, feed in zip(inputs, given, strict=True)}
-
-
-def _own_errors(converted: Program, feeds: Feeds, twins: Mapping[ir.Value, Twin]) -> dict[ir.Value, float]:
+def _own_errors(
+    converted: Program, feeds: Feeds, twins: Mapping[ir.Value, Twin], draws: Draws
+) -> dict[ir.Value, float]:
     errors = {}
 
     def corrected(node: ir.Node, compute: Compute, inputs: list[Value]) -> list[Value]:
@@ -130,7 +113,7 @@ def _own_errors(converted: Program, feeds: Feeds, twins: Mapping[ir.Value, Twin]
                 results[position] = twin.coding.encode(twin.exact, result)
         return results
 
-    converted.run(feeds, corrected)
+    converted.run(feeds, draws.shared(corrected))
     return errors
 
 
@@ -154,7 +137,7 @@ def _first_non_finite(
     values: Mapping[ir.Value, Value],
     twins: Mapping[ir.Value, Twin],
     exact: Mapping[ir.Value, Value],
-) -> NonFinite | None:
+) -> _NonFinite | None:
     """The first node to give a NaN or an infinity that the original does not have."""
     known = {kind for array in exact.values() for kind, where in _non_finite(array).items() if where.any()}
     for node in converted.graph:
@@ -162,7 +145,7 @@ def _first_non_finite(
             due = _non_finite(twins[value].exact) if value in twins else {}
             for kind, where in _non_finite(values[value]).items():
                 if (where & ~due[kind]).any() if due else where.any() and kind not in known:
-                    return NonFinite(*_names(node), kind)
+                    return _NonFinite(*_names(node), kind)
     return None
 
 
@@ -173,16 +156,14 @@ def _non_finite(x: Value) -> dict[str, Array]:
 
 
 def _output_error(actual: Value, exact: Value) -> float:
-    actual, exact = plain(actual), plain(exact)
+    actual, exact = as_lists(actual), as_lists(exact)
     if isinstance(exact, dict) and isinstance(actual, dict) and actual.keys() == exact.keys():
         return relative_error(np.array([actual[key] for key in exact]), np.array(list(exact.values())))
     if isinstance(exact, list) and isinstance(actual, list) and len(actual) == len(exact):
         return max(map(_output_error, actual, exact), default=0.0)
     if isinstance(exact, np.ndarray) and isinstance(actual, np.ndarray) and actual.shape == exact.shape:
-        texts = [x.dtype == dtypes.STRING for x in (actual, exact)]
-        if any(texts):
-            return relative_error(actual, exact) if all(texts) else math.inf
-        return relative_error(widened(actual), exact)
+        is_alike = (actual.dtype == dtypes.STRING) == (exact.dtype == dtypes.STRING)
+        return relative_error(actual, exact) if is_alike else math.inf
     return 0.0 if actual is None and exact is None else math.inf
 
 

@@ -13,21 +13,21 @@ from refrt.model import graphs
 from refrt.ops.cast import finite_range
 from refrt.values import dtypes
 from refrt.values.arrays import Array, Value
-from refrt_conformance.arbiter.envelope import norm
 from refrt_conformance.arbiter.program import Program
-from refrt_conformance.comparison import identical, widened
+from refrt_conformance.comparison import widened
+from refrt_conformance.distance import relative_error
 
 # What quantizers and float16 converters add to the name of a value that they wrap.
 _WRAPPING = re.compile(r"_quantized$|_QuantizeLinear_Input$|_cast_to_fp(16|32)$|_fp16$")
 _ALIKE = 0.05
-_LEAST_TO_RECOGNISE = 8
+_MIN_TO_RECOGNIZE = 8
 _SAMPLE = 4096
 # These only restate a value in another type, so their error belongs to the node that reads them.
 _WRAPPERS = frozenset({"Cast", "DequantizeLinear", "DynamicQuantizeLinear", "QuantizeLinear"})
 
 
 @dataclass(frozen=True)
-class Coding:
+class _Coding:
     """How a tensor stands for real numbers."""
 
     scale: float = 1.0
@@ -49,20 +49,7 @@ class Coding:
 class Twin:
     original: ir.Value
     exact: Array
-    coding: Coding
-
-
-def relative_error(actual: Array, exact: Array) -> float:
-    """Relative L2. It is infinite if one of the two is finite where the other is not."""
-    if actual.dtype == dtypes.STRING:
-        return float((actual != exact).mean()) if actual.size else 0.0
-    actual, exact = widened(actual), widened(exact)
-    with np.errstate(all="ignore"):
-        apart = np.where(identical(actual, exact), 0.0, np.abs(actual - exact))
-    if not np.isfinite(apart).all():
-        return float("inf")
-    size = norm(exact[np.isfinite(exact)])
-    return norm(apart) / size if size else norm(apart)
+    coding: _Coding
 
 
 def find_twins(
@@ -90,7 +77,7 @@ def find_twins(
                 fitting = _lookalikes(coding.decode(values[value]), by_shape[values[value].shape], candidates)
             if fitting:
                 twin = fitting[0]
-                if coding != Coding():
+                if coding != _Coding():
                     twin = _with_activation(twin, coding.decode(values[value]), candidates)
                 twins[value] = Twin(twin, candidates[twin], coding)
     return twins
@@ -114,21 +101,21 @@ def _is_float(x: Value) -> bool:
     return isinstance(x, np.ndarray) and x.dtype in dtypes.FLOATS
 
 
-def _coding(node: ir.Node, value: ir.Value, result: Value) -> Coding | None:
+def _coding(node: ir.Node, value: ir.Value, result: Value) -> _Coding | None:
     """A quantized operator takes its output's scale and zero point as the last such pair, or as the first inputs."""
     if _is_float(result):
         readers = [use.node for use in value.uses()]
         if len(readers) != 1 or readers[0].op_type != "QuantizeLinear" or len(readers[0].inputs) < 3:
-            return Coding()
+            return _Coding()
         scale, zero = _scalars(readers[0])[1:3]
         if scale is None or zero is None or zero.dtype not in dtypes.INTEGERS:
-            return Coding()
+            return _Coding()
         low, high = ((end - float(zero.item())) * float(scale.item()) for end in finite_range(zero.dtype))
-        return Coding(bounds=(low, high))
+        return _Coding(bounds=(low, high))
     if not node.op_type.startswith(("QLinear", "QGemm")):
         return None
     pairs = [
-        Coding(float(scale.item()), float(zero.item()))
+        _Coding(float(scale.item()), float(zero.item()))
         for scale, zero in itertools.pairwise(_scalars(node))
         if scale is not None and zero is not None and _is_float(scale) and zero.dtype == result.dtype
     ]
@@ -140,7 +127,7 @@ def _scalars(node: ir.Node) -> list[Array | None]:
 
 
 def _lookalikes(array: Array, pool: list[ir.Value], exact: Mapping[ir.Value, Array]) -> list[ir.Value]:
-    if array.size < _LEAST_TO_RECOGNISE or not pool:
+    if array.size < _MIN_TO_RECOGNIZE or not pool:
         return []
     places = np.random.default_rng(0).integers(0, array.size, min(array.size * 2, _SAMPLE))
     errors = {value: relative_error(array.flat[places], exact[value].flat[places]) for value in pool}
