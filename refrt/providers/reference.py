@@ -51,7 +51,8 @@ class NodeProgram(Program):
         self._place = graphs.describe_node(node)
         self._template = [None if value in position else graphs.constant(value) for value in node.inputs]
         self._fed = [(slot, position[value]) for slot, value in enumerate(node.inputs) if value in position]
-        self._kept = [node.outputs.index(value) for value in partition.outputs]
+        output_position = {value: index for index, value in enumerate(node.outputs)}
+        self._kept = [output_position[value] for value in partition.outputs]
         plans = {name: partition.context.plan_subgraph(body) for name, body in graphs.subgraphs(node).items()}
         self._bodies = [(name, plan, [position[value] for value in plan.captures]) for name, plan in plans.items()]
 

@@ -10,7 +10,7 @@ from refrt.model.source import ModelLike, ModelSource, open_model, read_file
 from refrt.session.meta import Quantization
 from refrt.tflite import LoweredModel, Port, interface, is_tflite, lower
 
-_HEAD = 8
+_HEAD = 8  # The bytes that tell a TFLite file.
 
 
 @dataclass(frozen=True)
@@ -23,7 +23,7 @@ class LoadedModel:
 
 def load_model(model: ModelLike | LoweredModel, signature: str | None) -> LoadedModel:
     if isinstance(model, str | os.PathLike) and is_tflite(read_file(model, _HEAD)):
-        return _opened(lower(model, signature), Path(model).absolute())
+        return _opened(lower(model, signature), Path(os.fsdecode(model)).absolute())
     if isinstance(model, bytes | bytearray | memoryview) and is_tflite(bytes(model[:_HEAD])):
         return _opened(lower(model, signature))
     if signature is not None:

@@ -5,11 +5,12 @@ import functools
 import os
 import threading
 import weakref
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
+import onnx_ir as ir
 from numpy.typing import DTypeLike
 
 from refrt import limits
@@ -23,15 +24,16 @@ from refrt.providers import ep_context
 from refrt.providers.registry import create_provider
 from refrt.session.calls.binding import DeviceIoBinding
 from refrt.session.calls.buffers import Buffers
+from refrt.session.calls.call import Request
 from refrt.session.calls.feeds import Interface, converted
-from refrt.session.calls.runner import Request, Runner
-from refrt.session.cancellation import CancellationToken, Check, make_check
+from refrt.session.calls.runner import Runner, checked_list
+from refrt.session.cancellation import CancellationToken, make_check
 from refrt.session.capture.captured_run import CapturedRun
 from refrt.session.devices import check_providers
 from refrt.session.ep_context import writer
 from refrt.session.loading import load_model
 from refrt.session.meta import IoMeta, ModelMetadata
-from refrt.session.options import Options
+from refrt.session.options import Options, checked_path
 from refrt.session.planning.cache import PlanCache
 from refrt.session.planning.fallback import ExecutionProviderFallbackReport
 from refrt.session.planning.placement import NodePlacement
@@ -73,34 +75,38 @@ class InferenceSession:
             built = self._loaded.source.build()
         self.metadata = ModelMetadata._of(built)
         self._interface = Interface(built.graph, options.conversions, self._loaded.quantization)
-        hidden = set(self._loaded.state.values())
-        self._output_names = tuple(str(value.name) for value in built.graph.outputs if value.name not in hidden)
+        self._resources = SessionResources(options, options.settings(), self._loaded.source.path, self.profile)
+        self._declared_outputs = self._describe_outputs(built)
+        self._output_names = tuple(meta.name for meta in self._declared_outputs)
         self._stateful = bool(self._loaded.state)
         self._state: dict[str, Value] = {}
         self._state_lock = threading.Lock()
-        self._resources = resources = SessionResources(
-            options, options.settings(), self._loaded.source.path, self.profile
-        )
-        release = weakref.finalize(self, resources.release)
+        release = weakref.finalize(self, self._resources.release)
         try:
-            for name, own in options.provider_list():
-                resources.providers.append(create_provider(name, dataclasses.replace(resources.settings, options=own)))
-            check_providers(options.device, resources.providers)
-            dump = options.ep_context if options.ep_context and options.ep_context.enable else None
-            if dump is not None:
-                writer.prepare_to_save(built, resources.path, resources.providers, dump)
-            ep_context.check_nodes(built, resources.path, options.allow_native_code)
-            self._plans = PlanCache(self._loaded.source, built, self._interface, resources)
-            self._runner, self._buffers = Runner(self._plans, release), Buffers(self._plans)
-            if options.optimized_model_path is not None:
-                self.save_optimized_model(options.optimized_model_path)
-            for shape in options.warmup:
-                self.warmup(shape)
-            if dump is not None:
-                self._save_ep_context(dump)
+            self._start(built, options, release)
         except BaseException:
             release()
             raise
+
+    def _start(self, built: ir.Model, options: Options, release: Callable[[], object]) -> None:
+        """Open the providers, plan the model, and do what the options ask for while loading."""
+        resources = self._resources
+        for name, own in options.provider_list():
+            resources.providers.append(create_provider(name, dataclasses.replace(resources.settings, options=own)))
+        check_providers(options.device, resources.providers)
+        dump = options.ep_context if options.ep_context and options.ep_context.enable else None
+        if dump is not None:
+            writer.prepare_to_save(built, resources.path, resources.providers, dump)
+        ep_context.check_nodes(built, resources.path, options.allow_native_code)
+        self._plans = PlanCache(self._loaded.source, built, resources)
+        self._runner = Runner(self._interface, self._output_names, self._plans, release)
+        self._buffers = Buffers(self._plans)
+        if options.optimized_model_path is not None:
+            self.save_optimized_model(options.optimized_model_path)
+        for shape in options.warmup:
+            self.warmup(shape)
+        if dump is not None:
+            self._save_ep_context(dump)
 
     def run(
         self,
@@ -130,32 +136,12 @@ class InferenceSession:
             results = self._runner.run_known(feeds, outputs, check)
             if results is not None:
                 return results
-        request = self._request(feeds, outputs, bindings, check, profile, as_tensors)
+        request = self._runner.request(feeds, outputs, bindings, check, profile, as_tensors)
         if not self._stateful:
             return self._runner.run(request, remember=plain and request.profile is None)
         with self._state_lock:
             results, self._state = self._advance(request, self._state)
         return results
-
-    def _request(
-        self,
-        feeds: Mapping[str, Any] | None,
-        outputs: Sequence[str] | None,
-        bindings: Iterable[DeviceIoBinding] = (),
-        check: Check | None = None,
-        profile: Profile | None = None,
-        as_tensors: bool = False,
-    ) -> Request:
-        if not isinstance(feeds, Mapping | None):
-            raise InvalidInputError(
-                f"feeds are a dict from names to values, not {type(feeds).__name__}.\n"
-                f"The model's inputs are {listed(meta.name for meta in self.inputs)}."
-            )
-        if not isinstance(profile, Profile | None):
-            raise InvalidInputError(f"profile takes a refrt.Profile, not a {type(profile).__name__}.")
-        names = self._output_names if outputs is None else _all_of(outputs, str, "outputs")
-        bound = _all_of(bindings, DeviceIoBinding, "bindings")
-        return Request(feeds or {}, names, outputs is None, bound, check, profile or self.profile, as_tensors)
 
     def _run_with_state(
         self,
@@ -167,7 +153,7 @@ class InferenceSession:
         """Run on a caller's own state, which is `{}` at first, for the results and the next state."""
         if not self._stateful:
             return self.run(feeds, outputs, cancel=cancel), {}
-        return self._advance(self._request(feeds, outputs, check=make_check(None, cancel)), state)
+        return self._advance(self._runner.request(feeds, outputs, check=make_check(None, cancel)), state)
 
     def _advance(self, request: Request, state: Mapping[str, Value]) -> tuple[dict[str, Any], dict[str, Value]]:
         carried = self._loaded.state
@@ -186,8 +172,9 @@ class InferenceSession:
 
         A model whose inputs all have fixed shapes needs no argument. Bound inputs keep their shape and content.
         """
-        bound = _all_of(bindings, DeviceIoBinding, "bindings")
-        fed = [meta for meta in self.inputs if all(binding.input != meta.name for binding in bound)]
+        bound = checked_list(bindings, DeviceIoBinding, "bindings")
+        bound_names = {binding.input for binding in bound}
+        fed = [meta for meta in self.inputs if meta.name not in bound_names]
         for shape in map(WarmupShape._of, shapes or [{}]):
             try:
                 self._warm(Request(shape._feeds(fed, 1), self._output_names, True, bound))
@@ -200,7 +187,7 @@ class InferenceSession:
                 self._advance(request, self._advance(request, {})[1])
             elif request.bindings:  # Without its finish, a run commits nothing.
                 call = self._runner.prepare(request)
-                self._runner.execute(call, request, call.executor)
+                self._runner.execute(call, call.executor)
             else:
                 self._runner.run(request, remember=self.profile is None)
 
@@ -229,13 +216,17 @@ class InferenceSession:
         with self._runner:
             metas = [] if input is None else [self._interface.checker(input).computed]
             if output is not None:
-                metas += [meta for meta in self.outputs if meta.name == output] or self._describe_inner(output)
+                metas += self._describe_value(output)
             capacity = shape if capacity is None and buffer is None else capacity
             tensor = self._buffers.make(input, output, metas, buffer, capacity, dtype, device)
             return DeviceIoBinding(input, output, tensor, shape)
 
-    def _describe_inner(self, name: str) -> list[IoMeta]:
-        """The type of a value that is no output of the model. Its inferred shape is too unsure to rely on."""
+    def _describe_value(self, name: str) -> list[IoMeta]:
+        """An output's description, or another value's without its shape: an inferred one is too unsure to rely on."""
+        if not isinstance(name, str):
+            raise InvalidInputError(f"output is the name of a value, not a {type(name).__name__}.")
+        if name in self._outputs_by_name:
+            return [self._outputs_by_name[name]]
         values = self._plans.get((name,), frozenset()).model.graph.outputs
         return [dataclasses.replace(IoMeta._of(value), shape=None) for value in values if value.name == name]
 
@@ -249,7 +240,7 @@ class InferenceSession:
         """Run like `run`, and record what can be recorded for `CapturedRun.replay`."""
         if self._stateful:
             raise InvalidInputError("a stateful model cannot be captured.\nCall run() instead.")
-        return CapturedRun(self, self._request(feeds, outputs, bindings))
+        return CapturedRun(self, self._runner, self._runner.request(feeds, outputs, bindings))
 
     def allocator(self, device: Device | str | None = None) -> Allocator:
         """The allocator for one of the providers' devices; by default that of the first provider."""
@@ -261,7 +252,8 @@ class InferenceSession:
             raise UnsupportedError(
                 "the optimized model would freeze the state of a stateful TFLite model.\nUse `refrt convert`."
             )
-        if self._resources.path is not None and Path(path).resolve() == self._resources.path.resolve():
+        path, original = checked_path("path", path), self._resources.path
+        if original is not None and os.path.realpath(path) == os.path.realpath(original):
             raise InvalidInputError(f"the optimized model would replace the original {quoted(path)}.\nGive a new path.")
         save_model(self._planned_model().model, path)
 
@@ -292,12 +284,21 @@ class InferenceSession:
     @functools.cached_property
     def outputs(self) -> tuple[IoMeta, ...]:
         """The outputs in graph order, with inferred types and shapes where the model declares none."""
+        if all(meta.dtype is not None and meta.shape is not None for meta in self._declared_outputs):
+            return self._declared_outputs
         model = self._loaded.source.build()
-        if any(value.type is None or value.shape is None for value in model.graph.outputs):
-            pipeline.normalize(model, self._resources.settings.semantics)
-            infer_shapes(model)
-        values = {value.name: value for value in model.graph.outputs}
-        metas = (IoMeta._of(values[name], self._loaded.quantization.get(name)) for name in self._output_names)
+        pipeline.normalize(model, self._resources.settings.semantics)
+        infer_shapes(model)
+        return self._describe_outputs(model)
+
+    @functools.cached_property
+    def _outputs_by_name(self) -> dict[str, IoMeta]:
+        return {meta.name: meta for meta in self.outputs}
+
+    def _describe_outputs(self, model: ir.Model) -> tuple[IoMeta, ...]:
+        """Without those that carry a TFLite model's state."""
+        hidden, quantization = set(self._loaded.state.values()), self._loaded.quantization
+        metas = (IoMeta._of(v, quantization.get(str(v.name))) for v in model.graph.outputs if v.name not in hidden)
         return tuple(converted(meta, self._resources.options.conversions) for meta in metas)
 
     @property
@@ -354,13 +355,3 @@ class InferenceSession:
     def __repr__(self) -> str:
         inputs = listed(meta.name for meta in self.inputs)
         return f"<InferenceSession from {inputs} to {listed(self._output_names)} on {', '.join(self.providers)}>"
-
-
-def _all_of(items: Any, kind: type, name: str) -> tuple[Any, ...]:
-    if isinstance(items, kind):
-        raise InvalidInputError(f"{name} is a list.\nWrite {name}=[{quoted(items) if kind is str else 'binding'}].")
-    found = tuple(items) if isinstance(items, Iterable) else (items,)
-    for item in found:
-        if not isinstance(item, kind):
-            raise InvalidInputError(f"{name} is a list of {kind.__name__}, but holds a {type(item).__name__}.")
-    return found

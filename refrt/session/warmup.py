@@ -1,6 +1,6 @@
 """Shapes to run before the first real call, and the feeds that stand for them."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -46,8 +46,8 @@ class WarmupShape:
         """Arrays of these sizes for a model's `inputs`, with `fill` in every element."""
         metas = {meta.name: meta for meta in inputs}
         symbols = dict.fromkeys(size for meta in inputs for size in meta.shape or () if isinstance(size, str))
-        _refuse_strangers(self._shapes, list(metas), "input")
-        _refuse_strangers(self._dimensions, list(symbols), "symbolic dimension")
+        _refuse_strangers(self._shapes, metas, "input")
+        _refuse_strangers(self._dimensions, symbols, "symbolic dimension")
         sizes: dict[Any, int] = {}
         for name, shape in (self._shapes | {name: array.shape for name, array in self._arrays.items()}).items():
             declared = metas[name].shape if name in metas else None
@@ -71,7 +71,7 @@ class WarmupShape:
         return np.full(shape, str(fill) if meta.dtype == dtypes.STRING else fill, meta.dtype)
 
 
-def _refuse_strangers(names: Mapping[str, Any], known: list[str], kind: str) -> None:
+def _refuse_strangers(names: Mapping[str, Any], known: Collection[str], kind: str) -> None:
     for name in names:
         if name not in known:
             raise InvalidInputError(

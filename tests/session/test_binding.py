@@ -115,6 +115,15 @@ def test_an_output_buffer_may_be_a_feed_or_strided(providers):
 
 
 @EVERYWHERE
+def test_buffers_that_overlap_are_found_when_numpy_does_not_own_them(providers):
+    model = parse_model("g (float[2] a, float[2] b) => (float[2] c, float[2] d) { c = Identity(b) d = Identity(a) }")
+    session, a, b = refrt.load(model, providers=providers), floats(1, 2), floats(3, 4)
+    swap = [session.bind(output="c", buffer=np.from_dlpack(a)), session.bind(output="d", buffer=b)]
+    session.run({"a": a, "b": np.from_dlpack(b)}, bindings=swap)
+    assert (a.tolist(), b.tolist()) == ([3, 4], [1, 2])
+
+
+@EVERYWHERE
 def test_a_returned_value_is_no_view_of_a_binding(providers):
     model = parse_model(
         """g (float[n] past, float[1] x) => (float[m] present, float[m] y) {
@@ -166,6 +175,8 @@ def test_bindings_count_against_the_memory_limit():
         ({}, "needs an input"),
         ({"input": "pas", "capacity": [1]}, "no input"),
         ({"output": "presents", "capacity": [1]}, "no value"),
+        ({"input": ["past"]}, "no input"),
+        ({"output": ["present"]}, "name of a value"),
         ({"input": "past"}, "does not fix the capacity"),
         ({"input": "past", "capacity": [1, 1]}, "same element type and rank"),
         ({"input": "past", "capacity": [-1]}, "negative"),

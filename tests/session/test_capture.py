@@ -58,6 +58,15 @@ def test_a_changed_binding_is_never_replayed_stale():
     assert captured.replay({"x": floats(-9)}, bindings=[])["y"].tolist() == [-9] and captured.invalidations == 3
 
 
+def test_a_replay_may_bind_what_was_fed_and_ignores_later_changes_to_the_dict():
+    session, _ = load_on_fake(chain(), "Relu", "Neg", "Add")
+    feeds = {"x": floats(-1, 2)}
+    captured = session.capture(feeds)
+    feeds.clear()
+    assert captured.replay(bindings=[session.bind("x", buffer=floats(-3, 4))])["y"].tolist() == [-3, 0]
+    assert captured.replay()["y"].tolist() == [-1, 0]
+
+
 def test_repeated_replays_check_their_feeds_and_hand_out_copies():
     session, counts = load_on_fake(chain(), "Relu", "Neg", "Add")
     kept = session.bind(output="b", shape=[2])

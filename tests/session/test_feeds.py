@@ -63,6 +63,13 @@ def test_feeds_come_in_many_forms():
         assert session.run({"x": feed})["y"].tolist() == [-1, 0]
 
 
+def test_a_list_of_strings_arrives_whole():
+    session = refrt.load(parse_model("g (string[n] x) => (string[n] y) { y = Identity(x) }"))
+    assert session.run({"x": ["a\0", b"b"]})["y"].tolist() == ["a\0", "b"]
+    with pytest.raises(InvalidInputError, match="other than strings"):
+        session.run({"x": ["a", 1]})
+
+
 def test_a_feed_may_be_any_dlpack_object():
     class Foreign:
         __dlpack__ = Tensor(np.array([1, 2], ml_dtypes.bfloat16)).__dlpack__

@@ -8,6 +8,8 @@ import threadpoolctl
 
 import refrt
 from refrt import InvalidInputError, SessionBuilder
+from refrt.ops.registry import all_operators
+from refrt.session.execution import blas
 from refrt.session.options import Options
 from tests.session.models import chain, floats
 from tests.support import parse_model, run_onnxruntime
@@ -108,6 +110,12 @@ def test_the_optimized_model_is_saved_and_the_original_is_kept(tmp_path):
     assert run_onnxruntime(saved, {"x": floats(1, 2)})[0].tolist() == [4, 8]
     with pytest.raises(InvalidInputError, match="would replace"):
         session.save_optimized_model(original)
+    with pytest.raises(InvalidInputError, match="is a path"):
+        session.save_optimized_model(3)
+
+
+def test_the_operator_families_that_need_no_bound_on_blas_exist():
+    assert {operator.function.__module__ for operator in all_operators()} >= blas._FAMILIES_WITHOUT_PRODUCTS
 
 
 def blas_threads():

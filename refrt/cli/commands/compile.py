@@ -38,11 +38,12 @@ def compile_model(
     """
     from refrt.model.source import open_model
     from refrt.providers import ep_context as contexts
+    from refrt.session.ep_context.writer import context_path
 
     if output is None and options.is_spooled(model):
         raise InvalidInputError("a model from standard input has no default name for its context.\nAdd --output FILE.")
     config = refrt.EpContextDumpConfig(True, output, int(embed))
-    path = config._target(model.absolute())
+    path = context_path(config, model.absolute())
     options.refuse_overwriting(read=[model], written=[path, json_file])
     arguments = options.session_arguments(
         providers,

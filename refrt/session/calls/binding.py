@@ -8,12 +8,13 @@ from typing import Any
 import numpy as np
 
 from refrt.errors import InvalidInputError, LimitError, quoted
+from refrt.session.calls.overlap import Footprint, overlap
 from refrt.values import dtypes
 from refrt.values.allocator import checked_shape
 from refrt.values.arrays import Array, Value, describe
 from refrt.values.device import HOST, Device
 from refrt.values.dtypes import DType
-from refrt.values.memory import byte_size, copy_into, corner, fits, has_views, location
+from refrt.values.memory import byte_size, corner, fits, has_views, location
 from refrt.values.tensor import Tensor
 
 
@@ -127,7 +128,7 @@ class DeviceIoBinding:
         """An opaque buffer cannot be written to in part, so the value takes its place."""
         if has_views(self._buffer):
             self._resize(value.shape)
-            copy_into(self._memory, self._valid, value)
+            self._memory.copy_into(self._valid, value)
         else:
             self._buffer = self._valid = value
 
@@ -144,22 +145,18 @@ def commit(bindings: Sequence[DeviceIoBinding], results: Sequence[Value]) -> Non
         if not hasattr(result, "shape"):
             raise InvalidInputError(f"output {quoted(binding.output)} is {describe(result)}.\nBind only tensors.")
         binding._check_fit(tuple(result.shape), np.dtype(result.dtype), f"output {quoted(binding.output)}")
-    pending = []
+    elsewhere = []
     for binding, result in zip(bindings, results, strict=True):
         if binding._holds(result):
             binding._resize(tuple(result.shape))
             binding._counts["in_place_writes"] += 1
         else:
-            # A result that is a view of a bound input must be saved before any buffer is overwritten.
-            endangered = has_views(result) and any(overlap(result, other._buffer) for other in bindings)
-            pending.append((binding, result.copy() if endangered else result))
-    for binding, result in pending:
+            elsewhere.append((binding, result))
+    if not elsewhere:
+        return
+    # A result that is a view of a bound input must be saved before any buffer is overwritten.
+    buffers = Footprint(binding._buffer for binding in bindings)
+    saved = [(binding, y.copy() if has_views(y) and buffers.overlaps(y) else y) for binding, y in elsewhere]
+    for binding, result in saved:
         binding._store(result)
         binding._count("copy", byte_size(result))
-
-
-def overlap(a: Any, b: Any) -> bool:
-    """Whether two tensors may share memory."""
-    if type(a) is not type(b) or not has_views(a):
-        return a is b
-    return bool(np.may_share_memory(a, b))  # NumPy hands CuPy's arrays on to CuPy.

@@ -4,7 +4,7 @@ import dataclasses
 import math
 import weakref
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -18,8 +18,12 @@ from refrt.values.dtypes import DType
 from refrt.values.memory import has_views, owner
 from refrt.values.tensor import Tensor
 
+_T = TypeVar("_T")
+
 
 class Buffers:
+    """A session's allocators, one for each device of its providers."""
+
     def __init__(self, plans: PlanCache) -> None:
         self._plans = plans
         memories = [HOST, *(provider.memory for provider in reversed(plans.resources.providers))]
@@ -47,33 +51,27 @@ class Buffers:
         device: Device | str | None,
     ) -> Tensor:
         """`metas` describe the input and the output, as far as the model declares them."""
-        element = None if dtype is None else checked_dtype(dtype)
+        wanted_dtype = None if dtype is None else checked_dtype(dtype)
         sizes = None if capacity is None else checked_shape(capacity, "a binding's capacity")
         if buffer is not None:
             tensor = _adopt(buffer, writable=output is not None)
-            given: dict[str, tuple[object, object]] = {
-                "capacity": (sizes, tensor.shape),
-                "dtype": (element, tensor.dtype),
-                "device": (None if device is None else self.allocator(device).device, tensor.device),
-            }
-            for name, (wanted, actual) in given.items():
-                if wanted is not None and wanted != actual:
-                    raise InvalidInputError(f"the buffer's {name} is {actual}, not {wanted}.\nLeave {name} out.")
+            _check_agrees("capacity", sizes, tensor.shape)
+            _check_agrees("dtype", wanted_dtype, tensor.dtype)
+            _check_agrees("device", None if device is None else self.allocator(device).device, tensor.device)
             _check_against(metas, tensor.shape, tensor.dtype)
             return tensor
-        element = next((meta.dtype for meta in metas), None) if element is None else element
-        sizes = (
-            next(filter(lambda shape: shape is not None, map(_fixed_shape, metas)), None) if sizes is None else sizes
-        )
-        if element is None or sizes is None:
-            missing = "dtype" if element is None else "capacity"
+        wanted_dtype = _first([wanted_dtype, *(meta.dtype for meta in metas)])
+        sizes = _first([sizes, *map(_fixed_shape, metas)])
+        if wanted_dtype is None or sizes is None:
+            missing = "dtype" if wanted_dtype is None else "capacity"
             raise InvalidInputError(f"the model does not fix the {missing} of {quoted(input or output)}.\nGive it.")
-        _check_against(metas, sizes, element)
-        return self._allocate(self.allocator(self._home(input, output) if device is None else device), sizes, element)
+        _check_against(metas, sizes, wanted_dtype)
+        allocator = self.allocator(self._home(input, output) if device is None else device)
+        return self._allocate(allocator, sizes, wanted_dtype)
 
     def _home(self, input: str | None, output: str | None) -> Device:
-        plans = self._plans
-        provider = plans.producer(plans.main, str(output)) if input is None else plans.consumer(input)
+        main = self._plans.main
+        provider = main.device_writers.get(output) if input is None else main.device_readers.get(input)
         return CPU if provider is None else provider.memory.device
 
     def _allocate(self, allocator: Allocator, shape: tuple[int, ...], dtype: DType) -> Tensor:
@@ -85,10 +83,18 @@ class Buffers:
             budget.release(size)
             raise
         storage = owner(tensor.data) if isinstance(tensor.data, np.ndarray) else tensor.data
-        weakref.finalize(
-            storage if hasattr(storage, "__weakref__") or has_views(storage) else tensor, budget.release, size
-        )
+        takes_weak_references = hasattr(storage, "__weakref__") or has_views(storage)
+        weakref.finalize(storage if takes_weak_references else tensor, budget.release, size)
         return tensor
+
+
+def _first(choices: Sequence[_T | None]) -> _T | None:
+    return next((choice for choice in choices if choice is not None), None)
+
+
+def _check_agrees(name: str, wanted: object, actual: object) -> None:
+    if wanted is not None and wanted != actual:
+        raise InvalidInputError(f"the buffer's {name} is {actual}, not {wanted}.\nLeave {name} out.")
 
 
 def _adopt(buffer: Any, writable: bool) -> Tensor:

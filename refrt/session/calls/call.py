@@ -1,16 +1,21 @@
 """One run's feeds and bindings, checked and matched to a plan, and the way back from that plan's results."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from refrt.errors import InvalidInputError, quoted
 from refrt.providers.protocol import Provider
-from refrt.session.calls.binding import DeviceIoBinding, commit, overlap
-from refrt.session.calls.feeds import Symbols, hand_over
+from refrt.session.calls.binding import DeviceIoBinding, commit
+from refrt.session.calls.feeds import Interface, Symbols
+from refrt.session.calls.overlap import Footprint
+from refrt.session.calls.results import hand_over
+from refrt.session.cancellation import Check
+from refrt.session.planning.bound_plan import BoundPlan, IoLayout
 from refrt.session.planning.cache import PlanCache
-from refrt.session.planning.destinations import Layout
+from refrt.session.profile import Profile
 from refrt.values.arrays import Value, read_only
 from refrt.values.device import HOST
 from refrt.values.memory import byte_size, has_views
@@ -18,36 +23,45 @@ from refrt.values.sequence import TensorSequence
 from refrt.values.tensor import Tensor
 
 
+@dataclass(frozen=True)
+class Request:
+    """The arguments of one run, as far as they can be checked without a plan."""
+
+    feeds: Mapping[str, Any]
+    names: tuple[str, ...]
+    by_default: bool = False
+    """Whether `names` are the model's outputs because the caller named none."""
+    bindings: tuple[DeviceIoBinding, ...] = ()
+    check: Check | None = None
+    profile: Profile | None = None
+    as_tensors: bool = False
+
+
 class Call:
-    def __init__(
-        self,
-        plans: PlanCache,
-        feeds: Mapping[str, Any],
-        names: Sequence[str],
-        bindings: Sequence[DeviceIoBinding] = (),
-        as_tensors: bool = False,
-    ) -> None:
-        """`names` are the values to return, and those that `bindings` receive are left out of them."""
-        self._plans, self._as_tensors = plans, as_tensors
-        self.bound_inputs, self.bound_outputs = _by_name(bindings, feeds)
-        self.names = tuple(name for name in names if name not in self.bound_outputs)
-        plans.interface.check_names([*feeds, *self.bound_inputs])
-        overridden = plans.interface.defaulted.intersection([*feeds, *self.bound_inputs])
-        self.planned = plans.get((*self.names, *self.bound_outputs), overridden)
+    """A request, matched to a plan: `executor` runs on `inputs`, and `finish` takes its results."""
+
+    def __init__(self, request: Request, interface: Interface, plans: PlanCache) -> None:
+        self.request, self._interface, self._plans = request, interface, plans
+        self.bound_inputs, self.bound_outputs = _by_name(request.bindings, request.feeds)
+        self.names = tuple(name for name in request.names if name not in self.bound_outputs)
+        """The values to return."""
+        given = {**request.feeds, **self.bound_inputs}
+        interface.check_names(given)
+        self.planned = plans.get((*self.names, *self.bound_outputs), interface.defaulted.intersection(given))
         self._device_inputs: dict[str, Provider] = {}
         self._device_outputs = self._place_outputs()
         symbols: Symbols | None = None if plans.resources.options.independent_dimensions else {}
-        self.inputs = [self._admit(name, feeds.get(name), symbols) for name in self.planned.input_names]
+        self.inputs = [self._admit(name, request.feeds.get(name), symbols) for name in self.planned.input_names]
         self.executor, self._bound = self.planned.executor, None
-        if bindings or self._device_inputs or self._device_outputs:
+        if request.bindings or self._device_inputs or self._device_outputs:
             targets = tuple((name, binding.input) for name, binding in self.bound_outputs.items())
-            layout = Layout(tuple(self._device_inputs.items()), tuple(self._device_outputs.items()), targets)
+            layout = IoLayout(tuple(self._device_inputs.items()), tuple(self._device_outputs.items()), targets)
             self._bound = plans.bound(self.planned, layout)
             self.executor = self._bound.executor
-            self.inputs += [self._destination(binding) for binding in self.bound_outputs.values()]
+            self.inputs += self._destinations()
 
     def _admit(self, name: str, feed: Any, symbols: Symbols | None) -> Value:
-        checker = self._plans.interface.checkers[name]
+        checker = self._interface.checkers[name]
         if name in self.bound_inputs:
             tensor, provider = self.bound_inputs[name].tensor, self._provider_of(self.bound_inputs[name])
         elif not isinstance(feed, np.ndarray) and (isinstance(feed, Tensor) or hasattr(feed, "__dlpack__")):
@@ -73,21 +87,24 @@ class Call:
         return provider
 
     def _place_outputs(self) -> dict[str, Provider]:
-        if self.bound_outputs and (
-            inner := [v.name for v in self.planned.inner_values if v.name in self.bound_outputs]
-        ):
-            raise InvalidInputError(f"{quoted(inner[0])} lies within a body, so it cannot be bound.\nFetch it instead.")
-        places = {name: self._plans.producer(self.planned, name) for name in self.names} if self._as_tensors else {}
+        """The outputs that stay on a device, each with the provider whose memory that is."""
+        for inner in self.planned.inner_values:
+            if inner.name in self.bound_outputs:
+                raise InvalidInputError(
+                    f"{quoted(inner.name)} lies within a body, so it cannot be bound.\nFetch it instead."
+                )
+        places = {name: self.planned.device_writers.get(name) for name in self.names} if self.request.as_tensors else {}
         places |= {name: self._provider_of(binding) for name, binding in self.bound_outputs.items()}
         return {name: provider for name, provider in places.items() if provider is not None}
 
-    def _destination(self, binding: DeviceIoBinding) -> Any:
-        """The binding's buffer, unless writing to it during the run could change an input."""
-        if not has_views(binding._buffer):
-            return None
-        if binding.input is None and any(overlap(binding._buffer, value) for value in self.inputs):
-            return None
-        return binding._buffer
+    def _destinations(self) -> list[Any]:
+        """Each bound output's buffer, or None where writing to it during the run could change another input."""
+        bindings = self.bound_outputs.values()
+        inputs = Footprint(self.inputs if any(binding.input is None for binding in bindings) else ())
+        return [
+            b._buffer if has_views(b._buffer) and (b.input is not None or not inputs.overlaps(b._buffer)) else None
+            for b in bindings
+        ]
 
     def finish(self, results: Sequence[Value], fetched: Mapping[str, list[Value]]) -> dict[str, Any]:
         """Fill the bindings, and return the other values as the caller's own."""
@@ -97,26 +114,30 @@ class Call:
             values[inner.name] = TensorSequence(found) if inner.repeated else next(reversed(found), None)
         wanted = [values[name] for name in self.names]
         if self._plans.resources.settings.semantics.double:
-            wanted = [self._plans.interface.widened(value) for value in wanted]
+            wanted = [self._interface.widened(value) for value in wanted]
         buffers = [binding._buffer for binding in self.bound_outputs.values()]
         owned = dict(zip(self.names, hand_over(wanted, [*self.inputs, *buffers]), strict=True))
-        if self._as_tensors:
-            owned = {name: self._tensor(name, value) for name, value in owned.items()}
+        if self.request.as_tensors:
+            inputs = Footprint(self.inputs if self._device_outputs else ())
+            owned = {name: self._as_tensor(name, value, inputs) for name, value in owned.items()}
         if self._bound is not None:
-            moves = [(b, self._bound.input_transfers[name], b._valid) for name, b in self.bound_inputs.items()]
-            moves += [(b, self._bound.output_transfers[name], values[name]) for name, b in self.bound_outputs.items()]
-            commit(list(self.bound_outputs.values()), [values[name] for name in self.bound_outputs])
-            for binding, kinds, value in moves:
-                for kind in kinds:
-                    binding._count(kind, byte_size(value))
+            self._fill_bindings(self._bound, values)
         return owned
 
-    def _tensor(self, name: str, value: Any) -> Any:
+    def _fill_bindings(self, plan: BoundPlan, values: Mapping[str, Value]) -> None:
+        moves = [(b, plan.input_transfers[name], b._valid) for name, b in self.bound_inputs.items()]
+        moves += [(b, plan.output_transfers[name], values[name]) for name, b in self.bound_outputs.items()]
+        commit(list(self.bound_outputs.values()), [values[name] for name in self.bound_outputs])
+        for binding, directions, value in moves:
+            for direction in directions:
+                binding._count(direction, byte_size(value))
+
+    def _as_tensor(self, name: str, value: Any, inputs: Footprint) -> Any:
         if name in self._device_outputs:
-            shared = has_views(value) and any(overlap(value, other) for other in self.inputs)
+            shared = has_views(value) and inputs.overlaps(value)
             return Tensor(value.copy() if shared else value, self._device_outputs[name].memory)
         if isinstance(value, list):
-            return [self._tensor(name, item) for item in value]
+            return [self._as_tensor(name, item, inputs) for item in value]
         return Tensor(value, HOST) if isinstance(value, np.ndarray) else value
 
 

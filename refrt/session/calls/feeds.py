@@ -1,7 +1,7 @@
-"""The border between a caller's values and a run's: feeds are checked and protected, results are made the caller's."""
+"""Checks a caller's feeds against the model's inputs, and gives them to kernels as read-only arrays."""
 
 import dataclasses
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -13,7 +13,6 @@ from refrt.session.meta import IoMeta, Quantization
 from refrt.values import dtypes
 from refrt.values.arrays import Array, Value, describe, read_only
 from refrt.values.dtypes import DType
-from refrt.values.memory import owner
 from refrt.values.sequence import TensorSequence
 from refrt.values.tensor import Tensor
 
@@ -22,6 +21,10 @@ Symbols: TypeAlias = dict[str, tuple[int, str]]
 
 Conversions: TypeAlias = Mapping[DType, DType]
 """The element types that a session computes in another."""
+
+
+_UNRELATED_SIZES = ("?", "-1", "None", "*")
+"""What exporters write in the place of a symbol for sizes that have nothing to do with one another."""
 
 
 class MissingFeedError(InvalidInputError):
@@ -45,7 +48,7 @@ class Interface:
         self.required = tuple(checker.meta for name, checker in self.checkers.items() if name not in self.defaulted)
 
     def checker(self, name: str) -> "InputChecker":
-        if name not in self.checkers:
+        if not isinstance(name, str) or name not in self.checkers:
             raise InvalidInputError(
                 f"the model has no input {quoted(name)}.{suggestion(name, self.checkers)}\n"
                 f"Its inputs are {listed(meta.name for meta in self.required)}."
@@ -161,10 +164,11 @@ class InputChecker:
                 return np.asarray(feed)
             if hasattr(feed, "__dlpack__"):
                 return self.as_tensor(feed).numpy()
+            if dtype == dtypes.STRING and not hasattr(feed, "__array__"):
+                return np.array(feed, object)  # NumPy's own strings drop the null characters at their end.
             array = np.asarray(feed)
-            if hasattr(feed, "__array__") or dtype == dtypes.STRING or array.dtype.kind not in "biufc":
-                return array
-            if array.dtype.kind == "c" != dtype.kind:
+            convertible = "biufc" if dtype.kind == "c" else "biuf"
+            if hasattr(feed, "__array__") or array.dtype.kind not in convertible:
                 return array
             with np.errstate(all="ignore"):
                 fitted = array.astype(dtype)
@@ -193,32 +197,10 @@ class InputChecker:
         for axis, (size, declared) in enumerate(zip(shape, wanted, strict=True)):
             if isinstance(declared, int) and size != declared:
                 raise InvalidInputError(f"{self._misfit(shape)}.\nGive axis {axis} the size {declared}.")
-            # Exporters write "?" and the like for sizes that have nothing to do with one another.
-            if isinstance(declared, str) and symbols is not None and declared not in ("?", "-1", "None", "*"):
+            if isinstance(declared, str) and symbols is not None and declared not in _UNRELATED_SIZES:
                 other, giver = symbols.setdefault(declared, (size, self._label))
                 if other != size:
                     raise InvalidInputError(
                         f"{self._label} makes {quoted(declared)} {size}, but {giver} makes it {other}.\n"
                         "Give both the same size along that axis."
                     )
-
-
-def hand_over(results: Sequence[Value], borrowed: Sequence[Value]) -> list[Any]:
-    """Results as the caller's own: writable, contiguous, and sharing memory with no weight, nothing that
-    is `borrowed`, and no other result.
-    """
-    owners = {id(owner(value)) for value in borrowed if isinstance(value, np.ndarray)}
-
-    def own(value: Value) -> Any:
-        if isinstance(value, np.ndarray):
-            flags, key = value.flags, id(owner(value))
-            if key in owners or not (flags.writeable and flags.c_contiguous):
-                return value.copy()
-            owners.add(key)
-        elif isinstance(value, TensorSequence):
-            return [own(item) for item in value]
-        elif isinstance(value, dict):
-            return dict(value)
-        return value
-
-    return [own(result) for result in results]

@@ -1,17 +1,17 @@
-"""Carries out runs: in full, and by a short path for feeds like some that were checked before."""
+"""Takes a run from a caller's arguments to results: in full, or by a short path for feeds like earlier ones."""
 
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy import ndarray
 
-from refrt.errors import InvalidInputError
+from refrt.errors import InvalidInputError, listed, quoted
 from refrt.providers.context import RunContext
 from refrt.session.calls.binding import DeviceIoBinding
-from refrt.session.calls.call import Call
-from refrt.session.calls.feeds import hand_over
+from refrt.session.calls.call import Call, Request
+from refrt.session.calls.feeds import Interface
+from refrt.session.calls.results import hand_over
 from refrt.session.cancellation import Check
 from refrt.session.execution.executor import Executor
 from refrt.session.execution.observer import Observer
@@ -23,18 +23,6 @@ _MAX_ROUTES = 1024
 _Run = Callable[[Sequence[Value], RunContext], Sequence[Value]]
 
 
-@dataclass(frozen=True)
-class Request:
-    feeds: Mapping[str, Any]
-    names: tuple[str, ...]
-    by_default: bool = False
-    """Whether `names` are the model's outputs because the caller named none."""
-    bindings: tuple[DeviceIoBinding, ...] = ()
-    check: Check | None = None
-    profile: Profile | None = None
-    as_tensors: bool = False
-
-
 class _Route(NamedTuple):
     """All that is left to do for feeds whose names, types and shapes have passed their checks."""
 
@@ -44,9 +32,14 @@ class _Route(NamedTuple):
 
 
 class Runner:
-    def __init__(self, plans: PlanCache, release: Callable[[], object]) -> None:
+    """Serves a session's runs, and keeps its providers alive while any is in progress."""
+
+    def __init__(
+        self, interface: Interface, output_names: tuple[str, ...], plans: PlanCache, release: Callable[[], object]
+    ) -> None:
         """`release` frees the providers. It is called once the runner is closed and its last run has ended."""
         self.plans, self._release = plans, release
+        self._interface, self._output_names = interface, output_names
         self.closed = False
         self._running: list[None] = []  # Appending and popping are atomic, and cost less than a lock.
         self._routes: dict[tuple[Any, ...], _Route] = {}
@@ -69,6 +62,28 @@ class Runner:
         self._running.pop()
         if self.closed:
             self.close()
+
+    def request(
+        self,
+        feeds: Mapping[str, Any] | None,
+        outputs: Sequence[str] | None,
+        bindings: Iterable[DeviceIoBinding] = (),
+        check: Check | None = None,
+        profile: Profile | None = None,
+        as_tensors: bool = False,
+    ) -> Request:
+        """The arguments of `InferenceSession.run`, checked."""
+        if not isinstance(feeds, Mapping | None):
+            raise InvalidInputError(
+                f"feeds are a dict from names to values, not {type(feeds).__name__}.\n"
+                f"The model's inputs are {listed(meta.name for meta in self._interface.required)}."
+            )
+        if not isinstance(profile, Profile | None):
+            raise InvalidInputError(f"profile takes a refrt.Profile, not a {type(profile).__name__}.")
+        names = self._output_names if outputs is None else checked_list(outputs, str, "outputs")
+        bound = checked_list(bindings, DeviceIoBinding, "bindings")
+        profile = profile or self.plans.resources.profile
+        return Request(dict(feeds or {}), names, outputs is None, bound, check, profile, as_tensors)
 
     def run_known(
         self, feeds: dict[str, Any], outputs: Sequence[str] | None, check: Check | None
@@ -95,30 +110,30 @@ class Runner:
             results = run(inputs, context)
         finally:
             self.__exit__()
-        owned, taken = {}, [*map(id, inputs)]
-        for name, position in picks:
+        owned, taken = {}, {*map(id, inputs)}
+        for name, position in picks:  # What `hand_over` would leave as it is needs no call of it.
             y = owned[name] = results[position]
             if type(y) is not ndarray or y.base is not None or not y.flags.carray or id(y) in taken:
                 return dict(zip(dict(picks), hand_over([results[at] for _, at in picks], inputs), strict=True))
-            taken.append(id(y))
+            taken.add(id(y))
         return owned
 
     def run(self, request: Request, remember: bool = False) -> dict[str, Any]:
         """With `remember`, `run_known` serves the next request of this kind."""
         with self:
             call = self.prepare(request)
-            results = self.finish(call, request, *self.execute(call, request, call.executor))
+            results = self.finish(call, *self.execute(call, call.executor))
             if remember:
-                self._remember(call, request)
+                self._remember(call)
             return results
 
     def prepare(self, request: Request) -> Call:
         with phase(request.profile, "check feeds"):
-            return Call(self.plans, request.feeds, request.names, request.bindings, request.as_tensors)
+            return Call(request, self._interface, self.plans)
 
-    def execute(self, call: Call, request: Request, executor: Executor) -> tuple[list[Value], dict[str, list[Value]]]:
+    def execute(self, call: Call, executor: Executor) -> tuple[list[Value], dict[str, list[Value]]]:
         """The plan's results, and the values fetched from within bodies."""
-        context, budget = RunContext(), self.plans.resources.settings.budget
+        request, context, budget = call.request, RunContext(), self.plans.resources.settings.budget
         context.check = request.check
         observer = Observer(request.profile, budget)
         if request.profile is not None or budget.limit is not None or call.planned.inner_values:
@@ -129,28 +144,38 @@ class Runner:
         finally:
             observer.close()
 
-    def finish(
-        self, call: Call, request: Request, results: list[Value], fetched: dict[str, list[Value]]
-    ) -> dict[str, Any]:
-        with phase(request.profile, "hand over"):
+    def finish(self, call: Call, results: list[Value], fetched: dict[str, list[Value]]) -> dict[str, Any]:
+        with phase(call.request.profile, "hand over"):
             return call.finish(results, fetched)
 
-    def _remember(self, call: Call, request: Request) -> None:
-        planned, settings, checkers = call.planned, self.plans.resources.settings, self.plans.interface.checkers
+    def _remember(self, call: Call) -> None:
+        """Make a route, if the run took its feeds as they were and needed no observer."""
+        request, planned, settings = call.request, call.planned, self.plans.resources.settings
         if planned.inner_values or settings.budget.limit is not None or settings.semantics.double:
             return
         if len(request.feeds) != len(planned.input_names):
             return
         key: list[Any] = [None if request.by_default else request.names]
         for name, x in request.feeds.items():
-            if type(x) is not ndarray or not checkers[name].takes_unchanged(x.dtype):
+            if type(x) is not ndarray or not self._interface.checkers[name].takes_unchanged(x.dtype):
                 return
             key += name, x.dtype, x.shape
         run = planned.executor.shortest_path(len(planned.input_names))
-        picks = tuple((name, planned.output_names.index(name)) for name in dict.fromkeys(call.names))
+        positions = {name: position for position, name in enumerate(planned.output_names)}
+        picks = tuple((name, positions[name]) for name in dict.fromkeys(call.names))
         if len(self._routes) >= _MAX_ROUTES:
             self._routes.clear()
         self._routes[tuple(key)] = _Route(_guarded(run) if planned.uses_numpy else run, planned.input_names, picks)
+
+
+def checked_list(items: Any, kind: type, name: str) -> tuple[Any, ...]:
+    if isinstance(items, kind):
+        raise InvalidInputError(f"{name} is a list.\nWrite {name}=[{quoted(items) if kind is str else 'binding'}].")
+    found = tuple(items) if isinstance(items, Iterable) else (items,)
+    for item in found:
+        if not isinstance(item, kind):
+            raise InvalidInputError(f"{name} is a list of {kind.__name__}, but holds a {type(item).__name__}.")
+    return found
 
 
 def _guarded(run: _Run) -> _Run:

@@ -4,17 +4,15 @@ import dataclasses
 import itertools
 import threading
 from collections.abc import Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
-
-import numpy as np
+from typing import Any
 
 from refrt.errors import UnsupportedError, quoted
 from refrt.model import graphs
-from refrt.providers.context import RunContext
-from refrt.session.calls.binding import DeviceIoBinding, commit
-from refrt.session.calls.call import Call
-from refrt.session.calls.runner import Request
+from refrt.session.calls.binding import DeviceIoBinding
+from refrt.session.calls.call import Call, Request
+from refrt.session.calls.runner import Runner
 from refrt.session.cancellation import CancellationToken, make_check
+from refrt.session.capture.relaunch import Relaunch
 from refrt.session.capture.seams import (
     CaptureDecline,
     CaptureDeclineReport,
@@ -24,13 +22,9 @@ from refrt.session.capture.seams import (
     structural_seams,
 )
 from refrt.session.capture.stage import Stage
-from refrt.session.execution.executor import Executor, has_run_hooks
+from refrt.session.execution.executor import Executor
 from refrt.session.profile import Profile
 from refrt.values.arrays import Value
-from refrt.values.device import HOST
-
-if TYPE_CHECKING:
-    from refrt.session.session import InferenceSession
 
 
 class CapturedRun:
@@ -40,12 +34,13 @@ class CapturedRun:
         outputs: The unbound outputs of the run that was captured.
     """
 
-    def __init__(self, session: "InferenceSession", request: Request) -> None:
-        self._session, self._request = session, request
+    def __init__(self, session: object, runner: Runner, request: Request) -> None:
+        self._session = session  # Its providers are released when it is collected.
+        self._runner, self._request = runner, request
         self._lock = threading.Lock()
         self._stages: list[Stage] = []
         self._executors: tuple[Executor, Executor] | None = None
-        self._relaunch: _Relaunch | None = None
+        self._relaunch: Relaunch | None = None
         self._launches = self._invalidations = 0
         self.outputs = self._run(request)
         self._captured = any(stage.recording is not None for stage in self._stages)
@@ -70,7 +65,7 @@ class CapturedRun:
         """The regions and seams of the latest run, in order."""
         segments = []
         for (kind, provider, reason), stages in itertools.groupby(self._stages, Stage.path):
-            nodes = tuple(graphs.node_name(node) for stage in stages for node in stage.nodes)
+            nodes = tuple(graphs.node_name(node) for stage in stages for node in stage.step.nodes)
             segments.append(CaptureSegment(kind, provider, nodes, reason))
         return tuple(segments)
 
@@ -82,7 +77,7 @@ class CapturedRun:
                 CaptureDecline(graphs.node_name(node), graphs.operator_name(node), stage.step.provider.name, *seam)
                 for stage in self._stages
                 if (seam := stage.seam()) is not None
-                for node in stage.nodes
+                for node in stage.step.nodes
             )
         )
 
@@ -98,7 +93,7 @@ class CapturedRun:
         """Relaunch the regions and rerun the seams. Feeds and bindings that are left out are the captured ones."""
         if not self._captured:
             raise UnsupportedError(f"there is nothing to replay; call run() instead. {self.report}")
-        first, runner = self._request, self._session._runner
+        first, runner = self._request, self._runner
         plain = bindings is None and timeout is None and cancel is None and profile is None
         if plain and (feeds is None or type(feeds) is dict):
             with self._lock, runner:
@@ -107,24 +102,26 @@ class CapturedRun:
             if results is not None:
                 return results
         bound = first.bindings if bindings is None else bindings
-        request = self._session._request(feeds, first.names, bound, make_check(timeout, cancel), profile)
-        return self._run(dataclasses.replace(request, feeds={**first.feeds, **request.feeds}))
+        request = runner.request(feeds, first.names, bound, make_check(timeout, cancel), profile)
+        bound_names = {binding.input for binding in request.bindings}
+        kept = {name: feed for name, feed in first.feeds.items() if name not in bound_names}
+        return self._run(dataclasses.replace(request, feeds={**kept, **request.feeds}))
 
     def _run(self, request: Request) -> dict[str, Any]:
-        runner = self._session._runner
+        runner = self._runner
         with self._lock, runner:
             self._relaunch, call = None, runner.prepare(request)
             views = [binding._valid for binding in request.bindings]
             if self._executors is None or self._executors[0] is not call.executor:
                 self._executors = call.executor, self._staged(call)
-                results, _ = runner.execute(call, request, self._executors[1])  # It warms up, and commits nothing.
+                results, _ = runner.execute(call, self._executors[1])  # It warms up, and commits nothing.
                 self._mark_growth(call, results)
-            results, fetched = runner.execute(call, request, self._executors[1])
-            owned = runner.finish(call, request, results, fetched)
-            same = request.bindings == self._request.bindings and self._session.profile is None
+            results, fetched = runner.execute(call, self._executors[1])
+            owned = runner.finish(call, results, fetched)
+            same = request.bindings == self._request.bindings and runner.plans.resources.profile is None
             unchanged = all(b._valid is view for b, view in zip(request.bindings, views, strict=True))
-            if same and unchanged and _Relaunch.serves(call, self._stages):
-                self._relaunch = _Relaunch(call, self._stages, results)
+            if same and unchanged and Relaunch.serves(call, self._stages):
+                self._relaunch = Relaunch(call, self._stages, results)
             return owned
 
     def _staged(self, call: Call) -> Executor:
@@ -146,10 +143,11 @@ class CapturedRun:
 
     def _mark_growth(self, call: Call, results: Sequence[Value]) -> None:
         """Steps that read a binding which the run lengthens, or a value of its length, never see one shape twice."""
-        names = call.planned.input_names
+        slots = {name: slot for slot, name in enumerate(call.planned.input_names)}
+        values = dict(zip(call.planned.output_names, results, strict=True))
         for output, binding in call.bound_outputs.items():
-            after = getattr(results[call.planned.output_names.index(output)], "shape", binding.shape)
-            if binding.input is None or tuple(after) == binding.shape:
+            after = tuple(getattr(values[output], "shape", binding.shape))
+            if binding.input is None or after == binding.shape:
                 continue
             changed = [pair for pair in zip(binding.shape, after, strict=False) if pair[0] != pair[1]]
             lengths = {size for pair in changed for size in pair if size > 1}
@@ -157,7 +155,9 @@ class CapturedRun:
                 SeamReason.GROWING_DIMENSION,
                 f"{quoted(binding.input)} changes its shape in each run; export a cache of fixed length, with a mask",
             )
-            certain, suspect = {names.index(binding.input)}, set(range(len(names)))
+            # The binding and its copies grow for certain. Any input, such as a mask, may grow with it, and so may
+            # whatever is computed from something that grows.
+            certain, suspect = {slots[binding.input]}, set(slots.values())
             for stage in self._stages:
                 step = stage.step
                 if certain.intersection(step.inputs) or stage.reads_length(suspect, lengths):
@@ -165,53 +165,3 @@ class CapturedRun:
                     (certain if step.partition is None else suspect).update(step.outputs)
                 elif step.partition is None and suspect.intersection(step.inputs):
                     suspect.update(step.outputs)
-
-
-class _Relaunch:
-    """The short path of a replay that is nothing but launches on the host, for as long as no binding changes."""
-
-    def __init__(self, call: Call, stages: Sequence[Stage], results: Sequence[Value]) -> None:
-        names = call.planned.input_names
-        values = dict(zip(call.planned.output_names, results, strict=True))
-        self._stages = stages
-        self._views = [(b, b._valid) for b in {*call.bound_inputs.values(), *call.bound_outputs.values()}]
-        fed = [(name, x) for name, x in zip(names, call.inputs, strict=False) if name not in call.bound_inputs]
-        self._feeds = [(name, x.dtype, x.shape) for name, x in fed]
-        self._staging = [(names[slot], buffer) for stage in stages for slot, buffer in stage.staging_buffers()]
-        self._returned = [(name, values[name]) for name in call.names]
-        self._in_place = [binding for name, binding in call.bound_outputs.items() if binding._holds(values[name])]
-        self._copied = {b: values[name] for name, b in call.bound_outputs.items() if b not in self._in_place}
-
-    @staticmethod
-    def serves(call: Call, stages: Sequence[Stage]) -> bool:
-        produced = {slot for stage in stages for slot in stage.step.outputs}
-        for stage in stages:
-            provider = stage.step.provider
-            if stage.recording is None or stage.step.program.host_inputs or provider.memory is not HOST:
-                return False
-            if provider.stream_count or has_run_hooks(provider) or produced.intersection(dict(stage.staging_buffers())):
-                return False
-        return produced.issuperset(call.executor.plan.outputs) and all(type(x) is np.ndarray for x in call.inputs)
-
-    def run(self, feeds: Mapping[str, Any]) -> dict[str, Any] | None:
-        """The results, or None if anything differs from the recorded run."""
-        if len(feeds) != len(self._feeds):
-            return None
-        for name, dtype, shape in self._feeds:
-            x = feeds.get(name)
-            if type(x) is not np.ndarray or x.dtype != dtype or x.shape != shape:
-                return None
-        for binding, view in self._views:
-            if binding._valid is not view:
-                return None
-        for name, buffer in self._staging:
-            buffer[...] = feeds[name]
-        context = RunContext()
-        for stage in self._stages:
-            stage.launch(context)
-        results = {name: value.copy() for name, value in self._returned}
-        for binding in self._in_place:
-            binding._counts["in_place_writes"] += 1
-        if self._copied:
-            commit(list(self._copied), list(self._copied.values()))
-        return results

@@ -13,6 +13,7 @@ from refrt.model import graphs
 from refrt.session.execution.plan import Step
 
 _DATA_DEPENDENT = frozenset({"Compress", "ImageDecoder", "NonMaxSuppression", "NonZero", "StringSplit", "Unique"})
+# The positions of the inputs whose content decides the shape of a result.
 _SHAPE_OPERANDS = {
     "ConstantOfShape": (0,),
     "Expand": (1,),
@@ -95,7 +96,7 @@ def structural_seams(steps: Sequence[Step]) -> list[Seam | None]:
     shapes = _ShapeSources()
     seams = []
     for step in steps:
-        found = [shapes.visit(node) for node in (step.partition.nodes if step.partition else ())]
+        found = [shapes.visit(node) for node in step.nodes]
         seams.append(next(filter(None, found), None))
     return seams
 

@@ -7,17 +7,13 @@ import numpy as np
 from refrt.errors import LimitError
 from refrt.providers.context import RunContext
 from refrt.providers.protocol import Destination, NotCapturableError, Program, Recording
-from refrt.providers.reference import ReferenceProvider
-from refrt.session.capture.seams import (
-    CapturePathKind,
-    Seam,
-    SeamReason,
-)
+from refrt.session.capture.seams import CapturePathKind, Seam, SeamReason
 from refrt.session.execution.plan import Step
 from refrt.values.arrays import Value, read_only
-from refrt.values.device import HOST
-from refrt.values.memory import copy_into, location
+from refrt.values.device import HOST, Memory
+from refrt.values.memory import location
 
+_MAX_DETAIL = 300
 _NOT_WARMED = Seam(SeamReason.NOT_WARMED, "its input shapes have just changed; it is recorded again once they repeat")
 _TRANSFER = Seam(SeamReason.KERNEL_OPTS_OUT, "it copies between host and device; bind the value on the device")
 _ON_NUMPY = Seam(SeamReason.KERNEL_OPTS_OUT, "it runs on NumPy; session.placements says why no other provider took it")
@@ -32,14 +28,15 @@ class Stage(Program):
 
     def __init__(self, step: Step, obstacle: Seam | None, persists: Callable[[int], bool]) -> None:
         self.step, self._persists = step, persists
-        self.nodes = step.partition.nodes if step.partition else ()
         self.obstacle = _TRANSFER if step.partition is None else obstacle
         self.recording: Recording | None = None
         self.launches = self.invalidations = 0
         self._shapes: list[tuple[int, ...] | None] = []
         self._warmed: list[Hashable] | None = None
+        """The types and shapes of the inputs of the latest eager run."""
         self._recorded_inputs: list[Value] = []
-        self._places: dict[int, Hashable] = {}
+        self._locations: dict[int, Hashable] = {}
+        """Where the inputs lay that were recorded in place, by position."""
         self._outputs: list[Value] = []
 
     def seam(self) -> Seam | None:
@@ -49,7 +46,7 @@ class Stage(Program):
         seam, provider = self.seam(), self.step.provider
         if seam is None:
             return CapturePathKind.CAPTURE_REGION, provider.name, None
-        on_host = self.step.partition is None or isinstance(provider, ReferenceProvider)
+        on_host = self.step.partition is None or self.step.on_reference
         return CapturePathKind.HOST_SEAM if on_host else CapturePathKind.EAGER_DEVICE_SEAM, provider.name, seam.reason
 
     def reads_length(self, slots: set[int], lengths: set[int]) -> bool:
@@ -75,12 +72,12 @@ class Stage(Program):
             results = program.run(inputs, context)
             self._warmed = signature
             return results
-        if any(location(inputs[position]) != place for position, place in self._places.items()):
+        if any(location(inputs[position]) != recorded for position, recorded in self._locations.items()):
             self._invalidate()
         if self.recording is None:
             self.obstacle = self._record(inputs, context)
         else:
-            self._stage(inputs, context)
+            self._copy_in(inputs, context)
         if self.recording is None:
             return program.run(inputs, context)
         self.launch(context)
@@ -98,44 +95,44 @@ class Stage(Program):
 
     def _invalidate(self) -> None:
         self.invalidations += self.recording is not None
-        self.recording, self._recorded_inputs, self._places, self._outputs = None, [], {}, []
+        self.recording, self._recorded_inputs, self._locations, self._outputs = None, [], {}, []
 
     def _record(self, inputs: Sequence[Value], context: RunContext) -> Seam | None:
         """Make the recording, or say why there is none."""
-        if isinstance(self.step.provider, ReferenceProvider):
+        if self.step.on_reference:
             return _ON_NUMPY
         kept = [position for position, slot in enumerate(self.step.inputs) if self._persists(slot)]
-        self._places = {position: location(inputs[position]) for position in kept}
+        self._locations = {position: location(inputs[position]) for position in kept}
         try:
-            self._recorded_inputs = [x if i in self._places else self._own_buffer(i, x) for i, x in enumerate(inputs)]
-            self._stage(inputs, context)
+            self._recorded_inputs = [
+                x if i in self._locations else self._own_buffer(i, x) for i, x in enumerate(inputs)
+            ]
+            self._copy_in(inputs, context)
             self.recording = self.step.program.capture(self._recorded_inputs, context)
         except LimitError:
             self._invalidate()
             raise
         except Exception as error:
             self._invalidate()
-            reason = (
-                SeamReason.KERNEL_OPTS_OUT if isinstance(error, NotCapturableError) else SeamReason.RECORDING_FAILED
-            )
-            return Seam(reason, (str(error).strip() or type(error).__name__).splitlines()[0][:300])
+            opts_out = isinstance(error, NotCapturableError)
+            reason = SeamReason.KERNEL_OPTS_OUT if opts_out else SeamReason.RECORDING_FAILED
+            return Seam(reason, (str(error).strip() or type(error).__name__).splitlines()[0][:_MAX_DETAIL])
         # Read-only, so that the caller gets copies which the next replay leaves alone.
         self._outputs = [read_only(y) if isinstance(y, np.ndarray) else y for y in self.recording.outputs]
         return None
 
     def _own_buffer(self, position: int, x: Value) -> Value:
-        if x is None:
-            return None
-        memory = HOST if position in self.step.program.host_inputs else self.step.provider.memory
-        return memory.allocate(tuple(x.shape), x.dtype)
+        return None if x is None else self._memory_of(position).allocate(tuple(x.shape), x.dtype)
 
-    def _stage(self, inputs: Sequence[Value], context: RunContext) -> None:
+    def _memory_of(self, position: int) -> Memory:
+        return HOST if position in self.step.program.host_inputs else self.step.provider.memory
+
+    def _copy_in(self, inputs: Sequence[Value], context: RunContext) -> None:
         for position, (x, own) in enumerate(zip(inputs, self._recorded_inputs, strict=True)):
-            if position not in self._places and x is not None:
-                memory = HOST if position in self.step.program.host_inputs else self.step.provider.memory
-                copy_into(memory, own, x, context.stream)
+            if position not in self._locations and x is not None:
+                self._memory_of(position).copy_into(own, x, context.stream)
 
     def staging_buffers(self) -> list[tuple[int, Value]]:
         """The slots that do not persist, each with the buffer that the recording reads in its stead."""
         pairs = enumerate(zip(self.step.inputs, self._recorded_inputs, strict=True))
-        return [pair for position, pair in pairs if position not in self._places]
+        return [pair for position, pair in pairs if position not in self._locations]

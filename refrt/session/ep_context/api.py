@@ -54,7 +54,7 @@ def load_ep_context_nodes(model: ModelLike, **options: Any) -> EpContextPlacemen
     planned = session._planned_model()
     restored = []
     for step in planned.steps:
-        for node in filter(contexts.is_context_node, step.partition.nodes if step.partition else ()):
+        for node in filter(contexts.is_context_node, step.nodes):
             main = contexts.main_node(node, planned.model)
             source, partition = (contexts.text_attribute(node, name) for name in ("source", "partition_name"))
             names = graphs.node_name(node), source, partition, step.provider.name, graphs.node_name(main)

@@ -40,18 +40,20 @@ class EpContextDumpConfig:
         if self.embed_mode not in (0, 1):
             raise InvalidInputError(f"embed_mode is 1 (in the model) or 0 (beside it), not {quoted(self.embed_mode)}.")
 
-    def _target(self, model_path: Path | None) -> Path:
-        if self.file_path is not None:
-            path = Path(self.file_path).absolute()
-        elif model_path is not None:
-            path = model_path.with_name(f"{model_path.stem}_ctx.onnx")
-        else:
-            raise InvalidInputError("a model that is no file has no default name for its context.\nGive a file_path.")
-        if model_path is not None and path.resolve() == model_path.resolve():
-            raise InvalidInputError(f"the context would replace the model {quoted(path)}.\nGive another file_path.")
-        if path.is_dir():
-            raise InvalidInputError(f"{quoted(path)} is a folder.\nGive the path of the file to write.")
-        return path
+
+def context_path(config: EpContextDumpConfig, model_path: Path | None) -> Path:
+    """Where the compiled model of the one at `model_path` goes."""
+    if config.file_path is not None:
+        path = Path(config.file_path).absolute()
+    elif model_path is not None:
+        path = model_path.with_name(f"{model_path.stem}_ctx.onnx")
+    else:
+        raise InvalidInputError("a model that is no file has no default name for its context.\nGive a file_path.")
+    if model_path is not None and path.resolve() == model_path.resolve():
+        raise InvalidInputError(f"the context would replace the model {quoted(path)}.\nGive another file_path.")
+    if path.is_dir():
+        raise InvalidInputError(f"{quoted(path)} is a folder.\nGive the path of the file to write.")
+    return path
 
 
 def prepare_to_save(
@@ -60,7 +62,7 @@ def prepare_to_save(
     """Check that the model can be saved, tell the providers that it will be, and return where."""
     if any(map(contexts.is_context_node, model.graph.all_nodes())):
         raise InvalidInputError("the model is compiled already: it has EPContext nodes.\nCompile the original model.")
-    path = config._target(model_path)
+    path = context_path(config, model_path)
     for provider in providers:
         if isinstance(provider, contexts.PreparesToSave):
             provider.prepare_to_save(path.name, bool(config.embed_mode))

@@ -30,7 +30,7 @@ def _libraries() -> list[Any]:
 
 
 @contextlib.contextmanager
-def bounded(threads: int) -> Iterator[None]:
+def _bounded(threads: int) -> Iterator[None]:
     """BLAS has one setting for the process, so while blocks overlap, the lowest bound holds for all of them."""
     with _lock:
         if not _bounds:
@@ -71,5 +71,5 @@ class _Bounded(Program):
     ) -> Sequence[Value]:
         if sum([getattr(x, "size", _SMALL) for x in inputs]) <= self._small:
             return self._program.run(inputs, context, out)
-        with bounded(self._threads):
+        with _bounded(self._threads):
             return self._program.run(inputs, context, out)

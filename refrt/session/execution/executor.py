@@ -1,35 +1,13 @@
 """Runs plans. All state of a run is in its slots and its context, so one executor serves many threads."""
 
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 
 from refrt.providers.context import RunContext
 from refrt.providers.protocol import Provider
 from refrt.session.execution.plan import Plan, Step
-from refrt.session.execution.streams import RunStreams, StreamSchedule
+from refrt.session.execution.streams import StreamPool, StreamSchedule
 from refrt.values.arrays import Value
-
-
-class StreamPool:
-    """The streams that no run of a session is using. Plans own none, so dropping a plan leaves nothing behind."""
-
-    def __init__(self) -> None:
-        self._idle: list[RunStreams] = []
-
-    @contextlib.contextmanager
-    def borrow(self) -> Iterator[RunStreams]:
-        try:
-            streams = self._idle.pop()
-        except IndexError:
-            streams = RunStreams()
-        try:
-            yield streams
-        finally:
-            self._idle.append(streams)
-
-    def release(self) -> None:
-        while self._idle:
-            self._idle.pop().release()
 
 
 class Executor:

@@ -12,7 +12,7 @@ import numpy as np
 from refrt import limits
 from refrt.model import graphs
 from refrt.providers.context import MemoryBudget, RunContext
-from refrt.session.execution.plan import Copy, Step
+from refrt.session.execution.plan import Step
 from refrt.session.profile import Profile
 from refrt.values.arrays import Value
 from refrt.values.memory import byte_size, owner
@@ -30,6 +30,7 @@ class Observer:
         self._profile, self._budget = profile, budget
         self._counted: dict[int, tuple[weakref.ref[Any], int]] = {}
         self._nested = 0
+        """The nanoseconds that the running step has spent in the steps of its bodies."""
 
     def run(self, step: Step, inputs: Sequence[Value], context: RunContext) -> Sequence[Value]:
         if self._budget.limit is None:
@@ -92,9 +93,9 @@ class Observer:
 
 def _check_broadcast(step: Step, inputs: Sequence[Value]) -> None:
     """Refuse a broadcast before NumPy allocates it: its kernels are too hot to ask about sizes themselves."""
-    if step.partition is None or len(step.partition.nodes) > 1 or step.partition.nodes[0].op_type not in _BROADCASTING:
+    if step.partition is None or len(step.nodes) > 1 or step.nodes[0].op_type not in _BROADCASTING:
         return
-    (node,) = step.partition.nodes
+    (node,) = step.nodes
     shapes = [getattr(x, "shape", ()) for x in inputs[: len(step.partition.inputs)]]
     shapes += [v.const_value.shape.numpy() for v in node.inputs if v is not None and v.const_value is not None]
     dtype = graphs.dtype_of(node.outputs[0])
@@ -110,7 +111,7 @@ def _storage(value: Value) -> Any:
 
 
 def _label(step: Step) -> tuple[str, str]:
-    if step.partition is None:
-        return "(transfer)", "upload" if isinstance(step.program, Copy) and step.program.upload else "download"
-    first, *others = step.partition.nodes
+    if step.direction is not None:
+        return "(transfer)", step.direction
+    first, *others = step.nodes
     return graphs.node_name(first), graphs.operator_name(first) + (f" and {len(others)} more" if others else "")

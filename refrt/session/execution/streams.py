@@ -2,7 +2,7 @@
 
 import contextlib
 from collections import defaultdict
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Protocol, runtime_checkable
 
@@ -12,12 +12,12 @@ from refrt.providers.streams import Notification, Stream
 from refrt.session.execution.plan import Copy, Plan, Step
 from refrt.values.arrays import Array, Value
 
-Lane = tuple[Provider, int]
+_Lane = tuple[Provider, int]
 """One of a provider's streams."""
 
 
 @runtime_checkable
-class QueuesDownloads(Protocol):
+class _QueuesDownloads(Protocol):
     """A `Memory` whose copies to the host need not hold up the run."""
 
     def queue_download(self, tensor: Any, stream: Any) -> Array:
@@ -28,11 +28,11 @@ class RunStreams:
     """The streams of one run. They are made on first use, and later runs use them again."""
 
     def __init__(self) -> None:
-        self.streams: dict[Lane, Stream] = {}
+        self.streams: dict[_Lane, Stream] = {}
         self.held: list[list[Value]] = []
         """Values that queued work may still read or write."""
 
-    def get(self, lane: Lane) -> Stream:
+    def get(self, lane: _Lane) -> Stream:
         if lane not in self.streams:
             self.streams[lane] = lane[0].create_stream()
         return self.streams[lane]
@@ -63,12 +63,34 @@ class RunStreams:
             self.streams = {}
 
 
+class StreamPool:
+    """The streams that no run of a session is using. Plans own none, so dropping a plan leaves nothing behind."""
+
+    def __init__(self) -> None:
+        self._idle: list[RunStreams] = []
+
+    @contextlib.contextmanager
+    def borrow(self) -> Iterator[RunStreams]:
+        try:
+            streams = self._idle.pop()
+        except IndexError:
+            streams = RunStreams()
+        try:
+            yield streams
+        finally:
+            self._idle.append(streams)
+
+    def release(self) -> None:
+        while self._idle:
+            self._idle.pop().release()
+
+
 @dataclass(frozen=True)
 class _Task:
     """A step with its stream, and the earlier steps that the host or that stream must wait for."""
 
     step: Step
-    lane: Lane | None
+    lane: _Lane | None
     host_waits: tuple[int, ...]
     device_waits: tuple[int, ...]
     frees: tuple[int, ...]
@@ -80,13 +102,18 @@ class StreamSchedule:
     def __init__(self, plan: Plan) -> None:
         written = {slot for step in plan.steps for slot in step.outputs}
         read = {slot for step in plan.steps for slot in step.inputs}
-        phases: tuple[list[Step], list[Step], list[Step]] = [], [], []
-        for step in plan.steps:
-            first = _is_copy(step, upload=True) and written.isdisjoint(step.inputs)
-            last = _is_copy(step, upload=False) and read.isdisjoint(step.outputs)
-            phases[0 if first else 2 if last else 1].append(_with_queued_download(step))
-        self._tasks = _tasks([step for phase in phases for step in phase], plan.outputs)
-        self._first, self._last = len(phases[0]), len(plan.steps) - len(phases[2])
+        first: list[Step] = []
+        between: list[Step] = []
+        last: list[Step] = []
+        for step in map(_with_queued_download, plan.steps):
+            if step.direction == "upload" and written.isdisjoint(step.inputs):
+                first.append(step)
+            elif step.direction == "download" and read.isdisjoint(step.outputs):
+                last.append(step)
+            else:
+                between.append(step)
+        self._tasks = _tasks([*first, *between, *last], plan.outputs)
+        self._first, self._last = len(first), len(first) + len(between)
         awaited = sorted({source for task in self._tasks for source in (*task.host_waits, *task.device_waits)})
         self._awaited = [(source, lane) for source in awaited if (lane := self._tasks[source].lane)]
         self._lanes = list(dict.fromkeys(task.lane for task in self._tasks if task.lane))
@@ -95,11 +122,11 @@ class StreamSchedule:
         self,
         slots: list[Value],
         context: RunContext,
-        pool: RunStreams,
+        run_streams: RunStreams,
         run_step: Callable[[Step, list[Value], RunContext], None],
     ) -> None:
-        """Queue all steps. The outputs are complete after `pool.finish()`."""
-        streams = {lane: pool.get(lane) for lane in self._lanes}
+        """Queue all steps. The outputs are complete after `run_streams.finish()`."""
+        streams = {lane: run_streams.get(lane) for lane in self._lanes}
         notifications: dict[int, Notification] = {}
 
         def queue(start: int, stop: int | None) -> None:
@@ -116,7 +143,7 @@ class StreamSchedule:
                 for slot in task.frees:
                     slots[slot] = None
 
-        pool.held.append(slots)
+        run_streams.held.append(slots)
         outer = context.stream
         with contextlib.ExitStack() as releases:
             try:
@@ -130,7 +157,7 @@ class StreamSchedule:
                 releases.close()
                 queue(self._last, None)
             except BaseException:
-                pool.drain()
+                run_streams.drain()
                 raise
             finally:
                 context.stream = outer
@@ -142,7 +169,7 @@ def _tasks(steps: Sequence[Step], outputs: Collection[int]) -> list[_Task]:
     lanes = _assign_lanes(steps, sources)
     freeable = _unshared_slots(steps, lanes).difference(outputs)
     last_use = {slot: index for index, step in enumerate(steps) for slot in (*step.inputs, *step.outputs)}
-    waited: set[tuple[int, Lane | None]] = set()  # The host is None. Once it has waited, no stream needs to.
+    waited: set[tuple[int, _Lane | None]] = set()  # The host is None. Once it has waited, no stream needs to.
     tasks = []
     for index, (step, lane) in enumerate(zip(steps, lanes, strict=True)):
         waits: dict[bool, list[int]] = {True: [], False: []}
@@ -161,33 +188,29 @@ class _QueuedDownload(Copy):
     def run(
         self, inputs: Sequence[Value], context: RunContext, out: Sequence[Destination | None] | None = None
     ) -> Sequence[Value]:
-        assert isinstance(self.memory, QueuesDownloads)
+        assert isinstance(self.memory, _QueuesDownloads)
         return [self.memory.queue_download(inputs[0], context.stream)]
 
 
 def _with_queued_download(step: Step) -> Step:
     memory = step.provider.memory
-    if _is_copy(step, upload=False) and step.provider.stream_count and isinstance(memory, QueuesDownloads):
-        return replace(step, program=_QueuedDownload(memory, upload=False))
+    if step.direction == "download" and step.provider.stream_count and isinstance(memory, _QueuesDownloads):
+        return replace(step, program=_QueuedDownload(memory, "download"))
     return step
 
 
-def _is_copy(step: Step, upload: bool) -> bool:
-    return isinstance(step.program, Copy) and step.program.upload == upload
-
-
-def _assign_lanes(steps: Sequence[Step], sources: Sequence[Sequence[int]]) -> list[Lane | None]:
+def _assign_lanes(steps: Sequence[Step], sources: Sequence[Sequence[int]]) -> list[_Lane | None]:
     """A chain stays on its stream, and each further branch takes the stream that has been idle longest.
 
     An upload goes with its first reader, and a download with its source.
     """
-    lanes: list[Lane | None] = [None] * len(steps)
-    last_step: dict[Lane, int] = defaultdict(lambda: -1)
+    lanes: list[_Lane | None] = [None] * len(steps)
+    last_step: dict[_Lane, int] = defaultdict(lambda: -1)
     for index, step in enumerate(steps):
-        if not step.provider.stream_count or _is_copy(step, upload=True):
+        if not step.provider.stream_count or step.direction == "upload":
             continue
         own = [source for source in sources[index] if steps[source].provider is step.provider]
-        if _is_copy(step, upload=False):
+        if step.direction == "download":
             lane = (lanes[own[0]] if own else None) or (step.provider, 0)
         else:
             tails = (tail for source in own if (tail := lanes[source]) and last_step[tail] == source)
@@ -201,30 +224,30 @@ def _assign_lanes(steps: Sequence[Step], sources: Sequence[Sequence[int]]) -> li
     ]
 
 
-def _wait_is_on_host(source: Step, source_lane: Lane | None, reader: Step, lane: Lane | None) -> bool | None:
+def _wait_is_on_host(source: Step, source_lane: _Lane | None, reader: Step, lane: _Lane | None) -> bool | None:
     """Whether the host or the reader's stream must wait for the source, or None if neither need."""
     if source_lane is None:
         return None
     if isinstance(source.program, _QueuedDownload):
         return True
-    if source_lane == lane or _is_copy(source, upload=False):
+    if source_lane == lane or source.direction == "download":
         return None
     on_host = {source.outputs[position] for position in source.program.host_outputs}
     return lane is None or source.provider is not reader.provider or not on_host.isdisjoint(reader.inputs)
 
 
-def _unshared_slots(steps: Sequence[Step], lanes: Sequence[Lane | None]) -> set[int]:
+def _unshared_slots(steps: Sequence[Step], lanes: Sequence[_Lane | None]) -> set[int]:
     """The slots that can be freed after their last step: those that only the host, or only one stream, touches.
 
     A device reuses memory in the order of a stream. Anything else, and either side of a copy, must last until the
     streams are flushed.
     """
-    users: dict[int, set[Lane | None]] = defaultdict(set)
+    users: dict[int, set[_Lane | None]] = defaultdict(set)
     written = {slot for step in steps for slot in step.outputs}
     for step, lane in zip(steps, lanes, strict=True):
         for slot in (*step.inputs, *step.outputs):
             users[slot].add(lane)
         for position, slot in enumerate(step.outputs):
-            if isinstance(step.program, Copy) or position in step.program.host_outputs:
+            if step.direction or position in step.program.host_outputs:
                 users[slot].add(None)
     return {slot for slot, found in users.items() if len(found) == 1 and slot in written}

@@ -8,8 +8,7 @@ import onnx_ir as ir
 from refrt._cache import LruCache
 from refrt.model.source import ModelSource
 from refrt.providers.protocol import Provider
-from refrt.session.calls.feeds import Interface
-from refrt.session.planning.destinations import BoundPlan, Layout
+from refrt.session.planning.bound_plan import BoundPlan, IoLayout
 from refrt.session.planning.planner import PlannedModel
 from refrt.session.planning.resources import SessionResources
 from refrt.values.device import HOST, Device
@@ -18,14 +17,15 @@ _MAX_PLANS = 16
 
 
 class PlanCache:
-    def __init__(self, source: ModelSource, built: ir.Model, interface: Interface, resources: SessionResources) -> None:
-        self.interface, self.resources, self._source = interface, resources, source
+    def __init__(self, source: ModelSource, built: ir.Model, resources: SessionResources) -> None:
+        self.resources, self._source = resources, source
         self.main = PlannedModel(built, resources)
         self.on_eviction: Callable[[], None] = lambda: None
+        """Tells whoever keeps references to plans to drop them."""
         self._main_outputs = frozenset(self.main.output_names)
         self._lock = threading.RLock()
         self._others: LruCache[tuple[frozenset[str] | None, frozenset[str]], PlannedModel] = LruCache(_MAX_PLANS)
-        self._bound: LruCache[tuple[PlannedModel, Layout], BoundPlan] = LruCache(_MAX_PLANS)
+        self._bound: LruCache[tuple[PlannedModel, IoLayout], BoundPlan] = LruCache(_MAX_PLANS)
         self._devices = {p.memory.device: p for p in reversed(resources.providers) if p.memory is not HOST}
 
     def get(self, names: tuple[str, ...], overridden: frozenset[str]) -> PlannedModel:
@@ -45,7 +45,7 @@ class PlanCache:
                     self.on_eviction()
             return planned
 
-    def bound(self, planned: PlannedModel, layout: Layout) -> BoundPlan:
+    def bound(self, planned: PlannedModel, layout: IoLayout) -> BoundPlan:
         def build() -> BoundPlan:
             self.resources.plans_built += 1
             return BoundPlan(planned, layout, self.resources.settings.semantics)
@@ -55,19 +55,3 @@ class PlanCache:
     def provider_on(self, device: Device) -> Provider | None:
         """The first provider whose memory is on `device`; None for the host."""
         return self._devices.get(device)
-
-    def producer(self, planned: PlannedModel, name: str) -> Provider | None:
-        """The provider in whose device memory the value `name` is computed, if any."""
-        for provider, partition, program in planned.compiled if self._devices else ():
-            for position, value in enumerate(partition.outputs):
-                if value.name == name and provider.memory is not HOST and position not in program.host_outputs:
-                    return provider
-        return None
-
-    def consumer(self, name: str) -> Provider | None:
-        """The first provider that reads the value `name` in its device memory, if any."""
-        for provider, partition, program in self.main.compiled if self._devices else ():
-            for position, value in enumerate(partition.inputs):
-                if value.name == name and provider.memory is not HOST and position not in program.host_inputs:
-                    return provider
-        return None

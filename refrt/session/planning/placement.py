@@ -58,12 +58,12 @@ def place(
     stretches = list(_schedule(list(context.graph), [nodes for _, nodes in groups]))
     for number, (group, nodes) in enumerate(_with_weights_late(stretches)):
         provider = groups[group][0]
-        partitions.append((provider, make_partition(nodes, context)))
+        partitions.append((provider, _partition(nodes, context)))
         records += [NodePlacement(*_names(node), provider.name, number, tuple(declines[node])) for node in nodes]
     return partitions, records
 
 
-def make_partition(nodes: Sequence[ir.Node], context: GraphContext) -> Partition:
+def _partition(nodes: Sequence[ir.Node], context: GraphContext) -> Partition:
     produced = [value for node in nodes for value in node.outputs]
     inside = {*nodes, *(inner for n in nodes for body in graphs.subgraphs(n).values() for inner in body.all_nodes())}
     known = set(produced)

@@ -1,6 +1,7 @@
 """Takes a model through passes, placement and compilation to an executor."""
 
-from collections.abc import Collection, Sequence
+import functools
+from collections.abc import Collection, Mapping, Sequence
 
 import onnx_ir as ir
 
@@ -8,20 +9,20 @@ from refrt.errors import UnsupportedError
 from refrt.model import graphs
 from refrt.passes import cleanup, pipeline, precision
 from refrt.passes.inference import infer_shapes
-from refrt.providers.protocol import GraphContext, Partition, Program, Provider, SubgraphPlan
+from refrt.providers.protocol import GraphContext, Provider, SubgraphPlan
 from refrt.providers.reference import ReferenceProvider
 from refrt.session.execution import blas
 from refrt.session.execution.executor import Executor, has_run_hooks
-from refrt.session.execution.plan import Step, lower
+from refrt.session.execution.plan import Step
 from refrt.session.options import DecodePrecision
 from refrt.session.planning import selection
 from refrt.session.planning.bodies import PlannedBody
 from refrt.session.planning.fallback import fallback_report
+from refrt.session.planning.lowering import Compiled, lower
 from refrt.session.planning.placement import NodePlacement, place
 from refrt.session.planning.resources import SessionResources
 from refrt.session.profile import phase
-
-Compiled = list[tuple[Provider, Partition, Program]]
+from refrt.values.device import HOST
 
 
 class PlannedModel:
@@ -50,18 +51,38 @@ class PlannedModel:
             plan = lower(self.compiled, list(model.graph.inputs), list(model.graph.outputs))
         self.executor = Executor(plan, resources.streams, list(filter(has_run_hooks, resources.providers)))
         self.steps += plan.steps
-        self.uses_numpy = any(isinstance(step.provider, ReferenceProvider) for step in self.steps)
+        self.uses_numpy = any(step.on_reference for step in self.steps)
         self.fallback = fallback_report(self.placements, resources.providers, resources.options)
         if self.fallback is not None and resources.options.strict:
             raise UnsupportedError(f"{self.fallback}\nLoad without strict to let them run there.")
         resources.plans_built += 1
 
+    @functools.cached_property
+    def device_readers(self) -> Mapping[str | None, Provider]:
+        """For each value that is read in a device's memory, the first provider that does so."""
+        return {
+            value.name: provider
+            for provider, partition, program in reversed(self.compiled)
+            for position, value in enumerate(partition.inputs)
+            if provider.memory is not HOST and position not in program.host_inputs
+        }
+
+    @functools.cached_property
+    def device_writers(self) -> Mapping[str | None, Provider]:
+        """For each value that is computed in a device's memory, its provider."""
+        return {
+            value.name: provider
+            for provider, partition, program in self.compiled
+            for position, value in enumerate(partition.outputs)
+            if provider.memory is not HOST and position not in program.host_outputs
+        }
+
     def _rewrite(self, prune: bool) -> None:
         model, resources = self.model, self._resources
         semantics = resources.settings.semantics
-        if prune:
-            cleanup.remove_dead_nodes(model.graph, semantics)
         pipeline.normalize(model, semantics)
+        if prune:  # Not earlier: a Gradient node reads values that only its attributes name.
+            cleanup.remove_dead_nodes(model.graph, semantics)
         if semantics.double:
             precision.compute_in_double(model, semantics)
         pipeline.optimize(model, semantics, resources.settings.fusions)

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from refrt.providers.protocol import Provider, ProviderSettings
-from refrt.session.execution.executor import StreamPool
+from refrt.session.execution.streams import StreamPool
 from refrt.session.options import Options
 from refrt.session.profile import Profile
 

@@ -1,7 +1,9 @@
 """Gives a freshly built graph the inputs and outputs that one plan is for."""
 
+from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import onnx_ir as ir
 
@@ -39,19 +41,22 @@ def select_outputs(graph: ir.Graph, names: Sequence[str]) -> list[InnerValue]:
     """
     values, declared = _values(graph), [value.name for value in graph.outputs]
     graph.outputs[:] = [values[name] for name in names if name in values]
+    inner_names = [name for name in names if name not in values]
+    within = _values_within_bodies(graph) if inner_names else {}
     inner = []
-    for name in (name for name in names if name not in values):
-        found = [(path, _values(path[-1][1])[name]) for path in _bodies(graph) if name in _values(path[-1][1])]
-        if not found:
-            known = [known for within in graphs.all_graphs(graph) for known in _values(within)]
+    for name in inner_names:
+        if name not in within:
             raise InvalidInputError(
-                f"the model has no value {quoted(name)}.{suggestion(name, known)}\nIts outputs are {listed(declared)}."
+                f"the model has no value {quoted(name)}.{suggestion(name, [*values, *within])}\n"
+                f"Its outputs are {listed(declared)}."
             )
-        for path, value in found:
-            _add_output(path[-1][1], value, name)
-            for holder, (node, _) in zip((graph, *(body for _, body in path)), path, strict=False):
-                _add_output(holder, next((output for output in node.outputs if output.name), None), None)
-        inner.append(InnerValue(name, any(node.op_type != "If" for path, _ in found for node, _ in path)))
+        for value, body, enclosing in within[name]:
+            _add_output(body, value, name)
+            for node in enclosing:
+                assert node.graph is not None
+                _add_output(node.graph, next((output for output in node.outputs if output.name), None), None)
+        repeated = any(node.op_type != "If" for _, _, enclosing in within[name] for node in enclosing)
+        inner.append(InnerValue(name, repeated))
     return inner
 
 
@@ -64,7 +69,7 @@ def extra_outputs(body: ir.Graph) -> Sequence[str | None]:
 def _add_output(graph: ir.Graph, value: ir.Value | None, name: str | None) -> None:
     if value is not None and (name is not None or not value.is_graph_output()):
         graph.outputs.append(value)
-        graph.meta[_EXTRA_OUTPUTS] = (*extra_outputs(graph), name)
+        graph.meta.setdefault(_EXTRA_OUTPUTS, []).append(name)
 
 
 def _values(graph: ir.Graph) -> dict[str, ir.Value]:
@@ -72,9 +77,24 @@ def _values(graph: ir.Graph) -> dict[str, ir.Value]:
     return {str(v.name): v for v in (*graph.inputs, *graph.initializers.values(), *produced) if v.name}
 
 
-def _bodies(graph: ir.Graph) -> Iterator[list[tuple[ir.Node, ir.Graph]]]:
-    """For each body within `graph`, the nodes and bodies that lead to it, itself last."""
+class _Found(NamedTuple):
+    value: ir.Value
+    body: ir.Graph
+    enclosing: tuple[ir.Node, ...]
+    """The control-flow nodes around the body, the outermost first."""
+
+
+def _values_within_bodies(graph: ir.Graph) -> dict[str, list[_Found]]:
+    """Several bodies may use one name, as the two branches of an If do."""
+    found = defaultdict(list)
+    for body, enclosing in _bodies(graph):
+        for name, value in _values(body).items():
+            found[name].append(_Found(value, body, enclosing))
+    return found
+
+
+def _bodies(graph: ir.Graph, enclosing: tuple[ir.Node, ...] = ()) -> Iterator[tuple[ir.Graph, tuple[ir.Node, ...]]]:
     for node in graph:
         for body in graphs.subgraphs(node).values():
-            yield [(node, body)]
-            yield from ([(node, body), *path] for path in _bodies(body))
+            yield body, (*enclosing, node)
+            yield from _bodies(body, (*enclosing, node))

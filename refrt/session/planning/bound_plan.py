@@ -1,7 +1,9 @@
 """Lowers a compiled graph again, for values that stay on devices and outputs that go into callers' buffers."""
 
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
 import onnx_ir as ir
@@ -11,15 +13,15 @@ from refrt.ops.shape import without
 from refrt.passes.nodes import Semantics
 from refrt.providers.context import RunContext
 from refrt.providers.protocol import Destination, Partition, Program, Provider, Recording
-from refrt.providers.reference import ReferenceProvider
-from refrt.session.execution.plan import Copy, Step, lower
+from refrt.session.execution.plan import Direction, Step
+from refrt.session.planning.lowering import lower
 from refrt.session.planning.planner import PlannedModel
 from refrt.values.arrays import Value
 from refrt.values.memory import corner, fits
 
 
 @dataclass(frozen=True)
-class Layout:
+class IoLayout:
     """Where the inputs and outputs of a run are."""
 
     device_inputs: tuple[tuple[str, Provider], ...] = ()
@@ -28,10 +30,19 @@ class Layout:
     """Each output that has a buffer, with the input that shares this buffer, if any."""
 
 
+class _Target(NamedTuple):
+    """An output of a step that may go straight into a caller's buffer."""
+
+    position: int
+    buffer_slot: int
+    aliases: int | None
+    """The position of the step's input that shares the buffer."""
+
+
 class BoundPlan:
     """Its executor takes the graph's inputs, and after them a buffer, or None, for each of the layout's targets."""
 
-    def __init__(self, planned: PlannedModel, layout: Layout, semantics: Semantics) -> None:
+    def __init__(self, planned: PlannedModel, layout: IoLayout, semantics: Semantics) -> None:
         graph, self._semantics = planned.model.graph, semantics
         inputs = dict(zip(planned.input_names, graph.inputs, strict=True))
         outputs = dict(zip(planned.output_names, graph.outputs, strict=True))
@@ -41,38 +52,41 @@ class BoundPlan:
         plan = lower(planned.compiled, [*graph.inputs, *buffers], list(graph.outputs), sources, sinks)
         self._steps = list(plan.steps)
         self._producers = {slot: index for index, step in enumerate(plan.steps) for slot in step.outputs}
+        self._copies_of: dict[int, list[Step]] = defaultdict(list)
+        for step in plan.steps:
+            if step.direction is not None:
+                self._copies_of[step.inputs[0]].append(step)
         input_slots = {name: slot for slot, name in enumerate(planned.input_names)}
         output_slots = dict(zip(planned.output_names, plan.outputs, strict=True))
 
         self.input_transfers = {name: self._transfers_from(slot) for name, slot in input_slots.items()}
         self.output_transfers = {name: self._transfers_to(slot) for name, slot in output_slots.items()}
-        """For each output, whether every copy on its way is an "upload" or a "download"."""
+        """The copies between host and device that each input and each output goes through."""
 
-        writes: dict[int, dict[int, tuple[int, int | None]]] = {}
-        for buffer_slot, (output, alias) in enumerate(layout.targets, len(inputs)):
-            if found := self._writer(output_slots[output], None if alias is None else input_slots[alias]):
-                index, position, aliases = found
-                writes.setdefault(index, {}).setdefault(position, (buffer_slot, aliases))
-        for index, targets in writes.items():
-            self._steps[index] = self._writing_into(self._steps[index], targets)
+        buffers_of: dict[int, dict[int, tuple[int, int | None]]] = defaultdict(dict)
+        for buffer_slot, (output, shared) in enumerate(layout.targets, len(inputs)):
+            slot, shared_slot = self._origin(output_slots[output]), None if shared is None else input_slots[shared]
+            if slot in self._producers:
+                buffers_of[self._producers[slot]].setdefault(slot, (buffer_slot, shared_slot))
+        for index, buffer_slots in buffers_of.items():
+            if targets := self._targets(self._steps[index], buffer_slots):
+                self._steps[index] = self._writing_into(self._steps[index], targets)
         self.executor = planned.executor.with_plan(replace(plan, steps=tuple(self._steps)))
 
-    def _transfers_from(self, slot: int) -> list[str]:
-        copies = [step for step in self._steps if step.partition is None and step.inputs == (slot,)]
-        return [kind for step in copies for kind in (_direction(step), *self._transfers_from(step.outputs[0]))]
+    def _transfers_from(self, slot: int) -> list[Direction]:
+        found = []
+        for step in self._copies_of.get(slot, ()):
+            assert step.direction is not None
+            found += [step.direction, *self._transfers_from(step.outputs[0])]
+        return found
 
-    def _transfers_to(self, slot: int) -> list[str]:
-        if slot not in self._producers or (step := self._steps[self._producers[slot]]).partition is not None:
+    def _transfers_to(self, slot: int) -> list[Direction]:
+        if slot not in self._producers or (step := self._steps[self._producers[slot]]).direction is None:
             return []
-        return [*self._transfers_to(step.inputs[0]), _direction(step)]
+        return [*self._transfers_to(step.inputs[0]), step.direction]
 
     def _is_reference(self, step: Step, operator: str) -> bool:
-        on_reference = step.partition is not None and isinstance(step.provider, ReferenceProvider)
-        return (
-            on_reference
-            and step.partition is not None
-            and self._semantics.is_standard(step.partition.nodes[0], operator)
-        )
+        return step.on_reference and self._semantics.is_standard(step.nodes[0], operator)
 
     def _origin(self, slot: int) -> int:
         """The slot that `slot` repeats through Identity nodes, or itself."""
@@ -83,40 +97,41 @@ class BoundPlan:
             slot = step.inputs[0]
         return slot
 
-    def _writer(self, output: int, alias: int | None) -> tuple[int, int, int | None] | None:
-        """The step that may write an output into its buffer, the output's position there, and that of the alias."""
-        slot = self._origin(output)
-        if slot not in self._producers or (step := self._steps[self._producers[slot]]).partition is None:
-            return None
-        sources = [self._origin(source) for source in step.inputs]
-        if alias is not None and alias not in sources:
-            return None  # It is no append, and would overwrite an input that other steps may still read.
-        return self._producers[slot], step.outputs.index(slot), None if alias is None else sources.index(alias)
+    def _targets(self, step: Step, buffer_slots: Mapping[int, tuple[int, int | None]]) -> list[_Target]:
+        """`buffer_slots` gives, for outputs of the step, the slots of the buffer and of the input that shares it."""
+        if step.partition is None:
+            return []
+        # Where several inputs repeat one value, the first counts.
+        positions = {self._origin(slot): position for position, slot in reversed(list(enumerate(step.inputs)))}
+        targets = []
+        for position, slot in enumerate(step.outputs):
+            if slot in buffer_slots:
+                buffer_slot, shared_slot = buffer_slots[slot]
+                if shared_slot is None:
+                    targets.append(_Target(position, buffer_slot, None))
+                elif shared_slot in positions:  # Or else it is no append, and would overwrite what others still read.
+                    targets.append(_Target(position, buffer_slot, positions[shared_slot]))
+        return targets
 
-    def _writing_into(self, step: Step, targets: dict[int, tuple[int, int | None]]) -> Step:
+    def _writing_into(self, step: Step, targets: Sequence[_Target]) -> Step:
         program = step.program
         if step.partition is not None and self._is_reference(step, "Concat"):
             program = _Append(program, step.partition)
-        positions = [(position, aliases) for position, (_, aliases) in targets.items()]
-        buffer_slots = [slot for slot, _ in targets.values()]
-        return replace(step, program=_Into(program, len(step.outputs), positions), inputs=(*step.inputs, *buffer_slots))
-
-
-def _direction(step: Step) -> str:
-    return "upload" if isinstance(step.program, Copy) and step.program.upload else "download"
+        inputs = (*step.inputs, *(target.buffer_slot for target in targets))
+        return replace(step, program=_Into(program, len(step.outputs), targets), inputs=inputs)
 
 
 class _Into(Program):
     """Takes buffers after a program's own inputs, and offers them to it as destinations."""
 
-    def __init__(self, program: Program, output_count: int, targets: Sequence[tuple[int, int | None]]) -> None:
+    def __init__(self, program: Program, output_count: int, targets: Sequence[_Target]) -> None:
         self._program, self._output_count, self._targets = program, output_count, targets
         self.host_inputs, self.host_outputs = program.host_inputs, program.host_outputs
 
     def _destinations(self, inputs: Sequence[Value]) -> list[Destination | None]:
         out: list[Destination | None] = [None] * self._output_count
-        for (position, aliases), buffer in zip(self._targets, inputs[-len(self._targets) :], strict=True):
-            out[position] = None if buffer is None else Destination(buffer, aliases)
+        for target, buffer in zip(self._targets, inputs[-len(self._targets) :], strict=True):
+            out[target.position] = None if buffer is None else Destination(buffer, target.aliases)
         return out
 
     def run(
@@ -136,7 +151,8 @@ class _Append(Program):
     def __init__(self, concat: Program, partition: Partition) -> None:
         (node,) = partition.nodes
         self._concat, self._axis = concat, node.attributes.get_int("axis", 1)
-        self._positions = [partition.inputs.index(v) if v in partition.inputs else None for v in node.inputs]
+        positions = {value: position for position, value in enumerate(partition.inputs)}
+        self._positions = [None if value is None else positions.get(value) for value in node.inputs]
         self._constants: list[Value] = [graphs.constant(value) for value in node.inputs]
 
     def run(

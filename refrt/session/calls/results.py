@@ -1,0 +1,29 @@
+"""Makes a run's results the caller's own."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from refrt.values.arrays import Value
+from refrt.values.memory import owner
+from refrt.values.sequence import TensorSequence
+
+
+def hand_over(results: Sequence[Value], borrowed: Sequence[Value]) -> list[Any]:
+    """The results, writable and contiguous. They share memory with no weight, `borrowed` value or other result."""
+    owners = {id(owner(value)) for value in borrowed if isinstance(value, np.ndarray)}
+
+    def own(value: Value) -> Any:
+        if isinstance(value, np.ndarray):
+            flags, key = value.flags, id(owner(value))
+            if key in owners or not (flags.writeable and flags.c_contiguous):
+                return value.copy()
+            owners.add(key)
+        elif isinstance(value, TensorSequence):
+            return [own(item) for item in value]
+        elif isinstance(value, dict):
+            return dict(value)
+        return value
+
+    return [own(result) for result in results]
