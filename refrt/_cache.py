@@ -8,8 +8,8 @@ from typing import Generic, TypeVar
 
 from refrt.errors import InvalidInputError
 
-K = TypeVar("K", bound=Hashable)
-V = TypeVar("V")
+_K = TypeVar("_K", bound=Hashable)
+_V = TypeVar("_V")
 
 
 @dataclass(frozen=True)
@@ -30,18 +30,18 @@ class CacheStats:
         )
 
 
-class LruCache(Generic[K, V]):
+class LruCache(Generic[_K, _V]):
     """Safe across threads. Values are built outside the lock, so two threads may both build a missing one."""
 
     def __init__(self, capacity: int) -> None:
         if not isinstance(capacity, int) or capacity < 1:
             raise InvalidInputError(f"a cache needs room for at least one entry, but its capacity is {capacity!r}.")
         self.capacity = capacity
-        self._items: OrderedDict[K, V] = OrderedDict()
+        self._items: OrderedDict[_K, _V] = OrderedDict()
         self._lock = threading.Lock()
         self._hits = self._misses = self._evictions = 0
 
-    def get(self, key: K) -> V | None:
+    def get(self, key: _K) -> _V | None:
         with self._lock:
             value = self._items.get(key)
             if value is None:
@@ -51,7 +51,7 @@ class LruCache(Generic[K, V]):
                 self._items.move_to_end(key)
             return value
 
-    def put(self, key: K, value: V) -> V:
+    def put(self, key: _K, value: _V) -> _V:
         """Store `value` unless another thread came first, and return the one that is kept."""
         with self._lock:
             value = self._items.setdefault(key, value)
@@ -60,11 +60,11 @@ class LruCache(Generic[K, V]):
                 self._evictions += 1
             return value
 
-    def get_or_build(self, key: K, build: Callable[[], V]) -> V:
+    def get_or_build(self, key: _K, build: Callable[[], _V]) -> _V:
         value = self.get(key)
         return self.put(key, build()) if value is None else value
 
-    def values(self) -> list[V]:
+    def values(self) -> list[_V]:
         with self._lock:
             return list(self._items.values())
 

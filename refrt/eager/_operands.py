@@ -13,9 +13,8 @@ from refrt.ops.signature import Parameter, Signature
 from refrt.values import dtypes
 from refrt.values.allocator import checked_dtype
 from refrt.values.arrays import Array, Value, read_only
-from refrt.values.device import HOST, Memory
+from refrt.values.device import HOST, Memory, memory_of
 from refrt.values.dtypes import DType
-from refrt.values.memory import memory_of
 from refrt.values.sequence import TensorSequence
 from refrt.values.tensor import Tensor
 

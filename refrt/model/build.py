@@ -16,7 +16,7 @@ import onnx_ir as ir
 from onnx import AttributeProto, FunctionProto, GraphProto, ModelProto, NodeProto, ValueInfoProto
 
 from refrt.errors import InvalidModelError, RefrtError, UnsupportedError, quoted, suggestion
-from refrt.model import structure, wide_node
+from refrt.model import graphs, structure, wide_node
 from refrt.model.attributes import read_attribute
 from refrt.model.tensors import TensorReader
 from refrt.model.types import read_metadata, read_type, text
@@ -65,6 +65,10 @@ class _Scope:
     results: Mapping[str, str] = field(default_factory=dict)
     arguments: Mapping[str, tuple[AttributeProto, "_Scope"]] = field(default_factory=dict)
 
+    def final_name(self, name: str) -> str:
+        """What a value that is defined here is called once functions are inlined."""
+        return self.results.get(name) or self.prefix + text(name)
+
 
 class _Builder:
     def __init__(self, proto: ModelProto, tensors: TensorReader, opsets: dict[str, int]) -> None:
@@ -105,7 +109,7 @@ class _Builder:
             raise InvalidModelError(
                 f"the value {quoted(name)} is defined twice{scope.within}.\nEvery value needs a name of its own."
             )
-        value = scope.values[name] = ir.Value(name=scope.results.get(name) or scope.prefix + text(name))
+        value = scope.values[name] = ir.Value(name=scope.final_name(name))
         if info is not None:
             value.type, value.shape = read_type(info.type)
         elif name in scope.declared:
@@ -186,6 +190,8 @@ class _Builder:
             read_attribute(name, attribute, self._tensors, functools.partial(self.graph, outer=origin))
             for name, (attribute, origin) in self._attributes(proto, inner).items()
         ]
+        if scope.prefix and (domain, proto.op_type) == graphs.GRADIENT:
+            attributes = [_with_inlined_names(attribute, scope) for attribute in attributes]
         names = _without_trailing_gaps(proto.output)
         outputs = [self._define(name, scope) if name else ir.Value(name="") for name in names]
         kind = ir.Node if len(inputs) < wide_node.MIN_INPUTS else wide_node.WideNode
@@ -232,7 +238,7 @@ class _Builder:
             raise InvalidModelError(f"{_place(call, caller)}: its function has no attribute {quoted(strangers[0])}.")
         self._calls += 1
         wanted = [(formal, name) for formal, name in zip(function.output, call.output, strict=False) if name]
-        final = {name: caller.results.get(name) or caller.prefix + text(name) for _, name in wanted}
+        final = {name: caller.final_name(name) for _, name in wanted}
         own_opsets = _opsets(function.opset_import)
         self.opsets = own_opsets | self.opsets
         scope = _Scope(
@@ -251,6 +257,20 @@ class _Builder:
             if name in caller.values.maps[0]:
                 raise InvalidModelError(f"the value {quoted(name)} is defined twice{caller.within}.")
             caller.values[name] = value if value.name == final[name] else self._copy(value, final[name], nodes)
+
+
+def _with_inlined_names(attribute: ir.Attr, scope: _Scope) -> ir.Attr:
+    """Gradient's attributes name values, which are renamed as their function is inlined."""
+
+    def renamed(name: str) -> str:
+        known = scope.values.get(name)
+        return scope.final_name(name) if known is None else str(known.name)
+
+    if attribute.type == ir.AttributeType.STRINGS:
+        return ir.AttrStrings(attribute.name, list(map(renamed, attribute.value)))
+    if attribute.type == ir.AttributeType.STRING:
+        return ir.AttrString(attribute.name, renamed(attribute.value))
+    return attribute
 
 
 def _without_trailing_gaps(names: Iterable[str]) -> list[str]:

@@ -12,6 +12,9 @@ from refrt.values import dtypes
 from refrt.values.arrays import Array
 from refrt.values.dtypes import DType
 
+GRADIENT = "ai.onnx.preview.training", "Gradient"
+"""The one operator whose attributes name values."""
+
 _Kind = ir.AttributeType
 _OUTPUT_POSITIONS = "output_positions"
 
@@ -80,6 +83,10 @@ def node_name(node: ir.Node) -> str:
 
 def operator_name(node: ir.Node) -> str:
     return f"{node.domain}::{node.op_type}" if node.domain else node.op_type
+
+
+def is_gradient(node: ir.Node) -> bool:
+    return (node.domain, node.op_type) == GRADIENT
 
 
 def describe_node(node: ir.Node) -> str:

@@ -107,8 +107,8 @@ def check_expansion(graph: GraphProto, functions: Mapping[FunctionKey, FunctionP
 def check_node_count(count: int) -> None:
     if count > limits.MAX_NODES:
         raise LimitError(
-            f"the model has at least {count:,} nodes once its functions are expanded; the limit is "
-            f"{limits.MAX_NODES:,}.\nIf that is intended, raise refrt.limits.MAX_NODES."
+            f"the model has at least {count:,} nodes once its functions and gradients are expanded; "
+            f"the limit is {limits.MAX_NODES:,}.\nIf that is intended, raise refrt.limits.MAX_NODES."
         )
 
 

@@ -6,10 +6,9 @@ import onnx
 import onnx_ir as ir
 from google.protobuf.message import DecodeError
 
-from refrt.errors import InvalidInputError, InvalidModelError, RefrtError, UnsupportedError
+from refrt.errors import RefrtError
 from refrt.model import graphs, native, write
 from refrt.model.types import read_type
-from refrt.ops.kernel import Kernel
 from refrt.passes.nodes import Semantics
 from refrt.values import dtypes
 from refrt.values.dtypes import DType
@@ -52,36 +51,6 @@ def infer_element_types(graph: ir.Graph, semantics: Semantics, certain: set[ir.V
             value.type = kind or value.type
             if follows and kind is not None:
                 certain.add(value)
-
-
-def check_nodes(graph: ir.Graph, semantics: Semantics) -> None:
-    """Refuse a node that breaks its schema, and infer element types. A type that is merely declared refuses nothing."""
-    kernels: dict[ir.Node, Kernel] = {}
-    for node in graph.all_nodes():
-        with contextlib.suppress(UnsupportedError):  # A plugin may still claim it; placement reports it if none does.
-            kernels[node] = semantics.kernel(node)
-            _retype_attributes(node, kernels[node])
-    certain = set(graph.inputs)
-    infer_element_types(graph, semantics, certain)
-    passed = set()
-    for node, kernel in kernels.items():
-        types = tuple(graphs.dtype_of(value) if value in certain else None for value in node.inputs)
-        unknown = any(dtype is None and value is not None for dtype, value in zip(types, node.inputs, strict=True))
-        if unknown or (kernel.signature, types) in passed:
-            continue
-        try:
-            kernel.check_types(types)
-        except InvalidInputError as error:
-            raise InvalidModelError(f"{graphs.describe_node(node)}: {error}") from error
-        passed.add((kernel.signature, types))
-
-
-def _retype_attributes(node: ir.Node, kernel: Kernel) -> None:
-    """Kernels take an integer for a float, and an empty list of any type. Passes and files need the schema's type."""
-    for name, attribute in list(node.attributes.items()):
-        kind = (kernel.signature.attributes[name].kind or "").upper()
-        if kind in ("FLOAT", "FLOATS", "INTS", "STRINGS") and kind != attribute.type.name and name in kernel.attributes:
-            node.attributes[name] = ir.Attr(name, ir.AttributeType[kind], kernel.attributes[name])
 
 
 def _output_types(node: ir.Node, semantics: Semantics) -> list[ir.TypeProtocol | None]:

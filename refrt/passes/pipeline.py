@@ -8,7 +8,8 @@ import onnx_ir as ir
 
 from refrt.model import graphs
 from refrt.passes import cleanup, constants, scales
-from refrt.passes.inference import check_nodes, forget_shapes, infer_element_types
+from refrt.passes.checks import check_nodes
+from refrt.passes.inference import forget_shapes, infer_element_types
 from refrt.passes.nodes import Semantics
 
 
@@ -61,11 +62,12 @@ def normalize(model: ir.Model, semantics: Semantics) -> None:
     """What every model gets, at any level: Constant and Gradient nodes are resolved, and the others are checked."""
     for graph in list(graphs.all_graphs(model.graph)):
         constants.lift_constants(graph, semantics)
-    if any(node.op_type == "Gradient" for node in model.graph.all_nodes()):
-        from refrt.passes.gradient import expand_gradients
+    check_nodes(model.graph, semantics)
+    if any(map(graphs.is_gradient, model.graph.all_nodes())):
+        from refrt.passes.gradient.expansion import expand_gradients  # Few models need it.
 
         expand_gradients(model)
-    check_nodes(model.graph, semantics)
+        check_nodes(model.graph, semantics)
 
 
 def optimize(model: ir.Model, semantics: Semantics, enabled: Collection[str]) -> None:

@@ -5,6 +5,7 @@ import functools
 import math
 import threading
 import weakref
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -13,11 +14,12 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from refrt import limits
-from refrt.errors import InvalidInputError, quoted
+from refrt.errors import InvalidInputError, LimitError, quoted
 from refrt.values import dtypes
+from refrt.values.arrays import Array
 from refrt.values.device import HOST, Device, Memory
 from refrt.values.dtypes import DType
-from refrt.values.memory import owner
+from refrt.values.memory import byte_size, owner
 from refrt.values.tensor import Tensor
 
 _ALIGNMENT = 64
@@ -42,7 +44,7 @@ class Allocator:
 
     def __init__(self, memory: Memory) -> None:
         self.memory = memory
-        self._counts = [0, 0, 0, 0]
+        self._counts: Counter[str] = Counter()
         self._lock = threading.RLock()  # A finalizer may run while this thread counts.
 
     @property
@@ -52,23 +54,26 @@ class Allocator:
     @property
     def counts(self) -> DeviceAllocationCounts:
         with self._lock:
-            return DeviceAllocationCounts(*self._counts)
+            return DeviceAllocationCounts(**self._counts)
 
     def allocate(self, shape: Sequence[int], dtype: DTypeLike = np.float32) -> Tensor:
         """A tensor of zeros on the host, aligned to 64 bytes; on a device, its content is undefined."""
-        sizes, element = checked_shape(shape, "a tensor's shape"), checked_dtype(dtype)
-        limits.check_tensor_size(sizes, element.itemsize)
-        data = _aligned_zeros(sizes, element) if self.memory is HOST else self.memory.allocate(sizes, element)
-        size = math.prod(sizes) * element.itemsize
-        self._count(0, size)
+        shape, dtype = checked_shape(shape, "a tensor's shape"), checked_dtype(dtype)
+        limits.check_tensor_size(shape, dtype.itemsize)
+        try:
+            data = _aligned_zeros(shape, dtype) if self.memory is HOST else self.memory.allocate(shape, dtype)
+        except (MemoryError, ValueError) as error:
+            raise LimitError(f"a tensor of shape {list(shape)} does not fit on {self.device}.") from error
+        size = byte_size(data)
+        self._count(allocations=1, allocated_bytes=size)
         with contextlib.suppress(TypeError):  # A provider's tensor may take no weak references.
-            weakref.finalize(owner(data) if isinstance(data, np.ndarray) else data, self._count, 1, size)
+            holder = owner(data) if isinstance(data, np.ndarray) else data
+            weakref.finalize(holder, self._count, frees=1, freed_bytes=size)
         return Tensor(data, self.memory)
 
-    def _count(self, event: int, size: int) -> None:
+    def _count(self, **amounts: int) -> None:
         with self._lock:
-            self._counts[event] += 1
-            self._counts[event + 2] += size
+            self._counts.update(amounts)
 
 
 @functools.cache
@@ -84,15 +89,15 @@ def checked_shape(shape: Any, what: str) -> tuple[int, ...]:
     return tuple(map(int, shape))
 
 
-def checked_dtype(dtype: Any) -> DType:
+def checked_dtype(given: Any) -> DType:
     try:
-        element: DType = np.dtype(dtype)
-    except TypeError:
-        raise InvalidInputError(f"{quoted(dtype)} is no element type.\nGive one such as np.float32.") from None
-    return dtypes.from_code(dtypes.to_code(element))
+        dtype: DType = np.dtype(given)
+    except (TypeError, ValueError, SyntaxError):  # NumPy parses a text as a list of fields.
+        raise InvalidInputError(f"{quoted(given)} is no element type.\nGive one such as np.float32.") from None
+    return dtypes.STRING if dtype.kind in "UT" else dtypes.from_code(dtypes.to_code(dtype))
 
 
-def _aligned_zeros(shape: tuple[int, ...], dtype: DType) -> Any:
+def _aligned_zeros(shape: tuple[int, ...], dtype: DType) -> Array:
     if dtype == dtypes.STRING:
         return np.full(shape, "", object)
     size = math.prod(shape) * dtype.itemsize

@@ -1,5 +1,7 @@
 """Where a tensor lives, and how it gets there."""
 
+import functools
+import sys
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from typing import Any
@@ -43,8 +45,12 @@ class Memory(ABC):
     def download(self, tensor: Any, stream: Any = None) -> Array:
         """A host copy, which is complete when this returns."""
 
+    def copy_into(self, target: Any, source: Any, stream: Any = None) -> None:
+        """Copy within this memory. One that has streams overrides this, to queue the copy on `stream`."""
+        target[...] = source
 
-class HostMemory(Memory):
+
+class _HostMemory(Memory):
     device = CPU
 
     def allocate(self, shape: tuple[int, ...], dtype: DType) -> Array:
@@ -57,4 +63,35 @@ class HostMemory(Memory):
         return tensor
 
 
-HOST = HostMemory()
+HOST = _HostMemory()
+
+
+class _CupyMemory(Memory):
+    """Serves CuPy arrays that come from a caller, not from a provider."""
+
+    def __init__(self, index: int) -> None:
+        self.device = Device("cuda", index)
+        self._cupy = sys.modules["cupy"]
+
+    def allocate(self, shape: tuple[int, ...], dtype: DType) -> Any:
+        with self._cupy.cuda.Device(self.device.index):
+            return self._cupy.empty(shape, dtype)
+
+    def upload(self, array: Array, stream: Any = None) -> Any:
+        with self._cupy.cuda.Device(self.device.index):
+            return self._cupy.array(array)
+
+    def download(self, tensor: Any, stream: Any = None) -> Array:
+        array: Array = tensor.get()
+        return array
+
+
+_cupy_memory = functools.cache(_CupyMemory)
+
+
+def memory_of(data: object) -> Memory | None:
+    """The memory of a NumPy or CuPy array; None for anything else."""
+    if isinstance(data, np.ndarray):
+        return HOST
+    cupy = sys.modules.get("cupy")
+    return _cupy_memory(data.device.id) if cupy is not None and isinstance(data, cupy.ndarray) else None

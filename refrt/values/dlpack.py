@@ -9,7 +9,7 @@ import numpy as np
 from refrt.errors import InvalidInputError, UnsupportedError
 from refrt.values.arrays import Array
 
-HOST_DEVICE = (1, 0)
+_HOST_DEVICE = (1, 0)
 _HOST_KINDS = (1, 3, 11)  # Ordinary memory, and the pinned memory of CUDA and ROCm.
 _CUDA_KINDS = (2, 13)
 _UNSIGNED = 1
@@ -57,7 +57,7 @@ class _AsBits:
 def import_array(exporter: Any) -> Array:
     """A NumPy or CuPy view of a DLPack object's memory."""
     try:
-        kind, _ = exporter.__dlpack_device__() if hasattr(exporter, "__dlpack_device__") else HOST_DEVICE
+        kind, _ = exporter.__dlpack_device__() if hasattr(exporter, "__dlpack_device__") else _HOST_DEVICE
         if kind in _CUDA_KINDS:
             return _import_from_cuda(exporter)
         if kind not in _HOST_KINDS:

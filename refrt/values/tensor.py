@@ -10,18 +10,18 @@ from numpy.typing import DTypeLike
 from refrt.errors import InvalidInputError
 from refrt.values import dlpack, dtypes
 from refrt.values.arrays import Array
-from refrt.values.device import HOST, Device, Memory
+from refrt.values.device import HOST, Device, Memory, memory_of
 from refrt.values.dtypes import DType
-from refrt.values.memory import byte_size, memory_of
+from refrt.values.memory import byte_size
 
-OperatorHook = Callable[..., Any]
+_OperatorHook = Callable[..., Any]
 """Takes the name of a function in Python's `operator` module, such as "add", and then its operands in order."""
 
-_operator_hook: OperatorHook | None = None
-_MOST_SHOWN = 64
+_operator_hook: _OperatorHook | None = None
+_MAX_SHOWN_ELEMENTS = 64
 
 
-def set_operator_hook(hook: OperatorHook) -> None:
+def set_operator_hook(hook: _OperatorHook) -> None:
     """`refrt.eager` calls this when it is imported, and so gives Python's operators their meaning."""
     global _operator_hook
     _operator_hook = hook
@@ -148,9 +148,9 @@ class Tensor:
 
     def __repr__(self) -> str:
         heading = f"Tensor({dtypes.display_name(self.dtype)}{list(self.shape)} on {self.device}"
-        if self.memory is not HOST and self.size > _MOST_SHOWN:
+        if self.memory is not HOST and self.size > _MAX_SHOWN_ELEMENTS:
             return f"{heading})"
-        content = np.array2string(self.numpy(), separator=", ", threshold=_MOST_SHOWN, prefix=" " * 7)
+        content = np.array2string(self.numpy(), separator=", ", threshold=_MAX_SHOWN_ELEMENTS, prefix=" " * 7)
         separator = "\n" + " " * 7 if "\n" in content else " "
         return f"{heading},{separator}{content})"
 
@@ -200,16 +200,21 @@ def _as_array(data: Any) -> Any:
     """A NumPy or CuPy array of one of ONNX's element types."""
     if hasattr(data, "__dlpack__") and memory_of(data) is None:
         return dlpack.import_array(data)
-    if memory_of(data) in (None, HOST):
-        try:
-            data = np.asarray(data)
-        except (TypeError, ValueError) as error:
-            raise InvalidInputError(f"the data cannot be read as an array: {str(error)[:200]}") from error
-        if data.dtype.kind in "UT":
-            data = data.astype(object)
-        elif not data.dtype.isnative:
-            data = data.astype(data.dtype.newbyteorder("="))
-        if data.dtype == dtypes.STRING and not all(isinstance(item, str) for item in data.flat):
-            raise InvalidInputError("the data holds objects other than numbers and strings.")
-    dtypes.to_code(data.dtype)
-    return data
+    array = _as_host_array(data) if memory_of(data) in (None, HOST) else data
+    dtypes.to_code(array.dtype)  # It raises for any other type.
+    return array
+
+
+def _as_host_array(data: Any) -> Array:
+    try:
+        array = np.asarray(data)
+    except (TypeError, ValueError) as error:
+        raise InvalidInputError(f"the data cannot be read as an array: {str(error)[:200]}") from error
+    if array.dtype.kind in "UT":
+        # From the data itself: NumPy's own text type drops trailing null characters, and turns numbers into text.
+        array = np.array(data, object)
+    elif not array.dtype.isnative:
+        array = array.astype(array.dtype.newbyteorder("="))
+    if array.dtype == dtypes.STRING and not all(isinstance(item, str) for item in array.flat):
+        raise InvalidInputError("the data must hold only numbers or only strings, and no other objects.")
+    return array

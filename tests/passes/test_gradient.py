@@ -2,12 +2,11 @@
 
 import numpy as np
 import onnx
-import onnx_ir as ir
 import pytest
 
 import refrt
-from refrt.passes.gradient import DIFFERENTIABLE, expand_gradients
-from refrt.passes.gradient_rules import PIECEWISE_CONSTANT
+from refrt.passes.gradient.expansion import DIFFERENTIABLE
+from refrt.passes.gradient.rules import PIECEWISE_CONSTANT
 from tests.support import parse_model
 
 TRAINING = '"ai.onnx.preview.training": 1'
@@ -164,15 +163,15 @@ def test_inside_a_branch_and_by_an_intermediate_value():
 
 
 @pytest.mark.parametrize("opset", [11, 13, 18, 21])
-def test_the_rewritten_model_is_standard(opset):
+def test_the_rewritten_model_is_standard(opset, tmp_path):
     graph = """g (float[1, 1, 4] a, float[2, 1, 2] b) => (float[1, 1, 4] da, float[2, 1, 2] db) {
         p = Conv(a, b) q = Gather<axis=2>(p, picks) r = Softmax(q) s = MatMul(r, q) y = ReduceMean(s)
         da, db = ai.onnx.preview.training.Gradient<xs=["a", "b"], y="y">(a, b)
     }"""
-    model = ir.from_proto(parse_model(graph, opset=opset, imports=TRAINING, picks=CONSTANTS["picks"]))
-    expand_gradients(model)
-    assert {node.domain for node in model.graph} == {""}
-    onnx.checker.check_model(ir.to_proto(model), full_check=True)
+    model = parse_model(graph, opset=opset, imports=TRAINING, picks=CONSTANTS["picks"])
+    refrt.load(model, providers=["reference"], optimization="none", optimized_model_path=tmp_path / "saved.onnx")
+    assert {node.domain for node in onnx.load(tmp_path / "saved.onnx").graph.node} == {""}
+    onnx.checker.check_model(tmp_path / "saved.onnx", full_check=True)
 
 
 @pytest.mark.parametrize("opset", [12, 21])
@@ -194,7 +193,9 @@ def test_a_small_network_in_float32_with_all_optimizations(opset):
 @pytest.mark.parametrize(
     ("body", "error", "message"),
     [
-        ("y = Det(a)", refrt.UnsupportedError, 'cannot pass the "Det" node'),
+        ("y = Det(a)", refrt.UnsupportedError, r'cannot pass node "y" \(Det'),
+        ("y = Concat(a, a)", refrt.InvalidModelError, '"axis" is missing'),
+        ("y = Transpose <perm = 1> (a)", refrt.InvalidModelError, "must be of type ints"),
         ("other = Neg(a)", refrt.InvalidModelError, 'names "y", which is no value'),
         ("y = Mul(a, da)", refrt.InvalidModelError, "own result"),
     ],
@@ -202,3 +203,24 @@ def test_a_small_network_in_float32_with_all_optimizations(opset):
 def test_refusals(body, error, message):
     with pytest.raises(error, match=message):
         load(f'g (double[2, 2] a) => (da) {{ da = ai.onnx.preview.training.Gradient<xs=["a"], y="y">(a) {body} }}')
+
+
+def test_inside_a_function_names_are_the_functions_own():
+    session = load(
+        """g (double a, double b) => (y, z) { y = Mul(a, b) z = ai.onnx.preview.training.F(b) }
+        <domain: "ai.onnx.preview.training"> F (a) => (da) {
+            da = ai.onnx.preview.training.Gradient<xs=["a"], y="y">(a) y = Mul(a, a) }"""
+    )
+    assert session.run({"a": np.array(2.0), "b": np.array(5.0)})["z"] == 10
+
+
+def test_an_unknown_attribute_is_refused():
+    with pytest.raises(refrt.InvalidModelError, match='no attribute "x"'):
+        load('g (double a) => (da) { y = Neg(a) da = ai.onnx.preview.training.Gradient<xs=["a"], y="y", x=1>(a) }')
+
+
+def test_derivatives_of_derivatives_meet_the_limit_on_nodes(monkeypatch):
+    monkeypatch.setattr(refrt.limits, "MAX_NODES", 2000)
+    steps = " ".join(f'd{i + 1} = ai.onnx.preview.training.Gradient<xs=["a"], y="d{i}">(a)' for i in range(40))
+    with pytest.raises(refrt.LimitError, match="MAX_NODES"):
+        load(f"g (double a) => (d40) {{ d0 = Tanh(a) {steps} }}")

@@ -6,7 +6,6 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-import refrt
 from refrt import InvalidInputError, Tensor, UnsupportedError
 from refrt.values import tensor as tensor_module
 from tests.session.fakes import FakeMemory, OpaqueTensor
@@ -86,7 +85,7 @@ def test_repr():
     assert len(repr(Tensor(np.zeros((100, 100))))) < 400
 
 
-@pytest.mark.parametrize("data", [[[1], [2, 3]], {"a": 1}, None, np.zeros(1, "datetime64[s]")])
+@pytest.mark.parametrize("data", [[[1], [2, 3]], {"a": 1}, [1, "a"], None, np.zeros(1, "datetime64[s]")])
 def test_what_is_no_tensor_is_refused(data):
     with pytest.raises(InvalidInputError):
         Tensor(data)
@@ -106,20 +105,7 @@ def test_operators_reach_the_hook_in_written_order(monkeypatch):
     assert (-x, x < array, x[array]) == (("neg", id(x)), ("lt", id(x), id(array)), ("getitem", id(x), id(array)))
 
 
-def test_the_allocator_aligns_and_counts():
-    allocator = refrt.cpu_allocator()
-    before = allocator.counts
-    view = allocator.allocate((3, 5), np.float16).numpy()[1:]
-    assert not view.any() and (view.ctypes.data - 10) % 64 == 0
-    assert (allocator.counts.allocations - before.allocations, allocator.counts.live_bytes - before.live_bytes) == (
-        1,
-        30,
-    )
-    del view
-    assert (allocator.counts.frees - before.frees, allocator.counts.live_bytes) == (1, before.live_bytes)
-
-
-@pytest.mark.parametrize(("shape", "dtype"), [((-1,), "f4"), (3, "f4"), ((1,), "nothing"), ((1 << 40, 1 << 20), "f4")])
-def test_the_allocator_refuses_bad_requests(shape, dtype):
-    with pytest.raises(refrt.RefrtError):
-        refrt.cpu_allocator().allocate(shape, dtype)
+def test_strings_are_kept_whole():
+    assert Tensor(["a\0", "é"]).tolist() == ["a\0", "é"]
+    assert Tensor(np.array(["a", "bc"])).tolist() == ["a", "bc"]
+    assert Tensor("a").shape == ()

@@ -1,6 +1,5 @@
 """Writes the nodes of a gradient as arithmetic, for any opset from 11, without knowing shapes or ranks."""
 
-import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
@@ -9,13 +8,14 @@ import numpy as np
 import onnx_ir as ir
 
 from refrt.errors import UnsupportedError, quoted
+from refrt.model import structure
+from refrt.model.names import Names
 
-Operand: TypeAlias = "Term | float | Sequence[int] | None"
+_Operand: TypeAlias = "Term | float | Sequence[int] | None"
 
-END = 2**62
-"""A slice bound beyond any axis."""
-
-_MAX_AXES = 12
+_END = 2**62  # A slice bound beyond any axis.
+_MAX_RANK_BEFORE_OPSET_13 = 12
+# The input whose type the result has, where that is not the first.
 _TYPE_SOURCES = {"Where": 1, "CastLike": 1, "OneHot": 2}
 
 
@@ -25,11 +25,12 @@ class Builder:
     A Python int or list becomes an int64 constant. A float takes the type of the node's last term.
     """
 
-    def __init__(self, opset: int, names: Iterator[str]) -> None:
+    def __init__(self, opset: int, names: Names, counter: Iterator[int]) -> None:
+        """`counter` counts all nodes of the model, since derivatives of derivatives grow exponentially."""
         self.opset = opset
         self.nodes: list[ir.Node] = []
         self.initializers: list[ir.Value] = []
-        self._names = names
+        self._names, self._counter = names, counter
 
     def __getattr__(self, op_type: str) -> Any:
         if not op_type[0].isupper():
@@ -37,11 +38,12 @@ class Builder:
         return lambda *inputs, **attributes: self.node(op_type, inputs, attributes)[0]
 
     def fresh_name(self) -> str:
-        return next(self._names)
+        return self._names.fresh("gradient")
 
     def node(
-        self, op_type: str, inputs: Sequence[Operand], attributes: dict[str, Any], outputs: int = 1, domain: str = ""
+        self, op_type: str, inputs: Sequence[_Operand], attributes: dict[str, Any], outputs: int = 1, domain: str = ""
     ) -> list["Term"]:
+        structure.check_node_count(next(self._counter))
         terms = [x for x in inputs if isinstance(x, Term)]
         values = [
             None if x is None else (self.like(x, terms[-1]) if isinstance(x, float) else self.term(x)).value
@@ -54,7 +56,7 @@ class Builder:
         self.nodes.append(node)
         return [Term(self, value) for value in node.outputs]
 
-    def repeat(self, node: ir.Node, inputs: Sequence[Operand]) -> list["Term"]:
+    def repeat(self, node: ir.Node, inputs: Sequence[_Operand]) -> list["Term"]:
         """`node` again, on other inputs."""
         outputs = self.node(node.op_type, inputs, dict(node.attributes), len(node.outputs), node.domain)
         self.nodes[-1].version, self.nodes[-1].overload = node.version, node.overload
@@ -83,7 +85,7 @@ class Builder:
         ones: Term = self.Expand([1], count)
         return ones
 
-    def join(self, *shapes: Operand) -> "Term":
+    def join(self, *shapes: _Operand) -> "Term":
         return self.node("Concat", shapes, {"axis": 0})[0]
 
     def with_axes(self, op_type: str, x: "Term", axes: "Term | Sequence[int]", **attributes: Any) -> "Term":
@@ -99,9 +101,10 @@ class Builder:
             axes = self.NonZero(self.Equal(aligned, 1)).reshape([-1])
             return self.with_axes("ReduceSum", x, axes, noop_with_empty_axes=1).reshape(shape)
         # The axes must be constants here, so each axis is split into a part that goes and a part that stays.
-        have, want = (self.join([1] * _MAX_AXES, s)[-_MAX_AXES:].reshape([-1, 1]) for s in (x.shape, shape))
+        rank = _MAX_RANK_BEFORE_OPSET_13
+        have, want = (self.join([1] * rank, s)[-rank:].reshape([-1, 1]) for s in (x.shape, shape))
         split = self.Concat(self.Where(self.Equal(want, 1), have, 1), want, axis=1).reshape([-1])
-        return self.with_axes("ReduceSum", x.reshape(split), list(range(0, 2 * _MAX_AXES, 2))).reshape(shape)
+        return self.with_axes("ReduceSum", x.reshape(split), list(range(0, 2 * rank, 2))).reshape(shape)
 
     def scatter_sum(self, values: "Term", positions: "Term", size: "Term") -> "Term":
         """A vector of `size` elements, each the sum of the values at its position."""
@@ -125,33 +128,33 @@ class Term:
     builder: Builder
     value: ir.Value
 
-    def _apply(self, op_type: str, *inputs: Operand) -> "Term":
+    def _apply(self, op_type: str, *inputs: _Operand) -> "Term":
         return self.builder.node(op_type, inputs, {})[0]
 
-    def __add__(self, other: Operand) -> "Term":
+    def __add__(self, other: _Operand) -> "Term":
         return self._apply("Add", self, other)
 
-    def __sub__(self, other: Operand) -> "Term":
+    def __sub__(self, other: _Operand) -> "Term":
         return self._apply("Sub", self, other)
 
-    def __rsub__(self, other: Operand) -> "Term":
+    def __rsub__(self, other: _Operand) -> "Term":
         return self._apply("Sub", other, self)
 
-    def __mul__(self, other: Operand) -> "Term":
+    def __mul__(self, other: _Operand) -> "Term":
         return self._apply("Mul", self, other)
 
-    def __truediv__(self, other: Operand) -> "Term":
+    def __truediv__(self, other: _Operand) -> "Term":
         return self._apply("Div", self, other)
 
     def __neg__(self) -> "Term":
         return self._apply("Neg", self)
 
-    def __matmul__(self, other: Operand) -> "Term":
+    def __matmul__(self, other: _Operand) -> "Term":
         return self._apply("MatMul", self, other)
 
     def __getitem__(self, span: slice) -> "Term":
         """A slice of a vector. A bound is an int or a term of shape [1]."""
-        bounds = (0 if span.start is None else span.start, END if span.stop is None else span.stop)
+        bounds = (0 if span.start is None else span.start, _END if span.stop is None else span.stop)
         return self._apply("Slice", self, *([b] if isinstance(b, int) else b for b in bounds))
 
     @property
@@ -167,12 +170,8 @@ class Term:
     def size(self) -> "Term":
         return self._apply("Size", self)
 
-    def reshape(self, shape: Operand) -> "Term":
+    def reshape(self, shape: _Operand) -> "Term":
         return self.builder.node("Reshape", [self, shape], {"allowzero": 1} if self.builder.opset >= 14 else {})[0]
-
-
-def fresh_names(taken: set[str]) -> Iterator[str]:
-    return (name for number in itertools.count() if (name := f"gradient/{number}") not in taken)
 
 
 def _element_type(value: ir.Value) -> ir.DataType:

@@ -9,7 +9,7 @@ import onnx_ir as ir
 
 from refrt.errors import UnsupportedError
 from refrt.ops.signature import resolve
-from refrt.passes.gradient_terms import Builder, Term
+from refrt.passes.gradient.terms import Builder, Term
 
 _EVERY = range(2**31)
 
@@ -76,20 +76,20 @@ class Edge(Site):
         return self.b.sum_to(gradient, self.wrt.shape)
 
 
-class Rule(NamedTuple):
+class _Rule(NamedTuple):
     gradient: Callable[[Edge], Any]
     inputs: Container[int] = (0,)
     """The differentiable ones. The others are shapes, indices and masks."""
     outputs: Container[int] = (0,)
 
 
-RULES: dict[str, Rule] = {}
-F = TypeVar("F", bound=Callable[[Edge], Any])
+RULES: dict[str, _Rule] = {}
+_F = TypeVar("_F", bound=Callable[[Edge], Any])
 
 
-def rule(*op_types: str, inputs: Container[int] = (0,), outputs: Container[int] = (0,)) -> Callable[[F], F]:
-    def register(function: F) -> F:
-        RULES.update(dict.fromkeys(op_types, Rule(function, inputs, outputs)))
+def _rule(*op_types: str, inputs: Container[int] = (0,), outputs: Container[int] = (0,)) -> Callable[[_F], _F]:
+    def register(function: _F) -> _F:
+        RULES.update(dict.fromkeys(op_types, _Rule(function, inputs, outputs)))
         return function
 
     return register
@@ -123,30 +123,30 @@ _ELEMENTWISE: dict[str, Callable[[Edge], Any]] = {
     "Tan": lambda e: e.g * (e.y * e.y + 1.0),
     "Tanh": lambda e: e.g * (1.0 - e.y * e.y),
 }
-RULES.update({op_type: Rule(function) for op_type, function in _ELEMENTWISE.items()})
+RULES.update({op_type: _Rule(function) for op_type, function in _ELEMENTWISE.items()})
 
 
-@rule("Add", "Sum", inputs=_EVERY)
+@_rule("Add", "Sum", inputs=_EVERY)
 def _add(e: Edge) -> Term:
     return e.unbroadcast(e.g)
 
 
-@rule("Sub", inputs=_EVERY)
+@_rule("Sub", inputs=_EVERY)
 def _sub(e: Edge) -> Term:
     return e.unbroadcast(-e.g if e.position else e.g)
 
 
-@rule("Mul", inputs=_EVERY)
+@_rule("Mul", inputs=_EVERY)
 def _mul(e: Edge) -> Term:
     return e.unbroadcast(e.g * e.input(1 - e.position))
 
 
-@rule("Div", inputs=_EVERY)
+@_rule("Div", inputs=_EVERY)
 def _div(e: Edge) -> Term:
     return e.unbroadcast((-e.g * e.y if e.position else e.g) / e.input(1))
 
 
-@rule("Pow", inputs=_EVERY)
+@_rule("Pow", inputs=_EVERY)
 def _pow(e: Edge) -> Term:
     b, exponent = e.b, e.b.like(e.input(1), e.x)
     # Both guards keep 0 * inf out of the gradient at a base of 0.
@@ -155,24 +155,24 @@ def _pow(e: Edge) -> Term:
     return e.unbroadcast(e.g * exponent * b.Pow(e.x, b.Where(b.Equal(exponent, 0.0), 0.0, exponent - 1.0)))
 
 
-@rule("Max", "Min", inputs=_EVERY)
+@_rule("Max", "Min", inputs=_EVERY)
 def _extreme(e: Edge) -> Term:
     """Equal inputs share the gradient."""
     chosen = [e.b.like(e.b.Equal(x, e.y), e.g) for x in e.inputs]
     return e.unbroadcast(e.g * chosen[e.position] / e.b.Sum(*chosen))
 
 
-@rule("Where", inputs=(1, 2))
+@_rule("Where", inputs=(1, 2))
 def _where(e: Edge) -> Term:
     return e.unbroadcast(e.b.Where(e.x, *((e.g, 0.0) if e.position == 1 else (0.0, e.g))))
 
 
-@rule("Cast", "CastLike")
+@_rule("Cast", "CastLike")
 def _cast(e: Edge) -> Term:
     return e.b.like(e.g, e.x)
 
 
-@rule("Dropout")
+@_rule("Dropout")
 def _dropout(e: Edge) -> Any:
     if not e.has(2):
         return e.g
@@ -184,7 +184,7 @@ def _dropout(e: Edge) -> Any:
     return e.b.Where(e.input(2), e.b.Where(mask, e.g / (1.0 - ratio), 0.0), e.g)
 
 
-@rule("MatMul", inputs=_EVERY)
+@_rule("MatMul", inputs=_EVERY)
 def _matmul(e: Edge) -> Term:
     b, left, right = e.b, e.x, e.input(1)
     left_is_matrix, right_is_matrix = (b.Where(b.Equal(x.rank, 1), 0, 1) for x in (left, right))
@@ -203,7 +203,7 @@ def _transposed(x: Term) -> Any:
     return stack.reshape(b.join(shape[:-2], shape[-1:], shape[-2:-1]))
 
 
-@rule("Softmax", "LogSoftmax")
+@_rule("Softmax", "LogSoftmax")
 def _softmax(e: Edge) -> Any:
     b, axis, g, y = e.b, e.attribute("axis"), e.g, e.y
     if e.opset < 13:
@@ -219,24 +219,24 @@ def _with_reduced_axes(e: Edge, reduced: Term) -> Term:
     return reduced if e.attribute("keepdims") == 1 or not axes else e.b.with_axes("Unsqueeze", reduced, axes)
 
 
-@rule("ReduceSum")
+@_rule("ReduceSum")
 def _reduce_sum(e: Edge) -> Any:
     return e.b.Expand(_with_reduced_axes(e, e.g), e.x.shape)
 
 
-@rule("ReduceMean", "GlobalAveragePool")
+@_rule("ReduceMean", "GlobalAveragePool")
 def _reduce_mean(e: Edge) -> Any:
     return _reduce_sum(e) / e.b.like(e.x.size / e.y.size, e.g)
 
 
-@rule("ReduceMax", "ReduceMin", "GlobalMaxPool")
+@_rule("ReduceMax", "ReduceMin", "GlobalMaxPool")
 def _reduce_extreme(e: Edge) -> Any:
     y = _with_reduced_axes(e, e.y)
     chosen = e.b.like(e.b.Equal(e.x, y), e.g)
     return _with_reduced_axes(e, e.g) * chosen / e.b.sum_to(chosen, y.shape)
 
 
-@rule("ReduceProd")
+@_rule("ReduceProd")
 def _reduce_prod(e: Edge) -> Any:
     """The product of the other elements, which a plain y / x would miss where x is 0."""
     b, is_zero = e.b, e.b.Equal(e.x, 0.0)
@@ -255,33 +255,33 @@ _REDUCTION_SLOPES: dict[str, Callable[[Builder, Term, Term], Any]] = {
 }
 
 
-@rule(*_REDUCTION_SLOPES)
+@_rule(*_REDUCTION_SLOPES)
 def _reduce_through(e: Edge) -> Any:
     return _with_reduced_axes(e, e.g) * _REDUCTION_SLOPES[e.node.op_type](e.b, e.x, _with_reduced_axes(e, e.y))
 
 
-@rule("CumSum")
+@_rule("CumSum")
 def _cumsum(e: Edge) -> Any:
     return e.b.CumSum(e.g, e.input(1), exclusive=e.attribute("exclusive"), reverse=1 - e.attribute("reverse"))
 
 
-@rule("Reshape", "Flatten", "Squeeze", "Unsqueeze")
+@_rule("Reshape", "Flatten", "Squeeze", "Unsqueeze")
 def _reshape(e: Edge) -> Term:
     return e.g.reshape(e.x.shape)
 
 
-@rule("Expand")
+@_rule("Expand")
 def _expand(e: Edge) -> Term:
     return e.unbroadcast(e.g)
 
 
-@rule("Transpose")
+@_rule("Transpose")
 def _transpose(e: Edge) -> Any:
     perm = e.attribute("perm")
     return e.b.Transpose(e.g, perm=sorted(range(len(perm)), key=perm.__getitem__) if perm else None)
 
 
-@rule("Concat", inputs=_EVERY)
+@_rule("Concat", inputs=_EVERY)
 def _concat(e: Edge) -> Any:
     axis = [e.attribute("axis")]
     *before, own = (e.b.Gather(e.input(i).shape, axis) for i in range(e.position + 1))
@@ -298,18 +298,18 @@ def _sources(e: Edge) -> Term:
     return e.b.repeat(e.node, [numbers, *others])[e.output]
 
 
-@rule("DepthToSpace", "Gather", "GatherElements", "GatherND", "Slice", "SpaceToDepth", "Tile", "Trilu")
-@rule("Split", outputs=_EVERY)
+@_rule("DepthToSpace", "Gather", "GatherElements", "GatherND", "Slice", "SpaceToDepth", "Tile", "Trilu")
+@_rule("Split", outputs=_EVERY)
 def _moved(e: Edge) -> Term:
     return e.b.scatter_sum(e.g, _sources(e), e.x.size + 1)[1:].reshape(e.x.shape)
 
 
-@rule("Pad", inputs=(0, 2))
+@_rule("Pad", inputs=(0, 2))
 def _pad(e: Edge) -> Term:
     return e.unbroadcast(e.b.Where(e.b.Equal(_sources(e), 0), e.g, 0.0)) if e.position else _moved(e)
 
 
-@rule("ScatterElements", inputs=(0, 2))
+@_rule("ScatterElements", inputs=(0, 2))
 def _scatter_elements(e: Edge) -> Any:
     axis, reduction = e.attribute("axis"), e.attribute("reduction") or "none"
     if reduction not in ("none", "add"):
@@ -319,13 +319,13 @@ def _scatter_elements(e: Edge) -> Any:
     return e.g if reduction == "add" else e.b.ScatterElements(e.g, e.input(1), e.b.filled(0.0, e.input(2)), axis=axis)
 
 
-@rule("MaxPool")
+@_rule("MaxPool")
 def _max_pool(e: Edge) -> Term:
     sources = e.b.node("MaxPool", [e.x], {**e.node.attributes, "storage_order": 0}, 2)[1]
     return e.b.scatter_sum(e.g, sources, e.x.size).reshape(e.x.shape)
 
 
-@rule("Conv", "ConvTranspose", inputs=_EVERY)
+@_rule("Conv", "ConvTranspose", inputs=_EVERY)
 def _conv(e: Edge) -> Any:
     b, w = e.b, e.input(1)
     if e.position == 2:

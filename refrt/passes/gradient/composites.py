@@ -7,8 +7,8 @@ from typing import Any
 import onnx_ir as ir
 
 from refrt.errors import UnsupportedError
-from refrt.passes.gradient_rules import Site
-from refrt.passes.gradient_terms import Term
+from refrt.passes.gradient.rules import Site
+from refrt.passes.gradient.terms import Term
 
 
 def _clamped(x: Term, low: Term | float | None, high: Term | float | None) -> Any:

@@ -3,49 +3,50 @@
 A target that is not a scalar is differentiated as the sum of its elements.
 """
 
+import itertools
 from collections import ChainMap
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 
 import onnx_ir as ir
 
 from refrt.errors import InvalidModelError, UnsupportedError, quoted
-from refrt.ops.kernel import check_presence
-from refrt.ops.signature import resolve
-from refrt.passes.gradient_composites import COMPOSITES
-from refrt.passes.gradient_rules import PIECEWISE_CONSTANT, RULES, Edge, Site
-from refrt.passes.gradient_terms import Builder, Term, fresh_names
+from refrt.model import graphs
+from refrt.model.names import Names
+from refrt.passes.gradient.composites import COMPOSITES
+from refrt.passes.gradient.rules import PIECEWISE_CONSTANT, RULES, Edge, Site
+from refrt.passes.gradient.terms import Builder, Term
+from refrt.values import dtypes
 
 DIFFERENTIABLE = frozenset({*RULES, *COMPOSITES, *PIECEWISE_CONSTANT})
 """The operators that may lie between a Gradient node's `xs` and its `y`."""
 
-_FIRST_OPSET = 11
+_FIRST_OPSET, _DEFAULT_OPSET = 11, 21
+_ATTRIBUTES = ("xs", "zs", "y")
+_CYCLE = "the target of a Gradient node depends on that node's own result."
 
 _Scope = ChainMap[str, ir.Value]
 _Gradients = dict[ir.Value, Term]
 
 
 def expand_gradients(model: ir.Model) -> None:
-    """Rewrite `model` in place. Its functions must be inlined already."""
-    graphs = list(_scopes(model.graph, ChainMap()))
-    pending = {node: scope for graph, scope in graphs for node in graph if _is_gradient(node)}
-    if not pending:
-        return
-    opset = model.opset_imports.get("") or model.opset_imports.get("ai.onnx") or model.opset_imports.setdefault("", 21)
+    """Rewrite a built model in place. Its other nodes must have passed their schemas' checks."""
+    scopes = list(_scopes(model.graph, ChainMap()))
+    pending = {node: scope for graph, scope in scopes for node in graph if graphs.is_gradient(node)}
+    opset = model.opset_imports.setdefault("", _DEFAULT_OPSET)
     if opset < _FIRST_OPSET:
         raise UnsupportedError(f"Gradient needs opset {_FIRST_OPSET} or later, but the model imports {opset}.")
-    taken = {name for graph, scope in graphs for name in (*scope.maps[0], *(node.name or "" for node in graph))}
-    names = fresh_names(taken)
+    names = Names(name for graph, scope in scopes for name in (*scope.maps[0], *(node.name or "" for node in graph)))
+    counter = itertools.count(sum(len(graph) for graph, _ in scopes))
     while pending:
-        # A derivative of a derivative waits for the inner one.
-        ready = [n for n, scope in pending.items() if not any(map(_is_gradient, _Problem(n, scope).forward))]
+        ready = [node for node, scope in pending.items() if not _Problem(node, scope).waits]
         if not ready:
-            raise InvalidModelError("the target of a Gradient node depends on that node's own result.")
+            raise InvalidModelError(_CYCLE)
         for node in ready:
-            _Problem(node, pending.pop(node)).expand(Builder(opset, names))
+            _Problem(node, pending.pop(node)).expand(Builder(opset, names, counter))
     try:
         model.graph.sort()
     except ValueError as error:
-        raise InvalidModelError("the target of a Gradient node depends on that node's own result.") from error
+        raise InvalidModelError(_CYCLE) from error
 
 
 class _Problem:
@@ -53,20 +54,27 @@ class _Problem:
 
     def __init__(self, node: ir.Node, scope: _Scope) -> None:
         self._node, self._scope = node, scope
-        xs, zs, y = (self._named(name) for name in ("xs", "zs", "y"))
+        if strangers := [name for name in node.attributes if name not in _ATTRIBUTES]:
+            raise InvalidModelError(f"{graphs.describe_node(node)}: it has no attribute {quoted(strangers[0])}.")
+        xs, zs, y = map(self._named, _ATTRIBUTES)
         if len(y) != 1 or len(node.inputs) != len(xs) + len(zs) or None in node.inputs or len(node.outputs) > len(xs):
             raise InvalidModelError(
-                f"the Gradient node {quoted(node.name)} needs one y, an input for each name in xs and zs, "
+                f"{graphs.describe_node(node)} needs one y, an input for each name in xs and zs, "
                 "and at most one output for each name in xs."
             )
         self._variables, self._target = [*xs, *zs], y[0]
         self.forward = _ancestors(y, set(self._variables))
 
+    @property
+    def waits(self) -> bool:
+        """A derivative of a derivative waits for the inner one."""
+        return any(map(graphs.is_gradient, self.forward))
+
     def _named(self, attribute: str) -> list[ir.Value]:
         names = self._node.attributes[attribute].value if attribute in self._node.attributes else ()
         names = names if isinstance(names, list | tuple) else [names]
         for name in names:
-            if name not in self._scope:
+            if not isinstance(name, str) or name not in self._scope:
                 raise InvalidModelError(f"the {attribute} of a Gradient node names {quoted(name)}, which is no value.")
         return [self._scope[name] for name in names]
 
@@ -96,7 +104,7 @@ class _Problem:
             if not any(value in substitutes for value in _reads(node)):
                 forward.append(node)
                 continue
-            if any(_subgraphs(node)):
+            if graphs.subgraphs(node):
                 raise _no_derivative(node, "it holds a subgraph.")
             outputs = b.repeat(node, [None if x is None else Term(b, substitutes.get(x, x)) for x in node.inputs])
             forward.append(b.nodes[-1])
@@ -110,8 +118,7 @@ class _Problem:
         written = set(b.nodes)
         needed = set(_ancestors(results.values(), (), within=written))
         for node in written - needed:
-            for position in range(len(node.inputs)):
-                node.replace_input_with(position, None)
+            graphs.detach(node)
         for initializer in b.initializers:
             if initializer.uses():
                 graph.register_initializer(initializer)
@@ -135,15 +142,16 @@ def _backpropagate(b: Builder, nodes: Sequence[ir.Node], sources: Iterable[ir.Va
         known = {k: gradients[y] for k, y in enumerate(node.outputs) if y in gradients and y not in sources}
         if not known or _is_flat(node) or not any(value in active for value in _reads(node)):
             continue
-        if node.domain not in ("", "ai.onnx") or node.op_type not in DIFFERENTIABLE:
+        if node.domain or node.op_type not in DIFFERENTIABLE:
             raise _no_derivative(node, "there is no rule for this operator.\nRewrite that part with other operators.")
         try:
-            check_presence(resolve("", node.op_type, b.opset)[1], [x is not None for x in node.inputs])
             step = _composite_step if node.op_type in COMPOSITES else _primitive_step
             for value, gradient in step(Site(b, node), known, active):
                 _accumulate(gradients, value, gradient)
         except (InvalidModelError, UnsupportedError) as error:
             raise _no_derivative(node, str(error)) from error
+        except (AssertionError, LookupError, TypeError, ValueError) as error:  # Only a run checks a node in full.
+            raise InvalidModelError(f"{graphs.describe_node(node)} is malformed, and has no derivative.") from error
 
 
 def _primitive_step(site: Site, known: Mapping[int, Term], active: set[ir.Value]) -> Iterator[tuple[ir.Value, Term]]:
@@ -171,38 +179,28 @@ def _accumulate(gradients: _Gradients, value: ir.Value, gradient: Term) -> None:
 
 
 def _is_flat(node: ir.Node) -> bool:
-    if node.op_type == "Cast" and "to" in node.attributes:
-        return not ir.DataType(node.attributes["to"].as_int()).is_floating_point()
-    return node.op_type in PIECEWISE_CONSTANT and node.domain in ("", "ai.onnx")
-
-
-def _is_gradient(node: ir.Node) -> bool:
-    return (node.domain, node.op_type) == ("ai.onnx.preview.training", "Gradient")
+    if node.op_type == "Cast" and not node.domain:
+        target = graphs.dtype_of(node.outputs[0])
+        return target is not None and target not in dtypes.FLOATS
+    return node.op_type in PIECEWISE_CONSTANT and not node.domain
 
 
 def _no_derivative(node: ir.Node, reason: str) -> UnsupportedError:
-    return UnsupportedError(f"Gradient cannot pass the {quoted(node.op_type)} node {quoted(node.name or '')}: {reason}")
-
-
-def _subgraphs(node: ir.Node) -> Iterator[ir.Graph]:
-    for attribute in node.attributes.values():
-        if attribute.type == ir.AttributeType.GRAPH:
-            yield attribute.as_graph()
+    return UnsupportedError(f"Gradient cannot pass {graphs.describe_node(node)}: {reason}")
 
 
 def _scopes(graph: ir.Graph, outer: _Scope) -> Iterator[tuple[ir.Graph, _Scope]]:
-    values = [*graph.inputs, *graph.initializers.values(), *(y for node in graph for y in node.outputs)]
-    scope = outer.new_child({value.name: value for value in values if value.name})
+    scope = outer.new_child({value.name: value for value in graphs.own_values(graph) if value.name})
     yield graph, scope
     for node in graph:
-        for subgraph in _subgraphs(node):
+        for subgraph in graphs.subgraphs(node).values():
             yield from _scopes(subgraph, scope)
 
 
 def _reads(node: ir.Node) -> Iterator[ir.Value]:
-    """The node's inputs, and the values that its subgraphs take from outside."""
+    """The node's inputs, and the values that its subgraphs take from outside, constants included."""
     yield from (value for value in node.inputs if value is not None)
-    for graph in _subgraphs(node):
+    for graph in graphs.subgraphs(node).values():
         yield from (value for inner in graph for value in _reads(inner) if value.graph is not graph)
 
 
@@ -217,9 +215,9 @@ def _ancestors(
         item = stack.pop()
         if isinstance(item, ir.Node):
             order.append(item)
-        elif (
-            item not in stops and (node := item.producer()) and node not in seen and (within is None or node in within)
-        ):
+            continue
+        node = None if item in stops else item.producer()
+        if node is not None and node not in seen and (within is None or node in within):
             seen.add(node)
             stack += [node, *_reads(node)]
     return order
