@@ -47,7 +47,7 @@ def from_files(paths):
 def random_graph(random):
     """Convolutions, attention and norms, in the arrangements that the JIT fuses."""
     number = random.randrange(400)
-    trial = generate(0, number, most_nodes=6)
+    trial = generate(0, number, max_nodes=6)
     return f"random graph {number}", trial.model, trial.feeds[0]
 
 

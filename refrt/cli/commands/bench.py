@@ -58,7 +58,7 @@ def bench(
     Each engine has a process of its own, and they take turns. It is a finding if their outputs differ.
     """
     from refrt.values.arrays import describe
-    from refrt_conformance.bench import Engine, available_threads, measure
+    from refrt_conformance.bench import Engine, available_cores, measure
 
     if not against and (max_ratio is not None or tolerance != _TOLERANCE):
         flag = "--tolerance" if max_ratio is None else "--max-ratio"
@@ -79,7 +79,7 @@ def bench(
     )
     peers = [Engine(name, {"signature": signature} if signature else {}) for name in dict.fromkeys(against or ())]
     feeds = options.gather_feeds(model, inputs, dims, shapes, seed, signature)
-    threads, out = threads or available_threads(), console(json_file)
+    threads, out = threads or available_cores(), console(json_file)
     with out.status("Timing..."):
         timings = measure(
             model,
