@@ -11,7 +11,7 @@ from refrt.ops.operands import require_broadcast
 from refrt.ops.registry import op
 from refrt.values.arrays import Array
 
-Binary = Callable[[Array, Array], Array]
+_Binary = Callable[[Array, Array], Array]
 
 
 def broadcast_shape(*shapes: tuple[int, ...]) -> tuple[int, ...]:
@@ -54,10 +54,10 @@ def _aligned(a: Array, b: Array, axis: int | None, broadcast: int) -> Array:
     return b
 
 
-def binary_op(name: str, *, since: int = 1) -> Callable[[Binary], Binary]:
+def binary_op(name: str, *, since: int = 1) -> Callable[[_Binary], _Binary]:
     """Register a function of two arrays as an operator that broadcasts in the way of each of its versions."""
 
-    def register(function: Binary) -> Binary:
+    def register(function: _Binary) -> _Binary:
         def multidirectional(a: Array, b: Array) -> Array:
             # The usual cases are told apart first: the full check would cost more than most of these operators do.
             if b.size != 1 and a.shape[a.ndim - b.ndim :] != b.shape:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Collection, Iterable, Sequence
-from typing import Any, TypeVar
+from typing import Any, TypeGuard, TypeVar
 
 import numpy as np
 
@@ -46,17 +46,35 @@ def float_type(name: str, element_type: int) -> DType:
     return dtype
 
 
+def as_list(name: str, x: Array) -> Array:
+    """An input that the spec gives rank 1. Exporters also write a scalar, a row or a column."""
+    if x.ndim == 1:
+        return x
+    if sum(size != 1 for size in x.shape) > 1:
+        raise InvalidInputError(f"{name} must have rank 1, but has shape {list(x.shape)}.")
+    return x.reshape(-1)
+
+
+def present(x: Array | None) -> TypeGuard[Array]:
+    """Whether an optional input is given. Exporters write an empty tensor for one that is not."""
+    return x is not None and x.size > 0
+
+
 def ints(values: Array | Sequence[int]) -> tuple[int, ...]:
     """Python integers from a host input, or from the attribute that stood for it in an older opset."""
     if isinstance(values, np.ndarray):
-        require(values.ndim <= 1, f"expected a list of integers, but got a tensor of shape {list(values.shape)}.")
-        return tuple(map(int, values.reshape(-1).tolist()))
+        return tuple(map(int, as_list("a list of integers", values).tolist()))
     return tuple(values)
 
 
 def scalar(value: Array | float, name: str) -> Any:
     """A Python number from a host input of one element, or from the attribute that stood for it."""
     return single(name, value).item() if isinstance(value, np.ndarray) else value
+
+
+def scalar_or(default: object, value: Array | None, name: str) -> Any:
+    """`scalar` for an optional input."""
+    return scalar(value, name) if present(value) else default
 
 
 def single(name: str, x: Array) -> Array:

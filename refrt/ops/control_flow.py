@@ -32,11 +32,14 @@ def loop(
     collected = _collectors(body, leading=1 + carried)
     # With a trip count alone the spec ignores the body's condition. With neither, nothing else could end the loop.
     conditional = cond is not None or trip_count is None
+    counter_shape, condition_shape = (_control_shape(body, position) for position in range(2))
     keep_going = _TRUE if cond is None else cond
     for iteration in itertools.count() if trip_count is None else range(scalar(trip_count, "the trip count")):
         if not _truth(keep_going):
             break
-        results = body(np.array(iteration, np.int64), keep_going, *state)
+        results = body(
+            np.array(iteration, np.int64).reshape(counter_shape), keep_going.reshape(condition_shape), *state
+        )
         if conditional:
             keep_going = results[0]
         state = tuple(results[1 : 1 + carried])
@@ -125,6 +128,11 @@ def sequence_map(
     return tuple(
         TensorSequence([result[k] for result in results], dtype) for k, (dtype, _) in enumerate(body.declared_outputs)
     )
+
+
+def _control_shape(body: Subgraph, position: int) -> tuple[int, ...]:
+    """Loop's iteration number and condition are scalars, but a body may declare either as a list of one."""
+    return (1,) if position < len(body.input_ranks) and body.input_ranks[position] == 1 else ()
 
 
 def _truth(condition: Value) -> bool:

@@ -7,7 +7,7 @@ import numpy as np
 
 from refrt import limits
 from refrt.errors import InvalidModelError
-from refrt.ops.checks import one_of, require, require_positive, scalar
+from refrt.ops.checks import one_of, require, require_positive, scalar_or
 from refrt.ops.data_checks import require_below
 from refrt.ops.operands import require_shape
 from refrt.ops.registry import op
@@ -128,9 +128,9 @@ def non_max_suppression(
 ) -> Array:
     require_shape("boxes", boxes, "batches", "boxes", 4)
     require_shape("scores", scores, len(boxes), "classes", boxes.shape[1])
-    most = 0 if max_output_boxes_per_class is None else scalar(max_output_boxes_per_class, "max_output_boxes_per_class")
-    overlap = 0.0 if iou_threshold is None else scalar(iou_threshold, "iou_threshold")
-    least = -math.inf if score_threshold is None else scalar(score_threshold, "score_threshold")
+    most = scalar_or(0, max_output_boxes_per_class, "max_output_boxes_per_class")
+    overlap = scalar_or(0.0, iou_threshold, "iou_threshold")
+    least = scalar_or(-math.inf, score_threshold, "score_threshold")
     require(0 <= overlap <= 1, f"iou_threshold must lie in [0, 1], but is {overlap}.")
     first, second = boxes[..., :2], boxes[..., 2:]
     if one_of("center_point_box", center_point_box, (0, 1)):

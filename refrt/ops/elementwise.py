@@ -7,7 +7,7 @@ import numpy as np
 
 from refrt.ops.broadcasting import binary_op, check_broadcast, require_same_shape
 from refrt.ops.cast import finite_range
-from refrt.ops.checks import one_of, single
+from refrt.ops.checks import one_of, present, single
 from refrt.ops.data_checks import require_all
 from refrt.ops.registry import op
 from refrt.values import dtypes
@@ -161,8 +161,8 @@ def clip(x: Array, low: Array | None = None, high: Array | None = None) -> Array
     """An omitted bound is the last finite value of the type. Where the bounds cross, the upper one wins."""
     xp = namespace(x)
     least, greatest = finite_range(x.dtype)
-    floor = x.dtype.type(least) if low is None else single("min", low)
-    ceiling = x.dtype.type(greatest) if high is None else single("max", high)
+    floor = single("min", low) if present(low) else x.dtype.type(least)
+    ceiling = single("max", high) if present(high) else x.dtype.type(greatest)
     return xp.minimum(xp.maximum(x, floor), ceiling)
 
 

@@ -20,7 +20,7 @@ from refrt.ops.shape import checked_shape
 from refrt.values.arrays import Array
 from refrt.values.dtypes import DType
 
-Decoder = Callable[[Array], Array]
+_Decoder = Callable[[Array], Array]
 
 _NONLINEAR_LEVELS = np.array([-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113], np.int8)
 _DOUBLED_FLOAT4 = np.array([0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12], np.int8)
@@ -31,7 +31,7 @@ _BLOCKS_AT_ONCE = 1024
 class _Format(NamedTuple):
     elements: int
     layout: DType
-    decode: Decoder
+    decode: _Decoder
 
 
 _FORMATS: dict[str, _Format] = {}
@@ -53,10 +53,10 @@ def dequantize_packed(x: Array, *, format: str, shape: Sequence[int], output_dty
     return y.reshape(shape)
 
 
-def _format(name: str, elements: int, /, **fields: str) -> Callable[[Decoder], Decoder]:
+def _format(name: str, elements: int, /, **fields: str) -> Callable[[_Decoder], _Decoder]:
     """Register a decoder. `fields` lists a block's contents in order, each as a count and a NumPy type code."""
 
-    def register(decode: Decoder) -> Decoder:
+    def register(decode: _Decoder) -> _Decoder:
         layout = [(field, f"<{code[-2:]}", (int(code[:-2] or 1),)) for field, code in fields.items()]
         _FORMATS[f"gguf:{name}"] = _Format(elements, np.dtype(layout), decode)
         return decode

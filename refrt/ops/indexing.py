@@ -6,7 +6,7 @@ import numpy as np
 
 from refrt import limits
 from refrt.errors import InvalidModelError
-from refrt.ops.checks import ints, normalize_axes, normalize_axis, require
+from refrt.ops.checks import as_list, ints, normalize_axes, normalize_axis, require
 from refrt.ops.data_checks import check_indices, require_within
 from refrt.ops.operands import blank
 from refrt.ops.registry import op
@@ -91,9 +91,8 @@ def gather_nd(x: Array, indices: Array, *, batch_dims: int = 0) -> Array:
 
 @op("Compress", host=["condition"], widen=False)
 def compress(x: Array, condition: Array, *, axis: int | None) -> Array:
-    require(condition.ndim == 1, f"condition must have rank 1, but has shape {list(condition.shape)}.")
     x, axis = (x.reshape(-1), 0) if axis is None else (x, normalize_axis(axis, x.ndim))
-    chosen = np.flatnonzero(condition)
+    chosen = np.flatnonzero(as_list("condition", condition))
     check_indices(chosen, x.shape[axis], axis)
     return select_along(x, axis, namespace(x).asarray(chosen))
 

@@ -64,6 +64,9 @@ class Kernel:
         if output_count not in self.signature.output_counts:
             raise InvalidModelError(f"it gives {_count(self.signature.output_counts, 'output')}, not {output_count}.")
         self.attributes = _complete_attributes(self.signature, attributes)
+        for given, value in attributes.items():
+            if value is not None and given in self.attributes and not self.operator.takes(given):
+                raise InvalidModelError(f"the function that replaces it does not take its attribute {quoted(given)}.")
         self.output_count = output_count
         self._double = double
         self._conversions: dict[tuple[object, ...], _Conversions] = {}
@@ -71,18 +74,20 @@ class Kernel:
 
     def _bind(self) -> Callable[..., Any]:
         accepted = self.operator.keywords
-        keywords = {
-            name: value
-            for name, value in self.attributes.items()
-            if self.signature.attributes[name].kind != "graph"
-            and (value is not None or accepted[name].default is inspect.Parameter.empty)
-        }
+        keywords = {name: value for name, value in self.attributes.items() if self._is_passed(name, value)}
         context = {"version": self.signature.version, "output_count": self.output_count, "double": self._double}
         keywords |= {name: value for name, value in context.items() if name in accepted}
         function = self.operator.function
         if inspect.isclass(function):
             return cast("Callable[..., Any]", function(**keywords))
         return functools.partial(function, **keywords) if keywords else function
+
+    def _is_passed(self, name: str, value: Any) -> bool:
+        """Graphs come with each call. An attribute without a value leaves the function its own default."""
+        if self.signature.attributes[name].kind == "graph" or not self.operator.takes(name):
+            return False
+        parameter = self.operator.keywords.get(name)
+        return value is not None or (parameter is not None and parameter.default is parameter.empty)
 
     def __call__(self, *inputs: Value, **subgraphs: Subgraph) -> list[Value]:
         key = tuple([x.dtype if type(x) is np.ndarray else _type_key(x) for x in inputs])

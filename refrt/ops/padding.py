@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from refrt import limits
-from refrt.ops.checks import ints, normalize_axes, one_of, require, scalar, single
+from refrt.ops.checks import ints, normalize_axes, one_of, present, require, scalar_or, single
 from refrt.ops.registry import op
 from refrt.ops.shape import checked_shape, select
 from refrt.values import dtypes
@@ -58,10 +58,8 @@ def _widths(rank: int, pads: tuple[int, ...], axes: Array | Sequence[int] | None
 
 
 def _embedded(x: Array, shape: list[int], offsets: list[int], fill: Array | None) -> Array:
-    if fill is None or fill.size == 0:  # Exporters write an empty tensor for an omitted value.
-        fill = _zero_of(x)
     y = namespace(x).empty(shape, x.dtype)
-    y[...] = single("constant_value", fill)
+    y[...] = single("constant_value", fill) if present(fill) else _zero_of(x)
     select(y, *(slice(offset, offset + size) for offset, size in zip(offsets, x.shape, strict=True)))[...] = x
     return y
 
@@ -100,6 +98,6 @@ def center_crop_pad(x: Array, shape: Array, *, axes: Sequence[int] | None) -> Ar
 @op("Trilu", host=["k"], widen=False)
 def trilu(x: Array, k: Array | None = None, *, upper: int) -> Array:
     require(x.ndim >= 2, f"the input must hold matrices, but has shape {list(x.shape)}.")
-    xp, diagonal = namespace(x), 0 if k is None else scalar(k, "k")
+    xp, diagonal = namespace(x), scalar_or(0, k, "k")
     offsets = xp.arange(x.shape[-1]) - xp.arange(x.shape[-2])[:, None]
     return xp.where(offsets >= diagonal if upper else offsets <= diagonal, x, _zero_of(x))

@@ -9,7 +9,7 @@ from refrt.ops.operands import blank
 from refrt.ops.windows import Ints, Windows, counts_of, sizes_of
 from refrt.values.arrays import Array, namespace
 
-Index = tuple[EllipsisType | slice | int, ...]
+_Index = tuple[EllipsisType | slice | int, ...]
 
 
 def padded(x: Array, windows: Windows, fill: float = 0) -> Array:
@@ -23,7 +23,7 @@ def padded(x: Array, windows: Windows, fill: float = 0) -> Array:
     return grown
 
 
-def taps(windows: Windows) -> Iterator[tuple[Ints, Index]]:
+def taps(windows: Windows) -> Iterator[tuple[Ints, _Index]]:
     """Each place in the kernel, in row-major order, with what it reads of the padded image."""
     for place in itertools.product(*(range(window.kernel) for window in windows)):
         yield place, (..., *(window.tap(j) for window, j in zip(windows, place, strict=True)))
@@ -45,7 +45,7 @@ def fold(patches: Array, windows: Windows) -> Array:
     canvas = blank_canvas(patches, patches.shape[: -2 * len(windows)], windows)
     whole = (slice(None),) * len(windows)
     for place, where in taps(windows) if patches.size else ():
-        source: Index = (..., *place, *whole)
+        source: _Index = (..., *place, *whole)
         canvas[where] += patches[source]
     return cropped(canvas, windows)
 
@@ -66,5 +66,5 @@ def _padded_sizes(windows: Windows) -> Ints:
     return tuple(max(window.begin + window.size, window.reach) for window in windows)
 
 
-def _interior(windows: Windows) -> Index:
+def _interior(windows: Windows) -> _Index:
     return (..., *(slice(window.begin, window.begin + window.size) for window in windows))

@@ -148,7 +148,7 @@ def _pool(x: Array, windows: Windows, combine: Any, reduction: str, fill: float)
 
 @op("GlobalAveragePool")
 def global_average_pool(x: Array) -> Array:
-    return x.sum(_spatial_axes(x), keepdims=True) / math.prod(x.shape[2:])
+    return x.sum(_spatial_axes(x), np.float64, keepdims=True) / math.prod(x.shape[2:])
 
 
 @op("GlobalMaxPool")

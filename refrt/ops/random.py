@@ -7,7 +7,7 @@ import numpy as np
 
 from refrt.errors import InvalidModelError
 from refrt.ops.activations import softmax
-from refrt.ops.checks import STORAGE_FLOATS, one_of, require, scalar
+from refrt.ops.checks import STORAGE_FLOATS, one_of, require, scalar_or
 from refrt.ops.data_checks import require_all
 from refrt.ops.registry import op
 from refrt.ops.shape import checked_shape
@@ -78,25 +78,28 @@ def multinomial(logits: Array, *, dtype: int, sample_size: int, seed: float | No
     return np.array(samples, index_type).reshape(draws.shape)
 
 
+def _dropped(x: Array, ratio: float, training: bool, seed: float | None = None) -> tuple[Array, Array]:
+    xp = namespace(x)
+    if not training:
+        return x, xp.ones(x.shape, dtypes.BOOL)
+    require(0 <= ratio < 1, f"ratio is {ratio}, but must lie in [0, 1).")
+    mask = xp.asarray(_stream(seed).random_sample(x.shape) >= ratio)
+    return x.astype(dtypes.FLOAT64) * mask / (1 - ratio), mask
+
+
 @op("Dropout", since=12, host=["ratio", "training_mode"], widen=False, pure=False)
 def dropout(
-    x: Array, ratio: Array | float | None = None, training_mode: Array | bool | None = None, *, seed: float | None
+    x: Array, ratio: Array | None = None, training_mode: Array | None = None, *, seed: float | None
 ) -> tuple[Array, Array]:
-    xp = namespace(x)
-    if training_mode is None or not scalar(training_mode, "training_mode"):
-        return x, xp.ones(x.shape, dtypes.BOOL)
-    rate = 0.5 if ratio is None else float(scalar(ratio, "ratio"))
-    require(0 <= rate < 1, f"ratio is {rate}, but must lie in [0, 1).")
-    mask = xp.asarray(_stream(seed).random_sample(x.shape) >= rate)
-    return x.astype(dtypes.FLOAT64) * mask / (1 - rate), mask
+    return _dropped(x, float(scalar_or(0.5, ratio, "ratio")), scalar_or(False, training_mode, "training_mode"), seed)
 
 
 @op("Dropout", since=7, until=11, widen=False)
 def dropout_in_inference(x: Array, *, ratio: float) -> tuple[Array, Array]:
     """These versions have no way to ask for training."""
-    return dropout(x, ratio, False, seed=None)
+    return _dropped(x, ratio, training=False)
 
 
 @op("Dropout", until=6, widen=False, pure=False)
 def dropout_unless_test(x: Array, *, ratio: float, is_test: int) -> tuple[Array, Array]:
-    return dropout(x, ratio, not is_test, seed=None)
+    return _dropped(x, ratio, training=not is_test)

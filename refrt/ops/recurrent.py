@@ -18,9 +18,9 @@ from refrt.ops.operands import require_shape
 from refrt.ops.registry import op
 from refrt.values.arrays import Array, namespace
 
-Activation = Callable[[Array], Array]
-States = tuple[Array, ...]
-Step = Callable[[Array, States], States]
+_Activation = Callable[[Array], Array]
+_States = tuple[Array, ...]
+_Step = Callable[[Array, _States], _States]
 """From one time step's projected input and the states before it, to the states after it. The hidden state is first."""
 
 # Each function, with its defaults for the alpha and the beta that it takes.
@@ -41,10 +41,10 @@ _ACTIVATIONS: dict[str, tuple[Callable[..., Any], tuple[float, ...]]] = {
 _BACKWARDS = {"forward": (False,), "reverse": (True,), "bidirectional": (False, True)}
 
 
-def _bind_activations(names: Sequence[str], alphas: Sequence[float], betas: Sequence[float]) -> list[Activation]:
+def _bind_activations(names: Sequence[str], alphas: Sequence[float], betas: Sequence[float]) -> list[_Activation]:
     """The alphas and betas go, in order, to the functions that take one."""
     supplies = iter(alphas), iter(betas)
-    bound: list[Activation] = []
+    bound: list[_Activation] = []
     for name in names:
         if name.lower() not in _ACTIVATIONS:
             raise InvalidModelError(f"its activation {quoted(name)} is not one of {listed(_ACTIVATIONS, 16)}.")
@@ -61,7 +61,7 @@ class _Direction(NamedTuple):
     """R, transposed: [hidden, gates * hidden]."""
     bias: Array
     """Rb. Wb is already in the projected input."""
-    activations: Sequence[Activation]
+    activations: Sequence[_Activation]
     peepholes: Array | None
 
 
@@ -108,7 +108,7 @@ class _Recurrence(ABC):
         return self._run(x, w, r, b, sequence_lens, {"initial_h": initial_h})
 
     @abstractmethod
-    def _cell(self, direction: _Direction) -> Step: ...
+    def _cell(self, direction: _Direction) -> _Step: ...
 
     def _clipped(self, x: Array) -> Array:
         return x if self.clip is None else x.clip(-self.clip, self.clip)
@@ -170,7 +170,9 @@ def _check_lengths(lengths: Array | None, batch: int, steps: int) -> None:
         require_below("sequence_lens", lengths, steps + 1)
 
 
-def _unroll(step: Step, projected: Array, states: States, lengths: Array | None, backwards: bool, y: Array) -> States:
+def _unroll(
+    step: _Step, projected: Array, states: _States, lengths: Array | None, backwards: bool, y: Array
+) -> _States:
     """Fill `y` and give the last states. Past its length, a sequence keeps its states and leaves zeros in `y`."""
     if not y.size:  # An empty tensor may have any number of steps.
         return states
@@ -195,7 +197,7 @@ class RNN(_Recurrence):
     gates = 1
     default_activations = ("Tanh",)
 
-    def _cell(self, direction: _Direction) -> Step:
+    def _cell(self, direction: _Direction) -> _Step:
         recurrence, bias, (f,), _ = direction
         return lambda x, states: (f(self._clipped(x + states[0] @ recurrence + bias)),)
 
@@ -208,12 +210,12 @@ class GRU(_Recurrence):
     gates = 3
     default_activations = ("Sigmoid", "Tanh")
 
-    def _cell(self, direction: _Direction) -> Step:
+    def _cell(self, direction: _Direction) -> _Step:
         recurrence, bias, (f, g), _ = direction
         hidden = len(recurrence)
         gates, candidate = slice(2 * hidden), slice(2 * hidden, None)
 
-        def step(x: Array, states: States) -> States:
+        def step(x: Array, states: _States) -> _States:
             (h,) = states
             opened = f(self._clipped(x[:, gates] + h @ recurrence[:, gates] + bias[gates]))
             update, reset = opened[:, :hidden], opened[:, hidden:]
@@ -251,7 +253,7 @@ class LSTM(_Recurrence):
         """The hidden state as it enters the next step's product. A quantized LSTM rounds it."""
         return hidden
 
-    def _cell(self, direction: _Direction) -> Step:
+    def _cell(self, direction: _Direction) -> _Step:
         recurrence, bias, (f, g, h), peepholes = direction
         hidden = len(recurrence)
         entry, output, forget, candidate = (slice(i * hidden, (i + 1) * hidden) for i in range(4))
@@ -259,7 +261,7 @@ class LSTM(_Recurrence):
         def gate(sums: Array, part: slice, cell: Array) -> Array:
             return f(self._clipped(sums[:, part] if peepholes is None else sums[:, part] + peepholes[part] * cell))
 
-        def step(x: Array, states: States) -> States:
+        def step(x: Array, states: _States) -> _States:
             sums, cell = x + self._fed_back(states[0]) @ recurrence + bias, states[1]
             admitted = gate(sums, entry, cell)
             retained = 1 - admitted if self.input_forget else gate(sums, forget, cell)

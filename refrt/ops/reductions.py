@@ -13,19 +13,21 @@ from refrt.values import dtypes
 from refrt.values.arrays import Array, namespace
 from refrt.values.dtypes import DType
 
-Axes = tuple[int, ...]
-Reduction = Callable[[Array, Axes], Array]
+_Axes = tuple[int, ...]
+_Reduction = Callable[[Array, _Axes], Array]
 
 
-def _reduction(name: str) -> Callable[[Reduction], Reduction]:
+def _reduction(name: str) -> Callable[[_Reduction], _Reduction]:
     """Register a function that reduces over some axes, which may be none, and keeps them with size 1."""
 
-    def register(function: Reduction) -> Reduction:
+    def register(function: _Reduction) -> _Reduction:
         @op(name, host=["axes"])
         def reduce(
             x: Array, axes: Array | Sequence[int] | None = None, *, keepdims: int, noop_with_empty_axes: int = 0
         ) -> Array:
-            chosen = tuple({normalize_axis(axis, x.ndim) for axis in (() if axes is None else ints(axes))})
+            # PyTorch lets a scalar be reduced along axis 0 or -1.
+            named = {normalize_axis(axis, x.ndim or 1) for axis in (() if axes is None else ints(axes))}
+            chosen = tuple(named) if x.ndim else ()
             if not chosen and not noop_with_empty_axes:
                 chosen = tuple(range(x.ndim))
             y = function(x, chosen)
@@ -41,17 +43,17 @@ def _accumulator(x: Array) -> DType:
 
 
 @_reduction("ReduceSum")
-def reduce_sum(x: Array, axes: Axes) -> Array:
+def reduce_sum(x: Array, axes: _Axes) -> Array:
     return x.sum(axes, dtype=_accumulator(x), keepdims=True) if axes else x
 
 
 @_reduction("ReduceProd")
-def reduce_prod(x: Array, axes: Axes) -> Array:
+def reduce_prod(x: Array, axes: _Axes) -> Array:
     return x.prod(axes, dtype=_accumulator(x), keepdims=True)
 
 
 @_reduction("ReduceMean")
-def reduce_mean(x: Array, axes: Axes) -> Array:
+def reduce_mean(x: Array, axes: _Axes) -> Array:
     count = math.prod(x.shape[axis] for axis in axes)
     if x.dtype.kind == "f":
         return reduce_sum(x, axes) / count
@@ -63,17 +65,17 @@ def reduce_mean(x: Array, axes: Axes) -> Array:
 
 
 @_reduction("ReduceL1")
-def reduce_l1(x: Array, axes: Axes) -> Array:
+def reduce_l1(x: Array, axes: _Axes) -> Array:
     return reduce_sum(abs(x), axes)
 
 
 @_reduction("ReduceSumSquare")
-def reduce_sum_square(x: Array, axes: Axes) -> Array:
+def reduce_sum_square(x: Array, axes: _Axes) -> Array:
     return reduce_sum(namespace(x).square(x, dtype=_accumulator(x)), axes)
 
 
 @_reduction("ReduceL2")
-def reduce_l2(x: Array, axes: Axes) -> Array:
+def reduce_l2(x: Array, axes: _Axes) -> Array:
     xp = namespace(x)
     if x.dtype.kind != "f":
         return xp.asarray(_integer_norm(x if xp is np else xp.asnumpy(x), axes))
@@ -84,7 +86,7 @@ def reduce_l2(x: Array, axes: Axes) -> Array:
     return xp.ldexp(xp.sqrt(reduce_sum_square(xp.ldexp(x, -exponent), axes)), exponent)
 
 
-def _integer_norm(x: Array, axes: Axes) -> Array:
+def _integer_norm(x: Array, axes: _Axes) -> Array:
     """The squares need up to 128 bits, which only Python's integers have."""
     squares = np.asarray(x.astype(object) ** 2, object).sum(axes, keepdims=True)
     roots = [math.isqrt(total) % 2**64 for total in np.asarray(squares, object).flat]
@@ -92,12 +94,12 @@ def _integer_norm(x: Array, axes: Axes) -> Array:
 
 
 @_reduction("ReduceLogSum")
-def reduce_log_sum(x: Array, axes: Axes) -> Array:
+def reduce_log_sum(x: Array, axes: _Axes) -> Array:
     return namespace(x).log(x.sum(axes, dtype=dtypes.FLOAT64, keepdims=True))
 
 
 @_reduction("ReduceLogSumExp")
-def reduce_log_sum_exp(x: Array, axes: Axes) -> Array:
+def reduce_log_sum_exp(x: Array, axes: _Axes) -> Array:
     xp, peak = namespace(x), reduce_max(x, axes)
     if x.size == 0:
         return peak
@@ -109,17 +111,17 @@ def reduce_log_sum_exp(x: Array, axes: Axes) -> Array:
     return floored + ((floored < 0) & (excess != xp.floor(excess)))
 
 
-def _of_nothing(x: Array, axes: Axes, value: float) -> Array:
+def _of_nothing(x: Array, axes: _Axes, value: float) -> Array:
     return namespace(x).full([1 if axis in axes else size for axis, size in enumerate(x.shape)], value, x.dtype)
 
 
 @_reduction("ReduceMax")
-def reduce_max(x: Array, axes: Axes) -> Array:
+def reduce_max(x: Array, axes: _Axes) -> Array:
     return x.max(axes, keepdims=True) if x.size else _of_nothing(x, axes, extremes(x.dtype)[0])
 
 
 @_reduction("ReduceMin")
-def reduce_min(x: Array, axes: Axes) -> Array:
+def reduce_min(x: Array, axes: _Axes) -> Array:
     return x.min(axes, keepdims=True) if x.size else _of_nothing(x, axes, extremes(x.dtype)[1])
 
 

@@ -8,11 +8,14 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
+import numpy as np
 from numpy.typing import DTypeLike
 
-from refrt.errors import InvalidInputError, quoted
+from refrt.errors import InvalidInputError, listed, quoted
+from refrt.values import dtypes
 
 F = TypeVar("F", bound=Callable[..., Any])
+_TypeRule = DTypeLike | tuple[str, DTypeLike]
 
 LATEST_OPSETS = {"": 29, "ai.onnx.ml": 5, "ai.onnx.preview": 1, "ai.onnx.preview.training": 1}
 """The newest opset of each standard domain that the kernels were written for."""
@@ -39,7 +42,7 @@ class Operator:
     widen: bool
     pure: bool
     device: bool
-    types: tuple[DTypeLike, ...] | None
+    types: tuple[_TypeRule, ...] | None
     shapes: Callable[..., Any] | None
 
     def covers(self, version: int) -> bool:
@@ -59,6 +62,13 @@ class Operator:
         """The parameters that can take attributes."""
         parameters = inspect.signature(self.function).parameters
         return {name: p for name, p in parameters.items() if p.kind in (p.KEYWORD_ONLY, p.POSITIONAL_OR_KEYWORD)}
+
+    @functools.cached_property
+    def _takes_any_keyword(self) -> bool:
+        return any(p.kind is p.VAR_KEYWORD for p in inspect.signature(self.function).parameters.values())
+
+    def takes(self, attribute: str) -> bool:
+        return attribute in self.keywords or self._takes_any_keyword
 
     def on_host(self, position: int) -> bool:
         """Whether the input at `position` stays on the host when the operator runs on a device."""
@@ -85,7 +95,7 @@ class OperatorRegistry:
         widen: bool = True,
         pure: bool = True,
         device: bool = True,
-        types: Sequence[DTypeLike] | None = None,
+        types: Sequence[_TypeRule] | None = None,
         shapes: Callable[..., Any] | None = None,
     ) -> Callable[[F], F]:
         """Register a function as an operator, for the versions from `since` to `until`, both included.
@@ -102,7 +112,7 @@ class OperatorRegistry:
             pure: Equal inputs give equal results, so that the node may be folded or shared.
             device: The function works on CuPy arrays too.
             types: For an operator without an ONNX schema, each output's type: an input's name, a dtype, or a pair of
-                the two, whose dtype holds when the node omits that input.
+                an optional input's name and what holds when the node omits it.
             shapes: For an operator without an ONNX schema, a function from the inputs' shapes (by position) and the
                 attributes (by keyword) to a list of the outputs' shapes.
         """
@@ -119,8 +129,7 @@ class OperatorRegistry:
 
     def _add(self, new: Operator) -> None:
         label = quoted(qualified_name(new.domain, new.name))
-        if strangers := set(new.host) - {parameter.name for parameter in new.inputs}:
-            raise InvalidInputError(f"the operator {label} has no input {quoted(min(strangers))} to keep on the host.")
+        _check_options(new, label)
         if self is GLOBAL and not is_builtin(new):
             _load_families()
         versions = self._operators.setdefault((new.domain, new.name), [])
@@ -140,6 +149,33 @@ class OperatorRegistry:
         return own if self is GLOBAL else [*own, *GLOBAL._versions(domain, name)]
 
 
+def _check_options(operator: Operator, label: str) -> None:
+    names = {parameter.name for parameter in operator.inputs}
+    if strangers := set(operator.host) - names:
+        raise InvalidInputError(f"the operator {label} has no input {quoted(min(strangers))} to keep on the host.")
+    if not operator.covers(operator.since):
+        raise InvalidInputError(f"the operator {label} serves no version: until is below since.")
+    if operator.types == ():
+        raise InvalidInputError(f"the operator {label} needs an entry in types for each output, or no types at all.")
+    for rule in operator.types or ():
+        if not _is_type_rule(rule, names):
+            raise InvalidInputError(
+                f"the operator {label} has {quoted(rule)} among its types.\n"
+                f"Give a dtype of ONNX, or the name of an input: {listed(sorted(names))}."
+            )
+
+
+def _is_type_rule(rule: Any, inputs: set[str]) -> bool:
+    if isinstance(rule, tuple):
+        return len(rule) == 2 and rule[0] in inputs and _is_type_rule(rule[1], inputs)
+    if isinstance(rule, str) and rule in inputs:
+        return True
+    try:
+        return rule is not None and np.dtype(rule) in dtypes.ALL
+    except (TypeError, ValueError):
+        return False
+
+
 def _identity(operator: Operator) -> tuple[object, ...]:
     function = operator.function
     return operator.since, getattr(function, "__module__", None), getattr(function, "__qualname__", function)
@@ -153,11 +189,13 @@ def versions_of(domain: str, name: str, registry: OperatorRegistry = GLOBAL) -> 
     return registry._versions(domain, name)
 
 
-def all_operators() -> Iterator[Operator]:
-    """Every operator in the global registry."""
+def all_operators(registry: OperatorRegistry = GLOBAL) -> Iterator[Operator]:
+    """Every operator that a registry finds: its own, then the global ones."""
     _load_families()
-    for versions in list(GLOBAL._operators.values()):
+    for versions in list(registry._operators.values()):
         yield from versions
+    if registry is not GLOBAL:
+        yield from all_operators()
 
 
 def is_builtin(operator: Operator) -> bool:

@@ -9,7 +9,7 @@ import numpy as np
 
 from refrt import limits
 from refrt.ops.cast import rounded_into
-from refrt.ops.checks import normalize_axes, one_of, per_axis, require
+from refrt.ops.checks import as_list, normalize_axes, one_of, per_axis, present, require
 from refrt.ops.operands import require_shape
 from refrt.ops.registry import op
 from refrt.ops.windows import Ints
@@ -159,6 +159,7 @@ def as_float(x: Array) -> Array:
 
 
 def by_scales(x: Array, axes: Ints, scales: Array, regions: Sequence[tuple[float, float]]) -> list[Axis]:
+    scales = as_list("scales", scales)
     require_shape("scales", scales, len(axes))
     require(np.all(np.isfinite(scales) & (scales > 0)), f"the scales {scales.tolist()} must be positive and finite.")
     resized = []
@@ -182,8 +183,9 @@ def by_sizes(x: Array, axes: Ints, sizes: Ints, regions: Sequence[tuple[float, f
 
 
 def _regions(roi: Array | None, count: int) -> list[tuple[float, float]]:
-    if roi is None or not roi.size:
+    if not present(roi):
         return [(0.0, 1.0)] * count
+    roi = as_list("roi", roi)
     require_shape("roi", roi, 2 * count)
     require(np.isfinite(roi).all(), "roi must be finite.")
     return list(zip(roi[:count].tolist(), roi[count:].tolist(), strict=True))
@@ -224,10 +226,10 @@ def resize(
     policy = one_of("keep_aspect_ratio_policy", keep_aspect_ratio_policy, ("stretch", "not_larger", "not_smaller"))
     axes = normalize_axes(axes or range(x.ndim), x.ndim)
     regions = _regions(roi if method.transformation == _CROP else None, len(axes))
-    if sizes is not None and sizes.size:
-        require(scales is None or not scales.size, "it takes scales or sizes, not both.")
+    if present(sizes):
+        require(not present(scales), "it takes scales or sizes, not both.")
         return method.resample(x, by_sizes(x, axes, per_axis(sizes, "sizes"), regions, policy))
-    require(not axes or (scales is not None and scales.size), "it needs either scales or sizes.")
+    require(not axes or present(scales), "it needs either scales or sizes.")
     return x if scales is None else method.resample(x, by_scales(x, axes, scales, regions))
 
 

@@ -6,7 +6,7 @@ import numpy as np
 
 from refrt import limits
 from refrt.errors import InvalidInputError, InvalidModelError
-from refrt.ops.checks import ints, normalize_axis, one_of, require, scalar
+from refrt.ops.checks import ints, normalize_axis, one_of, present, require, scalar, scalar_or
 from refrt.ops.registry import op
 from refrt.ops.shape import select_along
 from refrt.values import dtypes
@@ -68,7 +68,7 @@ def _index(position: Array, length: int, *, last: int) -> int:
 def split_to_sequence(x: Array, split: Array | None = None, *, axis: int, keepdims: int) -> TensorSequence:
     axis = normalize_axis(axis, x.ndim)
     size = x.shape[axis]
-    if split is not None and split.ndim > 0:
+    if present(split) and split.ndim > 0:
         lengths = ints(split)
         require(
             min(lengths, default=0) >= 0 and sum(lengths) == size,
@@ -76,10 +76,10 @@ def split_to_sequence(x: Array, split: Array | None = None, *, axis: int, keepdi
         )
         bounds = itertools.pairwise(itertools.accumulate(lengths, initial=0))
         return TensorSequence([select_along(x, axis, slice(start, stop)) for start, stop in bounds], x.dtype)
-    chunk = 1 if split is None else scalar(split, "split")
+    chunk = scalar_or(1, split, "split")
     require(chunk > 0, f"a scalar split must be positive, but is {chunk}.")
     limits.check_tensor_size([size // chunk], _VIEW_BYTES)  # An empty tensor may have an axis of any length.
-    if split is None and not keepdims:
+    if not present(split) and not keepdims:
         return TensorSequence([select_along(x, axis, i) for i in range(size)], x.dtype)
     return TensorSequence([select_along(x, axis, slice(i, i + chunk)) for i in range(0, size, chunk)], x.dtype)
 

@@ -136,15 +136,16 @@ def tile_one_axis(x: Array, tiles: Array, axis: Array) -> Array:
 
 @op("Concat", widen=False)
 def concat(*inputs: Array, axis: int = 1) -> Array:
-    first = inputs[0]
-    axis = normalize_axis(axis, first.ndim)
-    others = without(first.shape, axis)
-    for x in inputs:
-        if x.ndim != first.ndim or without(x.shape, axis) != others:
-            raise InvalidInputError(
-                f"the shapes {list(first.shape)} and {list(x.shape)} may differ on axis {axis} only."
-            )
-    return namespace(*inputs).concatenate(inputs, axis)
+    """An input of size 0 on the axis adds nothing, whatever its other sizes: decoders are fed such a first cache."""
+    rank = inputs[0].ndim
+    axis = normalize_axis(axis, rank)
+    parts = [x for x in inputs if x.ndim != rank or x.shape[axis]] or inputs[:1]
+    others = without(parts[0].shape, axis)
+    for x in parts:
+        if x.ndim != rank or without(x.shape, axis) != others:
+            shown = " and ".join(dict.fromkeys(str(list(x.shape)) for x in inputs))
+            raise InvalidInputError(f"the shapes {shown} may differ on axis {axis} only.")
+    return namespace(*parts).concatenate(parts, axis)
 
 
 @op("Split", since=2, host=["split"], widen=False)
@@ -155,12 +156,11 @@ def split_tensor(
     axis: int,
     num_outputs: int | None = None,
     output_count: int,
-    version: int,
 ) -> tuple[Array, ...]:
     axis = normalize_axis(axis, x.ndim)
     length, sizes = x.shape[axis], () if split is None else ints(split)
-    if version >= 18 and bool(sizes) == (num_outputs is not None):
-        raise InvalidModelError('it needs either the input "split" or the attribute "num_outputs", and not both.')
+    if sizes and num_outputs is not None:
+        raise InvalidModelError('it takes either the input "split" or the attribute "num_outputs", and not both.')
     if num_outputs not in (None, output_count):
         raise InvalidModelError(f'its attribute "num_outputs" is {num_outputs}, but it has {output_count} outputs.')
     if sizes:
@@ -182,7 +182,7 @@ def split_first_version(
     """Opset 1 has both an input and an attribute for the sizes."""
     if lengths is not None:
         split = [whole(length, "a size in split") for length in lengths.reshape(-1).tolist()]
-    return split_tensor(x, split, axis=axis, output_count=output_count, version=1)
+    return split_tensor(x, split, axis=axis, output_count=output_count)
 
 
 def _check_blocks(x: Array, blocksize: int, mode: str) -> None:

@@ -23,6 +23,9 @@ CONTEXT_KEYWORDS = frozenset({"version", "output_count", "double"})
 HINT_ATTRIBUTES = frozenset({"consumed_inputs"})
 """Attributes of early opsets that advise on memory and have no bearing on a result."""
 
+_PROCESSOR_DOMAINS = frozenset({"com.microsoft.nchwc", "com.ms.internal.nhwc"})
+"""Their weights are laid out for the machine that saved the model, in a way that the model does not record."""
+
 UNBOUNDED = 2**31 - 1
 """What schemas give as the greatest count of a variadic parameter."""
 
@@ -38,8 +41,8 @@ class Parameter:
     optional: bool = False
     variadic: bool = False
     mixed: bool = False
-    fallback: DType | None = None
-    """An output's type when the node omits the input that would give it."""
+    fallback: "Parameter | None" = None
+    """What gives an output its type when the node omits the input that would."""
 
 
 @dataclass(frozen=True)
@@ -103,7 +106,9 @@ class Signature:
 def _output_dtype(parameter: Parameter, bound: Mapping[str, DType | None]) -> DType | None:
     if parameter.mixed:
         return None
-    if (dtype := bound.get(parameter.variable, parameter.fallback)) is not None:
+    if parameter.fallback is not None and parameter.variable not in bound:
+        return _output_dtype(parameter.fallback, bound)
+    if (dtype := bound.get(parameter.variable)) is not None:
         return dtype
     if parameter.allowed is not None and len(parameter.allowed) == 1:
         (only,) = parameter.allowed
@@ -134,9 +139,11 @@ def resolve(domain: str, name: str, opset: int, operators: OperatorRegistry = GL
                 f"Use opset {first} or later."
             )
     known = {operator.name for operator in registry.all_operators() if operator.domain == domain} - {name}
+    remedy = "Register one with @refrt.op, load a plugin provider that has it, or export the model without it."
+    if domain in _PROCESSOR_DOMAINS:
+        remedy = "onnxruntime laid this model out for one machine. Use the original, or save at ORT_ENABLE_EXTENDED."
     raise UnsupportedError(
-        f"no kernel implements the operator {quoted(name)} ({where}).{suggestion(name, known)}\n"
-        "Register one with @refrt.op, load a plugin provider that has it, or export the model without it."
+        f"no kernel implements the operator {quoted(name)} ({where}).{suggestion(name, known)}\n{remedy}"
     )
 
 
@@ -236,7 +243,7 @@ def _from_function(operator: Operator) -> Signature:
     def output(position: int, rule: Any) -> Parameter:
         name, optional = f"output_{position}", position > 0
         if isinstance(rule, tuple):
-            return Parameter(name, rule[0], None, optional, fallback=np.dtype(rule[1]))
+            return Parameter(name, rule[0], None, optional, fallback=output(position, rule[1]))
         if isinstance(rule, str) and rule in names:
             return Parameter(name, rule, None, optional)
         fixed = f"tensor({dtypes.schema_name(np.dtype(rule))})"

@@ -7,7 +7,7 @@ import numpy as np
 from refrt import limits
 from refrt.errors import InvalidModelError
 from refrt.ops import patches
-from refrt.ops.checks import normalize_axis, require, scalar
+from refrt.ops.checks import normalize_axis, require, scalar, scalar_or
 from refrt.ops.operands import require_rank, require_shape
 from refrt.ops.registry import op
 from refrt.ops.windows import sliding_windows
@@ -45,9 +45,7 @@ def dft(
     if onesided:
         wanted = "inverse transform takes complex" if inverse else "transform takes real"
         require(x.shape[-1] == (2 if inverse else 1), f"a onesided {wanted} input only.")
-    length = (
-        (2 * (size - 1) if onesided and inverse else size) if dft_length is None else scalar(dft_length, "dft_length")
-    )
+    length = scalar_or(2 * (size - 1) if onesided and inverse else size, dft_length, "dft_length")
     require(length >= 1, f"the length of the transform must be at least 1, but is {length}.")
     limits.check_tensor_size((*signal.shape[:along], length, *signal.shape[along + 1 :]), 16)
     if onesided and inverse:
@@ -66,7 +64,7 @@ def stft(
     require_shape("signal", signal, "batch", "length", "1 or 2")
     require_shape("window", window, "frame_length")
     size = signal.shape[1]
-    length = (size if window is None else len(window)) if frame_length is None else scalar(frame_length, "frame_length")
+    length = scalar_or(size if window is None else len(window), frame_length, "frame_length")
     require(1 <= length <= size, f"a frame must have from 1 to the signal's {size} samples, but has {length}.")
     require_shape("window", window, length)
     windows = sliding_windows((size,), (length,), strides=(_count(frame_step, "frame_step", 1),))

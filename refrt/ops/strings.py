@@ -31,12 +31,14 @@ def string_split(x: Array, *, delimiter: str | None, maxsplit: int | None) -> tu
     most = -1 if maxsplit is None else maxsplit
     # Python's split leaves trailing white space on the part after the last split; the spec removes it.
     rows = [text.split(delimiter, most) if delimiter else text.rstrip().split(None, most) for text in x.flat]
-    counts = np.array([len(row) for row in rows], np.int64)
-    width = int(counts.max(initial=0))
-    limits.check_tensor_size((x.size, width), x.itemsize)
-    parts = np.full((x.size, width), "", dtypes.STRING)
-    parts[np.arange(width) < counts[:, None]] = _string_array(part for row in rows for part in row)
-    return parts.reshape(*x.shape, width), counts.reshape(x.shape)
+    return padded_rows(rows, x.shape, ""), np.array([len(row) for row in rows], np.int64).reshape(x.shape)
+
+
+def padded_rows(rows: Sequence[Sequence[str]], shape: tuple[int, ...], fill: str) -> Array:
+    """A tensor of `shape` and one more axis, along which lies each element's row of strings."""
+    width = max(map(len, rows), default=0)
+    limits.check_tensor_size((len(rows), width), dtypes.STRING.itemsize)
+    return _string_array(part for row in rows for part in (*row, *[fill] * (width - len(row)))).reshape(*shape, width)
 
 
 @op("StringNormalizer", since=10, device=False)
@@ -72,22 +74,25 @@ def _case_mapping(change: Callable[[str], str], exceptions: dict[str, str]) -> C
     return lambda text: change(text) if plain_ascii and text.isascii() else "".join(map(character, text))
 
 
+def compile_regex(pattern: str, *, longest_match: bool = False) -> Any:
+    """RE2 itself matches, so its syntax holds exactly and time is linear in the text."""
+    import re2  # type: ignore[import-untyped]
+
+    options = re2.Options()
+    options.log_errors, options.never_capture, options.longest_match = False, True, longest_match
+    try:
+        return re2.compile(pattern, options)
+    except re2.error as error:
+        reason = error.args[0].decode(errors="replace") if isinstance(error.args[0], bytes) else error
+        raise InvalidModelError(f"the pattern {quoted(pattern)} is not valid RE2: {quoted(reason)}.") from error
+
+
 @op("RegexFullMatch", since=20, device=False)
 class RegexFullMatch:
-    """RE2 itself matches, so its syntax holds exactly and time is linear in the text."""
-
     def __init__(self, *, pattern: str | None) -> None:
         if pattern is None:
             raise InvalidModelError('it needs the attribute "pattern".')
-        import re2  # type: ignore[import-untyped]
-
-        options = re2.Options()
-        options.log_errors, options.never_capture = False, True
-        try:
-            self._regex: Any = re2.compile(pattern, options)
-        except re2.error as error:
-            reason = error.args[0].decode(errors="replace") if isinstance(error.args[0], bytes) else error
-            raise InvalidModelError(f"the pattern {quoted(pattern)} is not valid RE2: {quoted(reason)}.") from error
+        self._regex = compile_regex(pattern)
 
     def __call__(self, x: Array) -> Array:
         return np.array([self._regex.fullmatch(text) is not None for text in x.flat], bool).reshape(x.shape)

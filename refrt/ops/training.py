@@ -1,4 +1,4 @@
-"""The optimizers of ai.onnx.preview.training. Gradient is a graph rewrite: see refrt/passes/gradient.py."""
+"""The optimizers of ai.onnx.preview.training. Gradient is a graph rewrite: see refrt/passes/gradient."""
 
 import math
 from collections.abc import Callable, Sequence

@@ -10,6 +10,10 @@ def f32(values):
     return np.array(values, np.float32)
 
 
+def i32(values):
+    return np.array(values, np.int32)
+
+
 def i64(values):
     return np.array(values, np.int64)
 
@@ -27,3 +31,17 @@ def assert_exact(actual, expected):
 
 def refused(message, kind=InvalidInputError):
     return pytest.raises(kind, match=message)
+
+
+def noise(*shape, seed=0, dtype=np.float32):
+    return np.random.default_rng([seed, *shape]).standard_normal(shape).astype(dtype)
+
+
+def signal(*values):
+    """One image of one channel and one spatial axis."""
+    return f32([[values]])
+
+
+def assert_close(actual, expected, tolerance=1e-5):
+    assert actual.shape == np.shape(expected)
+    np.testing.assert_allclose(actual, expected, rtol=tolerance, atol=tolerance)

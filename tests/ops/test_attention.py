@@ -5,7 +5,7 @@ import pytest
 
 from refrt.errors import InvalidInputError
 from refrt.ops.kernel import Kernel
-from tests.ops.nn_support import assert_close, noise
+from tests.ops.tensors import assert_close, noise
 from tests.support import run_op
 
 Q, K, V = noise(2, 4, 5, 8), noise(2, 2, 5, 8), noise(2, 2, 5, 3)

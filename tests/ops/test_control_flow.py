@@ -107,3 +107,16 @@ def test_sequence_map_pairs_sequences_and_repeats_tensors():
     assert run(graph, a=[], b=[], k=5.0) == [[]]
     with pytest.raises(refrt.InvalidInputError, match="same length"):
         run(graph, a=items, b=items[:1], k=5.0)
+
+
+@pytest.mark.parametrize(("declared", "shape"), [("[1]", (2, 1)), ("", (2,))])
+@pytest.mark.parametrize("go", [True, [True]])
+def test_the_iteration_number_and_the_condition_have_the_rank_that_the_body_declares(declared, shape, go):
+    graph = f"""g (int64 trips, bool{"[1]" * isinstance(go, list)} go) => (numbers, flags) {{
+        numbers, flags = Loop(trips, go) <body = b (int64{declared} i, bool{declared} c) => (more, number, flag) {{
+            more = Identity(c)
+            number = Identity(i)
+            flag = Identity(c)
+        }}>
+    }}"""
+    assert [y.shape for y in run(graph, trips=2, go=go)] == [shape, shape]

@@ -5,7 +5,7 @@ import pytest
 
 from refrt.errors import InvalidInputError, LimitError
 from refrt.ops import convolution
-from tests.ops.nn_support import assert_close, floats, noise, signal
+from tests.ops.tensors import assert_close, f32, noise, signal
 from tests.support import run_op
 
 
@@ -53,7 +53,7 @@ def test_conv_transpose_changed_sides_in_opset_11():
 def test_empty_batch_and_no_channels():
     assert run_op("Conv", noise(0, 2, 5), noise(3, 2, 2)).shape == (0, 3, 4)
     assert run_op("ConvTranspose", noise(0, 2, 5), noise(2, 3, 2)).shape == (0, 3, 6)
-    assert_close(run_op("Conv", noise(1, 0, 3), noise(1, 0, 2), floats([7])), signal(7, 7))
+    assert_close(run_op("Conv", noise(1, 0, 3), noise(1, 0, 2), f32([7])), signal(7, 7))
 
 
 @pytest.mark.parametrize(

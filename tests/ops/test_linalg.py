@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from refrt.errors import InvalidInputError, InvalidModelError
-from tests.ops.nn_support import assert_close, floats, noise
+from tests.ops.tensors import assert_close, f32, noise
 from tests.support import run_op
 
 
@@ -27,7 +27,7 @@ def test_integer_gemm_is_exact_under_whole_factors():
 
 
 def test_gemm_ignores_c_at_beta_zero():
-    assert run_op("Gemm", floats([[2]]), floats([[3]]), floats([np.nan]), beta=0.0).item() == 6
+    assert run_op("Gemm", f32([[2]]), f32([[3]]), f32([np.nan]), beta=0.0).item() == 6
 
 
 def test_old_gemm_broadcasts_only_on_request():
@@ -47,7 +47,7 @@ def test_integer_einsum_is_exact():
 
 
 def test_det_does_not_overflow_on_the_way():
-    assert_close(run_op("Det", np.diag(floats([1e30, 1e30, 1e-30, 1e-30]))), 1.0)
+    assert_close(run_op("Det", np.diag(f32([1e30, 1e30, 1e-30, 1e-30]))), 1.0)
 
 
 @pytest.mark.parametrize(

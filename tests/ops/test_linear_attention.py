@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from refrt.errors import InvalidModelError
-from tests.ops.nn_support import assert_close, noise
+from tests.ops.tensors import assert_close, noise
 from tests.support import run_op
 
 HEADS = {"q_num_heads": 4, "kv_num_heads": 2, "outputs": 2}

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from refrt.errors import InvalidInputError, InvalidModelError
-from tests.ops.nn_support import assert_close, floats, noise
+from tests.ops.tensors import assert_close, f32, noise
 from tests.support import run_op
 
 
@@ -36,7 +36,7 @@ def test_batch_normalization_per_activation():
 
 
 def test_batch_normalization_of_a_vector():
-    assert_close(run_op("BatchNormalization", floats([1, 3]), *floats([[2], [1], [1], [4]]), epsilon=0.0), [1, 3])
+    assert_close(run_op("BatchNormalization", f32([1, 3]), *f32([[2], [1], [1], [4]]), epsilon=0.0), [1, 3])
 
 
 @pytest.mark.parametrize(("attributes", "outputs"), [({}, 3), ({"opset": 6, "is_test": 1}, 5)])
@@ -46,14 +46,14 @@ def test_statistics_need_training_mode(attributes, outputs):
 
 
 def test_group_normalization_scales_groups_before_opset_21():
-    x, scale, bias = noise(2, 4, 3), floats([2, 3]), floats([0, 1])
+    x, scale, bias = noise(2, 4, 3), f32([2, 3]), f32([0, 1])
     old = run_op("GroupNormalization", x, scale, bias, num_groups=2, opset=18)
     assert_close(old, run_op("GroupNormalization", x, scale.repeat(2), bias.repeat(2), num_groups=2))
 
 
 def test_a_large_mean_does_not_swamp_the_variance():
-    x = floats([[10000, 10001, 10002]])
-    assert_close(run_op("LayerNormalization", x, floats([1])), standardized(x, 1))
+    x = f32([[10000, 10001, 10002]])
+    assert_close(run_op("LayerNormalization", x, f32([1])), standardized(x, 1))
     assert_close(run_op("MeanVarianceNormalization", x, axes=[1], opset=13), standardized(x, 1, 0))
 
 
@@ -66,18 +66,18 @@ def test_stash_type_never_narrows_float64():
 
 
 def test_stash_type_bfloat16_rounds_float32():
-    y, mean, _ = run_op("LayerNormalization", noise(2, 8), floats([1]), stash_type=16, outputs=3)
+    y, mean, _ = run_op("LayerNormalization", noise(2, 8), f32([1]), stash_type=16, outputs=3)
     assert mean.dtype.name == "bfloat16"
     np.testing.assert_array_equal(y, y.astype(mean.dtype).astype(np.float32))
 
 
 def test_lp_normalization_of_zero_tiny_and_huge_rows():
-    x = floats([[0, 0], [3e-30, 4e-30], [3e30, -4e30]])
+    x = f32([[0, 0], [3e-30, 4e-30], [3e30, -4e30]])
     assert_close(run_op("LpNormalization", x), [[0, 0], [0.6, 0.8], [0.6, -0.8]])
 
 
 def test_even_lrn_window_leans_forward():
-    assert_close(run_op("LRN", floats([[1, 2, 3]]), size=2, alpha=2.0, beta=1.0, bias=0.0), [[1 / 5, 2 / 13, 3 / 9]])
+    assert_close(run_op("LRN", f32([[1, 2, 3]]), size=2, alpha=2.0, beta=1.0, bias=0.0), [[1 / 5, 2 / 13, 3 / 9]])
 
 
 @pytest.mark.parametrize(

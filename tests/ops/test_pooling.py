@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from refrt.errors import InvalidInputError, InvalidModelError
-from tests.ops.nn_support import assert_close, noise, signal
+from tests.ops.tensors import assert_close, noise, signal
 from tests.support import run_op
 
 
@@ -62,3 +62,8 @@ def test_bad_inputs():
         run_op("MaxPool", signal(1, 2), kernel_shape=[1, 1])
     with pytest.raises(InvalidModelError, match="kernel_shape"):
         run_op("LpPool", signal(1, 2), opset=1)
+
+
+def test_the_global_average_of_a_transposed_image_does_not_drift():
+    x = np.full((1, 512, 512, 2), 0.1, np.float32).transpose(0, 3, 1, 2)
+    assert (run_op("GlobalAveragePool", x) == np.float32(0.1)).all()

@@ -5,7 +5,7 @@ import pytest
 
 from refrt.errors import InvalidInputError
 from refrt.values import dtypes
-from tests.ops.nn_support import floats
+from tests.ops.tensors import f32
 from tests.support import run_op
 
 
@@ -30,15 +30,15 @@ def test_pads_hold_the_zero_point():
 
 
 def test_requantization_rounds_to_even_before_the_zero_point_and_saturates():
-    one, zero = floats(1), np.array(0, np.int8)
+    one, zero = f32(1), np.array(0, np.int8)
     a, b = np.int8([1]), np.int8([[1, 3, 5, 127]])
-    y = run_op("QLinearMatMul", a, one, zero, b, floats([1, 1, 1, 9]), zero, floats(2), np.array(1, np.int8))
+    y = run_op("QLinearMatMul", a, one, zero, b, f32([1, 1, 1, 9]), zero, f32(2), np.array(1, np.int8))
     np.testing.assert_array_equal(y, np.int8([1, 3, 3, 127]), strict=True)
 
 
 def test_float8_saturates():
     float8 = dtypes.from_schema_name("float8e4m3fn")
-    a, zero, one = np.array([[1.5], [448]], float8), np.zeros((), float8), floats(1)
+    a, zero, one = np.array([[1.5], [448]], float8), np.zeros((), float8), f32(1)
     y = run_op("QLinearMatMul", a, one, zero, np.array([[2]], float8), one, zero, one, zero)
     assert (y.dtype, y.astype(float).tolist()) == (float8, [[3], [448]])
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from refrt.errors import InvalidInputError, InvalidModelError
-from tests.ops.nn_support import assert_close, floats, noise
+from tests.ops.tensors import assert_close, f32, noise
 from tests.support import node_model, run_onnxruntime, run_op
 
 GATES = {"RNN": 1, "GRU": 3, "LSTM": 4}
@@ -78,7 +78,7 @@ def test_attributes_agree_with_onnxruntime(name, attributes):
 
 
 def test_activation_defaults():
-    inputs = floats([[[-1]]]), floats([[[1]]]), floats([[[0]]])
+    inputs = f32([[[-1]]]), f32([[[1]]]), f32([[[0]]])
     assert run_op("RNN", *inputs, activations=["LeakyRelu"]).item() == pytest.approx(-0.01)
     assert run_op("RNN", *inputs, activations=["HardSigmoid"]).item() == pytest.approx(0.3)
 

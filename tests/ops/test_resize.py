@@ -4,35 +4,35 @@ import numpy as np
 import pytest
 
 from refrt.errors import InvalidInputError, InvalidModelError, LimitError
-from tests.ops.nn_support import assert_close, floats
+from tests.ops.tensors import assert_close, f32
 from tests.support import run_op
 
 
 def scaled(x, scale, **attributes):
-    return run_op("Resize", x, floats([]), floats([scale]), **attributes)
+    return run_op("Resize", x, f32([]), f32([scale]), **attributes)
 
 
 def test_opset_10_has_no_half_pixel_shift():
-    assert_close(run_op("Resize", floats([0, 4]), floats([2]), mode="linear", opset=10), [0, 2, 4, 4])
-    assert_close(scaled(floats([0, 4]), 2, mode="linear", opset=11), [0, 1, 3, 4])
+    assert_close(run_op("Resize", f32([0, 4]), f32([2]), mode="linear", opset=10), [0, 2, 4, 4])
+    assert_close(scaled(f32([0, 4]), 2, mode="linear", opset=11), [0, 1, 3, 4])
 
 
 def test_opset_10_rounds_up_when_it_shrinks():
-    assert_close(run_op("Resize", floats([1, 2, 3, 4]), floats([0.6]), opset=10), [1, 3])
+    assert_close(run_op("Resize", f32([1, 2, 3, 4]), f32([0.6]), opset=10), [1, 3])
 
 
 def test_every_upsample():
-    x, expected = floats([[[[0, 4]]]]), [[[[0, 2, 4, 4]]]]
+    x, expected = f32([[[[0, 4]]]]), [[[[0, 2, 4, 4]]]]
     assert_close(run_op("Upsample", x, height_scale=1.0, width_scale=2.0, mode="bilinear", opset=1), expected)
     assert_close(run_op("Upsample", x, scales=[1.0, 1.0, 1.0, 2.0], mode="linear", opset=7), expected)
-    assert_close(run_op("Upsample", x, floats([1, 1, 1, 2]), mode="linear", opset=9), expected)
+    assert_close(run_op("Upsample", x, f32([1, 1, 1, 2]), mode="linear", opset=9), expected)
 
 
 def test_tf_half_pixel_for_nn_left_in_opset_13():
     attributes = {"coordinate_transformation_mode": "tf_half_pixel_for_nn", "nearest_mode": "floor"}
-    assert_close(scaled(floats([0, 1, 2, 3]), 0.5, opset=11, **attributes), [1, 3])
+    assert_close(scaled(f32([0, 1, 2, 3]), 0.5, opset=11, **attributes), [1, 3])
     with pytest.raises(InvalidModelError, match="not one of"):
-        scaled(floats([0, 1]), 0.5, opset=13, **attributes)
+        scaled(f32([0, 1]), 0.5, opset=13, **attributes)
 
 
 def test_scales_mean_their_decimal_value():
@@ -53,7 +53,7 @@ def test_nearest_only_moves_data(x):
 
 def test_crop_by_scales_sizes_the_output_from_the_region():
     attributes = {"mode": "linear", "coordinate_transformation_mode": "tf_crop_and_resize", "extrapolation_value": 9.0}
-    y = run_op("Resize", floats([0, 1, 2, 3]), floats([1, 1.5]), floats([1]), **attributes)
+    y = run_op("Resize", f32([0, 1, 2, 3]), f32([1, 1.5]), f32([1]), **attributes)
     assert_close(y, [3, 9])
 
 
@@ -61,17 +61,17 @@ def test_crop_by_scales_sizes_the_output_from_the_region():
     ("inputs", "message"),
     [
         ([], "either scales or sizes"),
-        ([None, floats([2]), np.array([4])], "not both"),
-        ([None, floats([2, 2])], r"scales must have shape \[1\]"),
-        ([None, floats([np.nan])], "positive and finite"),
+        ([None, f32([2]), np.array([4])], "not both"),
+        ([None, f32([2, 2])], r"scales must have shape \[1\]"),
+        ([None, f32([np.nan])], "positive and finite"),
         ([None, None, np.array([-1])], "at least 0"),
     ],
 )
 def test_bad_inputs(inputs, message):
     with pytest.raises(InvalidInputError, match=message):
-        run_op("Resize", floats([1, 2]), *inputs)
+        run_op("Resize", f32([1, 2]), *inputs)
 
 
 def test_huge_output_is_refused():
     with pytest.raises(LimitError):
-        scaled(floats([1, 2]), 1e30)
+        scaled(f32([1, 2]), 1e30)

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from refrt.errors import InvalidInputError, InvalidModelError
-from tests.ops.nn_support import assert_close, floats, noise, signal
+from tests.ops.tensors import assert_close, f32, noise, signal
 from tests.support import run_op
 
 
@@ -12,7 +12,7 @@ from tests.support import run_op
 @pytest.mark.parametrize("align_corners", [0, 1])
 def test_the_identity_grid_gives_the_volume_back(mode, align_corners):
     x = noise(1, 2, 3, 4, 5)
-    grid = run_op("AffineGrid", floats([np.eye(3, 4)]), np.array(x.shape), align_corners=align_corners)
+    grid = run_op("AffineGrid", f32([np.eye(3, 4)]), np.array(x.shape), align_corners=align_corners)
     assert_close(run_op("GridSample", x, grid, mode=mode, align_corners=align_corners), x)
 
 
@@ -25,12 +25,12 @@ def test_opset_16_names_its_modes_for_two_axes():
 
 @pytest.mark.parametrize(("padding", "expected"), [("zeros", (0, 0, np.nan)), ("border", (1, 2, np.nan))])
 def test_coordinates_that_are_not_finite(padding, expected):
-    grid = floats([[[-np.inf], [1e30], [np.nan]]])
+    grid = f32([[[-np.inf], [1e30], [np.nan]]])
     assert_close(run_op("GridSample", signal(1, 2), grid, padding_mode=padding), signal(*expected))
 
 
 def test_nearest_only_moves_data():
-    grid = floats([[[1], [9]]])
+    grid = f32([[[1], [9]]])
     assert run_op("GridSample", np.array([[[2**62 + 1]]]), grid / 2, mode="nearest").tolist() == [[[2**62 + 1, 0]]]
     assert run_op("GridSample", np.array([[["a"]]], object), grid / 2, mode="nearest").tolist() == [[["a", ""]]]
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from refrt.errors import InvalidInputError
-from tests.ops.nn_support import assert_close, floats, noise
+from tests.ops.tensors import assert_close, f32, noise
 from tests.support import run_op
 
 
@@ -41,7 +41,7 @@ def test_blackman_starts_at_exactly_zero():
 
 
 def test_mel_triangles_peak_at_one():
-    weights = run_op("MelWeightMatrix", np.array(10), np.array(512), np.array(16000), floats(20), floats(8000))
+    weights = run_op("MelWeightMatrix", np.array(10), np.array(512), np.array(16000), f32(20), f32(8000))
     assert weights.shape == (257, 10)
     assert (weights.max(0) == 1).all()
     assert (np.diff(weights.argmax(0)) > 0).all()

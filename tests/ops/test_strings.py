@@ -7,20 +7,17 @@ import pytest
 from PIL import Image
 
 from refrt.errors import InvalidInputError, InvalidModelError
+from tests.ops.tensors import strings
 from tests.support import node_model, run_onnxruntime, run_op
 
 
-def text(values):
-    return np.array(values, object)
-
-
 def test_concat_of_scalars_keeps_nul_characters():
-    joined = run_op("StringConcat", text("a"), text("b\0"))
+    joined = run_op("StringConcat", strings("a"), strings("b\0"))
     assert (joined.shape, joined.item()) == ((), "ab\0")
 
 
 def test_split_on_white_space_trims_the_rest():
-    parts, counts = run_op("StringSplit", text([" a\t b  c ", "", "d"]), maxsplit=1, outputs=2)
+    parts, counts = run_op("StringSplit", strings([" a\t b  c ", "", "d"]), maxsplit=1, outputs=2)
     assert (parts.tolist(), counts.tolist()) == ([["a", "b  c"], ["", ""], ["d", ""]], [2, 0, 1])
 
 
@@ -35,7 +32,7 @@ def test_split_on_white_space_trims_the_rest():
     ],
 )
 def test_normalizer(words, attributes, expected):
-    assert run_op("StringNormalizer", text(words), **attributes).tolist() == expected
+    assert run_op("StringNormalizer", strings(words), **attributes).tolist() == expected
 
 
 @pytest.mark.parametrize(
@@ -44,12 +41,12 @@ def test_normalizer(words, attributes, expected):
     ids=["ascii digits", "scripts", "classes", "no backtracking"],
 )
 def test_regex_means_what_re2_means(pattern, yes, no):
-    assert run_op("RegexFullMatch", text([[yes, no]]), pattern=pattern).tolist() == [[True, False]]
+    assert run_op("RegexFullMatch", strings([[yes, no]]), pattern=pattern).tolist() == [[True, False]]
 
 
 def test_regex_refuses_what_re2_refuses():
     with pytest.raises(InvalidModelError, match="not valid RE2"):
-        run_op("RegexFullMatch", text(["aa"]), pattern=r"(a)\1")
+        run_op("RegexFullMatch", strings(["aa"]), pattern=r"(a)\1")
 
 
 GRAMS = {"ngram_counts": [0, 2, 6], "pool_int64s": [0, 1, 0, 1, 2, 2, 1, 0, 2], "min_gram_length": 1}
@@ -69,7 +66,7 @@ def test_tfidf_agrees_with_onnxruntime(mode, longest, skip):
 def test_tfidf_weights_go_by_position_in_the_pool():
     options = {"mode": "TFIDF", "min_gram_length": 1, "max_gram_length": 1, "max_skip_count": 0, "ngram_counts": [0]}
     options |= {"pool_strings": ["a", "b"], "ngram_indexes": [2, 0], "weights": [10.0, 100.0]}
-    assert run_op("TfIdfVectorizer", text(["a", "b", "a", "c"]), **options).tolist() == [100, 0, 20]
+    assert run_op("TfIdfVectorizer", strings(["a", "b", "a", "c"]), **options).tolist() == [100, 0, 20]
     with pytest.raises(InvalidInputError, match="the pool holds strings"):
         run_op("TfIdfVectorizer", np.array([1]), **options)
 

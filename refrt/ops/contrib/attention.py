@@ -1,105 +1,115 @@
-"""onnxruntime's Attention, MultiHeadAttention and RotaryEmbedding. The standard operators of these names differ."""
+"""onnxruntime's Attention, QAttention and MultiHeadAttention. The standard Attention differs from all three."""
 
 import math
 from collections.abc import Sequence
+from dataclasses import dataclass
 
-from refrt.errors import InvalidInputError, InvalidModelError
+from refrt.errors import InvalidInputError
 from refrt.ops import attention as standard
 from refrt.ops.attention import attention_scores, check_heads, grouped_product, masked_softmax, merge_heads, split_heads
-from refrt.ops.checks import one_of, require, scalar
-from refrt.ops.contrib.common import contrib_op, given, like_first_input, require_floats, supported
+from refrt.ops.checks import require, scalar
+from refrt.ops.contrib.common import contrib_op, given, require_floats
+from refrt.ops.contrib.quantized_products import matmul_integer_to_float
 from refrt.ops.data_checks import require_below
 from refrt.ops.linalg import matmul
-from refrt.ops.operands import require_broadcast, require_rank, require_shape
+from refrt.ops.operands import require_broadcast, require_shape
 from refrt.values.arrays import Array, namespace
 
 _MASKED = -10000.0
 _ROTARY_BASE = 10000.0
 
 
-@contrib_op("RotaryEmbedding", types=["x"], shapes=like_first_input)
-def rotary_embedding(
-    x: Array,
-    position_ids: Array,
-    cos_cache: Array,
-    sin_cache: Array,
-    *,
-    interleaved: int = 0,
-    is_packed_batching: int = 0,
-    num_heads: int = 0,
-    rotary_embedding_dim: int = 0,
-    scale: float = 1.0,
-) -> Array:
-    """A `position_ids` of one element gives the first position. Packed batches need nothing more than their ids."""
-    one_of("is_packed_batching", is_packed_batching, (0, 1))
-    supported("scale", scale, (0.0, 1.0))
-    require_floats(input=x, cos_cache=cos_cache, sin_cache=sin_cache)
-    require_rank("input", x, 3)
-    require_shape("cos_cache", cos_cache, "positions", "half the rotated size")
-    require_shape("sin_cache", sin_cache, *cos_cache.shape)
-    width = rotary_embedding_dim or 2 * cos_cache.shape[1]
-    if x.ndim == 3 and not num_heads:
-        if rotary_embedding_dim:
-            raise InvalidModelError("with rotary_embedding_dim, num_heads must be set too.")
-        num_heads = x.shape[2] // max(width, 1)
-    if position_ids.ndim < 2:
-        require(position_ids.size == 1, "position_ids must have shape [1] or [batch, sequence].")
-        position_ids = position_ids.reshape(1, 1) + namespace(x).arange(x.shape[-2])
-    cos, sin = cos_cache[:, : width // 2], sin_cache[:, : width // 2]
-    return standard.rotary_embedding(
-        x, cos, sin, position_ids, interleaved=interleaved, num_heads=num_heads, rotary_embedding_dim=width
-    )
+@dataclass(kw_only=True)
+class _SelfAttention:
+    """What Attention and QAttention do after their input projection. Keys and values are cached in one tensor."""
+
+    num_heads: int
+    do_rotary: int = 0
+    mask_filter_value: float = _MASKED
+    past_present_share_buffer: int = 0
+    qkv_hidden_sizes: Sequence[int] | None = None
+    rotary_embedding_dim: int = 0
+    scale: float = 0.0
+    unidirectional: int = 0
+    output_count: int = 1
+
+    def _from_projection(
+        self,
+        projected: Array,
+        mask: Array | None,
+        past: Array | None,
+        attention_bias: Array | None = None,
+        past_sequence_length: Array | None = None,
+    ) -> tuple[Array, ...]:
+        require_floats(past=past, attention_bias=attention_bias)
+        batch, length, _ = projected.shape
+        require_shape("past", past, 2, batch, self.num_heads, "sequence", "head size")
+        q, k, v = self._heads(projected)
+        shared = bool(self.past_present_share_buffer)
+        filled = given("past_sequence_length", past_sequence_length) if shared else None
+        start = _past_length(None if past is None else past[0], filled, length)
+        if self.do_rotary:
+            q, k = (_rotated(heads, start, self.rotary_embedding_dim or q.shape[3]) for heads in (q, k))
+        if past is not None:
+            k, v = _cached(past[0], k, start, shared=shared), _cached(past[1], v, start, shared=shared)
+        keys, values = k[:, :, : start + length], v[:, :, : start + length]
+        causal_from = start if self.unidirectional else None
+        y, _ = _attend(q, keys, values, self.scale, attention_bias, mask, self.mask_filter_value, causal_from)
+        return (y,) if self.output_count == 1 else (y, namespace(y).stack([k, v]))
+
+    def _heads(self, projected: Array) -> list[Array]:
+        width = projected.shape[2]
+        sizes = self.qkv_hidden_sizes or [width // 3] * 3
+        require(len(sizes) == 3 and min(sizes) > 0 and sum(sizes) == width, "the weights do not split into Q, K and V.")
+        parts = namespace(projected).split(projected, [sizes[0], sizes[0] + sizes[1]], axis=2)
+        return [split_heads(name, part, self.num_heads) for name, part in zip("QKV", parts, strict=True)]
 
 
-@contrib_op("Attention", types=["x", "x"], host=["past_sequence_length"])
-def attention(
-    x: Array,
-    weights: Array,
-    bias: Array | None = None,
-    mask_index: Array | None = None,
-    past: Array | None = None,
-    attention_bias: Array | None = None,
-    past_sequence_length: Array | None = None,
-    *,
-    num_heads: int,
-    do_rotary: int = 0,
-    mask_filter_value: float = _MASKED,
-    past_present_share_buffer: int = 0,
-    qkv_hidden_sizes: Sequence[int] | None = None,
-    rotary_embedding_dim: int = 0,
-    scale: float = 0.0,
-    unidirectional: int = 0,
-    output_count: int = 1,
-) -> tuple[Array, ...]:
-    """Self-attention with its input projection. Keys and values are cached in one tensor."""
-    require_floats(input=x, weights=weights, bias=bias, past=past, attention_bias=attention_bias)
+def _check_projection(x: Array, weights: Array, bias: Array | None) -> None:
     require_shape("input", x, "batch", "sequence", "hidden size")
     require_shape("weights", weights, x.shape[2], "width")
     require_shape("bias", bias, weights.shape[1])
-    require_shape("past", past, 2, len(x), num_heads, "sequence", "head size")
-    sizes = qkv_hidden_sizes or [weights.shape[1] // 3] * 3
-    require(len(sizes) == 3 and sum(sizes) == weights.shape[1], "the weights do not split into Q, K and V.")
-    projected = matmul(x, weights)
-    if bias is not None:
-        projected += bias
-    parts = namespace(x).split(projected, [sizes[0], sizes[0] + sizes[1]], axis=2)
-    q, k, v = (split_heads(name, part, num_heads) for name, part in zip("QKV", parts, strict=True))
 
-    filled = given("past_sequence_length", past_sequence_length) if past_present_share_buffer else None
-    start = _past_length(None if past is None else past[0], filled, x.shape[1])
-    if do_rotary:
-        q, k = (_rotated(heads, start, rotary_embedding_dim or q.shape[3]) for heads in (q, k))
-    if past is not None:
-        k, v = (
-            _cached(past[0], k, start, shared=filled is not None),
-            _cached(past[1], v, start, shared=filled is not None),
-        )
-    total = start + x.shape[1]
-    causal_from = start if unidirectional else None
-    y, _ = _attend(
-        q, k[:, :, :total], v[:, :, :total], scale, attention_bias, mask_index, mask_filter_value, causal_from
-    )
-    return (y,) if output_count == 1 else (y, namespace(x).stack([k, v]))
+
+@contrib_op("Attention", types=["x", "x"], host=["past_sequence_length"])
+class Attention(_SelfAttention):
+    def __call__(
+        self,
+        x: Array,
+        weights: Array,
+        bias: Array | None = None,
+        mask_index: Array | None = None,
+        past: Array | None = None,
+        attention_bias: Array | None = None,
+        past_sequence_length: Array | None = None,
+    ) -> tuple[Array, ...]:
+        require_floats(input=x, weights=weights, bias=bias)
+        _check_projection(x, weights, bias)
+        projected = matmul(x, weights)
+        if bias is not None:
+            projected += bias
+        return self._from_projection(projected, mask_index, past, attention_bias, past_sequence_length)
+
+
+@contrib_op("QAttention", types=["bias", "bias"])
+class QAttention(_SelfAttention):
+    """Only the input projection is quantized."""
+
+    def __call__(
+        self,
+        x: Array,
+        weights: Array,
+        bias: Array,
+        x_scale: Array,
+        weight_scale: Array,
+        mask_index: Array | None = None,
+        x_zero_point: Array | None = None,
+        weight_zero_point: Array | None = None,
+        past: Array | None = None,
+    ) -> tuple[Array, ...]:
+        _check_projection(x, weights, bias)
+        projected = matmul_integer_to_float(x, weights, x_scale, weight_scale, x_zero_point, weight_zero_point, bias)
+        return self._from_projection(projected, mask_index, past)
 
 
 @contrib_op("MultiHeadAttention", types=["query"] * 4, host=["past_sequence_length"])

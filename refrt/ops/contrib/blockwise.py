@@ -1,31 +1,43 @@
-"""Weights that are quantized in blocks of a few bits an element, as language models carry them."""
+"""Products with weights that are quantized in blocks of a few bits an element."""
 
+import math
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from refrt import limits
-from refrt.errors import InvalidModelError
-from refrt.ops.checks import normalize_axis, one_of, require, require_positive
+from refrt.ops.checks import one_of, require, require_positive
 from refrt.ops.contrib.common import contrib_op, require_floats, supported
 from refrt.ops.data_checks import require_below
+from refrt.ops.linalg import matmul
 from refrt.ops.operands import require_shape
-from refrt.values import dtypes
+from refrt.ops.shape import ceil_div, checked_shape
 from refrt.values.arrays import Array, namespace
 from refrt.values.dtypes import DType
 
 _PANEL = 1 << 19
 """How many weights are dequantized at a time, so that the whole matrix never exists as floats."""
 
+_FP4_MAGNITUDES = np.array([0, 1 / 192, 2 / 3, 1, 1 / 3, 1 / 2, 1 / 6, 1 / 4], np.float32)
+_NF4_LEVELS = np.array(
+    [
+        *(-1.0, -0.6961928, -0.52507305, -0.3949175, -0.28444138, -0.18477343, -0.091050036, 0.0),
+        *(0.0795803, 0.1609302, 0.2461123, 0.33791524, 0.44070983, 0.562617, 0.72295684, 1.0),
+    ],
+    np.float32,
+)
+_BNB4_LEVELS = np.concatenate([_FP4_MAGNITUDES, -_FP4_MAGNITUDES]), _NF4_LEVELS
+"""What the 16 codes of bitsandbytes stand for, by `quant_type`. NF4's are quantiles of a normal distribution."""
 
-def _unpacked(packed: Array, bits: int, dtype: DType) -> Array:
+
+def unpacked(packed: Array, bits: int, dtype: DType) -> Array:
     """Each byte of the last axis as its 8 // bits codes, lowest first."""
     if bits == 8:
         return packed.astype(dtype)
     xp = namespace(packed)
     codes = (xp.arange(256)[:, None] >> xp.arange(0, 8, bits)) & (2**bits - 1)
-    unpacked: Array = codes.astype(dtype).take(packed, axis=0)
-    return unpacked.reshape(*packed.shape[:-1], packed.shape[-1] * 8 // bits)
+    return codes.astype(dtype).take(packed, axis=0).reshape(*packed.shape[:-1], packed.shape[-1] * 8 // bits)
 
 
 def _product_shape(a: Any, *others: Any, N: int, **attributes: Any) -> list[Any]:
@@ -49,30 +61,43 @@ def matmul_nbits(
     weight_prepacked: int = 0,
 ) -> Array:
     """`accuracy_level` is the least precision allowed for A. A keeps its own here, which meets every level."""
-    xp = namespace(a)
     one_of("accuracy_level", accuracy_level, range(5))
     supported("bits", bits, (2, 4, 8))
     supported("weight_prepacked", weight_prepacked, (0,))
-    for name, size in (("K", K), ("N", N), ("block_size", block_size)):
-        require_positive(name, size)
+    _check_sizes(K, N, block_size)
     require_floats(A=a, scales=scales, bias=bias)
     require(a.shape[-1:] == (K,), f"the last axis of A must have K = {K} elements.")
     require_shape("bias", bias, N)
-    limits.check_tensor_size((*a.shape[:-1], N), a.itemsize)
-    rows = a.reshape(-1, K)
-    y: Array = xp.zeros((len(rows), N), a.dtype)
-    if b.size:  # Empty weights stand for a projection that is left out.
-        weights = _Weights(b, scales.astype(a.dtype, copy=False), zero_points, g_idx, (N, K), bits, block_size)
-        step = max(_PANEL // K, 1) if xp is np else N
-        for start in range(0, N, step):
-            y[:, start : start + step] = rows @ weights[start : start + step].T
+    if b.size:
+        weights = BlockMatrix(b, scales.astype(a.dtype, copy=False), zero_points, g_idx, (N, K), bits, block_size)
+        y = panel_product(a, weights.rows, N)
+    else:  # Empty weights stand for a projection that is left out.
+        y = namespace(a).zeros(checked_shape((*a.shape[:-1], N), a.dtype), a.dtype)
     if bias is not None:
         y += bias
-    return y.reshape(*a.shape[:-1], N)
+    return y
 
 
-class _Weights:
-    """MatMulNBits' matrix of [N, K], whose rows are dequantized on request. Older exports flatten the parameters."""
+def _check_sizes(depth: int, count: int, block_size: int) -> None:
+    for name, size in (("K", depth), ("N", count), ("block_size", block_size)):
+        require_positive(name, size)
+
+
+def panel_product(a: Array, weight_rows: Callable[[slice], Array], count: int) -> Array:
+    """`a` times the transpose of a matrix of `count` rows, a panel of which `weight_rows` gives at a time."""
+    xp, depth = namespace(a), a.shape[-1]
+    shape = checked_shape((*a.shape[:-1], count), a.dtype)
+    rows = a.reshape(-1, depth)
+    y = xp.empty((len(rows), count), a.dtype)
+    step = max(_PANEL // depth, 1) if xp is np else count
+    for start in range(0, count, step):
+        panel = slice(start, min(start + step, count))
+        y[:, panel] = rows @ weight_rows(panel).T
+    return y.reshape(shape)
+
+
+class BlockMatrix:
+    """A matrix of [N, K] in MatMulNBits' format. Older exports flatten the parameters."""
 
     def __init__(
         self,
@@ -85,26 +110,26 @@ class _Weights:
         block_size: int,
     ) -> None:
         count, self._depth = shape
-        blocks = -(-self._depth // block_size)
+        blocks = ceil_div(self._depth, block_size)
         require(packed.dtype == np.uint8, "B must be uint8.")
         self._packed = _reshaped("B", packed, count, blocks, block_size * bits // 8)
         self._scales = _reshaped("scales", scales, count, blocks)
         self._bits, self._groups = bits, groups
         if zero_points is None:
-            self._zeros = namespace(scales).broadcast_to(
-                namespace(scales).full(1, 2 ** (bits - 1), scales.dtype), (count, blocks)
-            )
+            xp = namespace(scales)
+            self._zeros = xp.broadcast_to(xp.full(1, 2 ** (bits - 1), scales.dtype), (count, blocks))
         elif zero_points.dtype == np.uint8:
-            zero_points = _reshaped("zero_points", zero_points, count, -(-blocks * bits // 8))
-            self._zeros = _unpacked(zero_points, bits, scales.dtype)[:, :blocks]
+            zero_points = _reshaped("zero_points", zero_points, count, ceil_div(blocks * bits, 8))
+            self._zeros = unpacked(zero_points, bits, scales.dtype)[:, :blocks]
         else:
             self._zeros = _reshaped("zero_points", zero_points, count, blocks)
         if groups is not None:
             require(groups.ndim == 1 and len(groups) >= self._depth, "g_idx must name a block for each of K features.")
             require_below("g_idx", groups, blocks)
 
-    def __getitem__(self, rows: slice) -> Array:
-        weights = _unpacked(self._packed[rows], self._bits, self._scales.dtype)
+    def rows(self, rows: slice) -> Array:
+        """Some rows, dequantized."""
+        weights = unpacked(self._packed[rows], self._bits, self._scales.dtype)
         if self._groups is None:
             weights -= self._zeros[rows, :, None]
             weights *= self._scales[rows, :, None]
@@ -116,58 +141,42 @@ class _Weights:
 
 
 def _reshaped(name: str, x: Array, *shape: int) -> Array:
-    require(x.size == np.prod(shape), f"{name} must hold {list(shape)} elements, but has shape {list(x.shape)}.")
+    require(x.size == math.prod(shape), f"{name} must hold {list(shape)} elements, but has shape {list(x.shape)}.")
     return x.reshape(shape)
 
 
-@contrib_op("GatherBlockQuantized", types=["scales"], widen=False)
-def gather_block_quantized(
-    data: Array,
-    indices: Array,
-    scales: Array,
-    zero_points: Array | None = None,
+@contrib_op("MatMulBnb4", types=["a"])
+def matmul_bnb4(
+    a: Array,
+    b: Array,
+    absmax: Array,
     *,
-    bits: int = 4,
-    block_size: int = 128,
-    gather_axis: int = 0,
-    quantize_axis: int = 1,
+    K: int,
+    N: int,
+    block_size: int,
+    quant_type: int,
+    training_mode: int = 0,
+    transB: int = 1,
 ) -> Array:
-    """Only what is gathered is dequantized. An index out of range gives zeros."""
-    xp, working = namespace(data), dtypes.FLOAT64 if scales.dtype == dtypes.FLOAT64 else dtypes.FLOAT32
-    gather_axis, quantize_axis = normalize_axis(gather_axis, data.ndim), normalize_axis(quantize_axis, data.ndim)
-    in_bytes = data.dtype == np.uint8
-    per_byte = 8 // supported("bits", bits, (2, 4, 8)) if in_bytes else 1
-    if block_size < 0 or (per_byte > 1 and gather_axis in (quantize_axis, data.ndim - 1)):
-        raise InvalidModelError("block_size must not be negative, and packed data is gathered along another axis.")
-    shape = (*data.shape[:-1], data.shape[-1] * per_byte)
-    block_size = block_size or max(shape[quantize_axis], 1)
-    blocked = tuple(-(-size // block_size) if axis == quantize_axis else size for axis, size in enumerate(shape))
-    require_floats(scales=scales)
-    if data.dtype in dtypes.FLOATS:
-        require(zero_points is None, "float data has no zero points.")
-    else:
-        require_shape("scales", scales, *blocked)
-    require_shape("zero_points", zero_points, *blocked[:-1], -(-blocked[-1] // per_byte))
-    limits.check_tensor_size((*shape[:gather_axis], indices.size, *shape[gather_axis + 1 :]), working.itemsize)
+    """The blocks run on across the rows of [N, K], and a byte holds its first code in its high bits.
 
-    size, flat = shape[gather_axis], indices.reshape(-1).astype(np.int64)
-    valid = (flat >= -size) & (flat < size)
-    picked = xp.where(valid, flat, 0) % max(size, 1)
+    `training_mode` only keeps onnxruntime from preparing the weights.
+    """
+    one_of("training_mode", training_mode, (0, 1))
+    _check_sizes(K, N, block_size)
+    limits.check_tensor_size([block_size], a.itemsize)
+    require_floats(A=a, absmax=absmax)
+    require(b.dtype == np.uint8, "B must be uint8.")
+    depth = K if transB else N
+    require(a.shape[-1:] == (depth,), f"the last axis of A must have {depth} elements.")
+    packed, scales = _reshaped("B", b, ceil_div(N * K, 2)), _reshaped("absmax", absmax, ceil_div(N * K, block_size))
+    xp, levels = namespace(a), _BNB4_LEVELS[one_of("quant_type", quant_type, (0, 1))]
+    pairs = xp.asarray(levels[np.column_stack(np.divmod(np.arange(256), 16))], a.dtype)
 
-    def gathered(x: Array, positions: Array) -> Array:
-        part: Array = x[(slice(None),) * gather_axis + (positions,)]
-        return _unpacked(part, bits, working) if x.dtype == np.uint8 else part.astype(working)
+    def weight_rows(rows: slice) -> Array:
+        start, stop = rows.start * K, rows.stop * K
+        values = pairs.take(packed[start // 2 : ceil_div(stop, 2)], axis=0).reshape(-1)[start % 2 :]
+        factors = scales[start // block_size : ceil_div(stop, block_size)].repeat(block_size)[start % block_size :]
+        return (values[: stop - start] * factors[: stop - start]).reshape(-1, K)
 
-    def spread(parameter: Array) -> Array:
-        """One value for each gathered element."""
-        if gather_axis == quantize_axis:
-            return gathered(parameter, picked // block_size)
-        part = gathered(parameter, picked)[..., : blocked[-1]]
-        blocks: Array = xp.arange(shape[quantize_axis]) // block_size
-        return part.take(blocks, axis=quantize_axis)
-
-    y: Array = gathered(data, picked)
-    y -= (2 ** (bits - 1) if in_bytes else 0) if zero_points is None else spread(zero_points)
-    y *= spread(xp.broadcast_to(scales, blocked))
-    y[(slice(None),) * gather_axis + (~valid,)] = 0
-    return y.reshape((*shape[:gather_axis], *indices.shape, *shape[gather_axis + 1 :]))
+    return panel_product(a, weight_rows, N) if transB else matmul(a, weight_rows(slice(0, N)))

@@ -1,4 +1,4 @@
-"""Activations, and products with an activation or a transposition folded in."""
+"""Activations and products, with a bias, an activation or a transposition folded in."""
 
 from collections.abc import Callable, Sequence
 
@@ -14,6 +14,7 @@ from refrt.values.arrays import Array, namespace
 
 _ACTIVATIONS: dict[str, tuple[Callable[..., Array], tuple[str, ...]]] = {
     "": (lambda x: x, ()),
+    "Celu": (activations.celu, ("alpha",)),
     "Clip": (lambda x, low, high: x.clip(low, high), ("low", "high")),
     "Elu": (activations.elu, ("alpha",)),
     "HardSigmoid": (activations.hard_sigmoid, ("alpha", "beta")),
@@ -51,6 +52,28 @@ def fast_gelu(x: Array, bias: Array | None = None) -> Array:
 def quick_gelu(x: Array, *, alpha: float = 1.702) -> Array:
     require_floats(X=x)
     return activations.swish(x, alpha=alpha)
+
+
+@contrib_op("BiasSplitGelu", types=["x"])
+def bias_split_gelu(x: Array, bias: Array) -> Array:
+    """The first half of the last axis, gated by the second."""
+    biased = _biased(x, bias)
+    require(x.ndim and x.shape[-1] % 2 == 0, "the last axis must have an even size.")
+    value, gate = namespace(x).split(biased, 2, axis=-1)
+    return value * activations.gelu(gate)
+
+
+@contrib_op("BiasAdd", types=["x"], shapes=like_first_input)
+def bias_add(x: Array, bias: Array, skip: Array) -> Array:
+    require_floats(skip=skip)
+    require_shape("skip", skip, *x.shape)
+    return _biased(x, bias) + skip
+
+
+@contrib_op("GemmFastGelu", types=["x"])
+def gemm_fast_gelu(x: Array, w: Array, bias: Array | None = None) -> Array:
+    require_floats(X=x, W=w)
+    return fast_gelu(matmul(x, w), bias)
 
 
 def _biased(x: Array, bias: Array | None) -> Array:
@@ -122,6 +145,7 @@ def fused_gemm(
 
 
 @contrib_op("FusedMatMul", types=["a"])
+@contrib_op("TransposeMatMul", types=["a"])
 def fused_matmul(
     a: Array,
     b: Array,

@@ -9,10 +9,11 @@ from refrt import limits
 from refrt.errors import InvalidModelError, UnsupportedError
 from refrt.ops.attention import attention_scores, check_heads, grouped_product, masked_softmax, merge_heads, split_heads
 from refrt.ops.checks import one_of, require, scalar
-from refrt.ops.contrib.attention import rotary_embedding
 from refrt.ops.contrib.common import contrib_op, given, require_floats, supported
+from refrt.ops.contrib.rotary import rotary_embedding
 from refrt.ops.normalization import rms_normalization
-from refrt.ops.operands import require_broadcast, require_shape
+from refrt.ops.operands import require_broadcast, require_rank, require_shape
+from refrt.ops.shape import checked_shape
 from refrt.values.arrays import Array, namespace
 
 _BEFORE_SOFTMAX = 1
@@ -83,7 +84,6 @@ class GroupQueryAttention:
         if k_scale is not None or v_scale is not None:
             raise UnsupportedError("refrt has no quantized key and value cache.\nExport the model with a float cache.")
         require_floats(query=query, key=key, value=value, past_key=past_key, past_value=past_value)
-        xp = namespace(query)
         q, k, v = self._split(query, key, value)
         batch, _, length, _ = q.shape
         total = scalar(given("total_sequence_length", total_sequence_length), "total_sequence_length")
@@ -93,35 +93,48 @@ class GroupQueryAttention:
             k = rms_normalization(k, given("k_norm_weight", k_norm_weight), epsilon=self._k_epsilon)
         if self._rotates:
             if position_ids is None:
-                position_ids = xp.asarray(_positions(entries, length))
+                position_ids = namespace(q).asarray(_positions(entries, length))
             elif length == total and query_seqlens is None:  # A first prompt counts on from its first id.
                 position_ids = position_ids.reshape(-1)[:1]
             caches = given("cos_cache", cos_cache), given("sin_cache", sin_cache)
             q = rotary_embedding(q, position_ids, *caches, interleaved=self._interleaved)
             k = rotary_embedding(k, position_ids, *caches, interleaved=self._interleaved) if k.shape[2] else k
-        require_shape("head_sink", head_sink, self._heads)
-        sink = xp.zeros(self._heads, q.dtype) if head_sink is None and self._smooth else head_sink
-        if attention_bias is not None:
-            require_broadcast("attention_bias", attention_bias[..., :1], (batch, self._heads, length, 1))
-            require(attention_bias.shape[-1] >= max(e.end for e in entries), "attention_bias must cover every key.")
-            attention_bias = xp.broadcast_to(attention_bias, (batch, self._heads, length, attention_bias.shape[-1]))
-
         present_key, keys = self._update(past_key, k, entries, total)
         present_value, values = self._update(past_value, v, entries, total)
-        y = xp.empty((batch, self._heads, length, v.shape[3]), q.dtype)
-        qk_shape = (batch, self._heads, length, total if self._qk_output else 0)
-        limits.check_tensor_size(qk_shape, q.itemsize)
-        qk = xp.zeros(qk_shape, q.dtype)
+        y, qk = self._attend(q, keys, values, entries, total, attention_bias, head_sink)
+        return (y, present_key, present_value, qk) if self._qk_output else (y, present_key, present_value)
+
+    def _attend(
+        self,
+        q: Array,
+        keys: list[Array],
+        values: list[Array],
+        entries: list[_Entry],
+        total: int,
+        bias: Array | None,
+        sink: Array | None,
+    ) -> tuple[Array, Array]:
+        """The output, and the scores that `qk_output` asks for. Each entry has keys and values of its own length."""
+        xp, rows = namespace(q), q.shape[:3]
+        require_shape("head_sink", sink, self._heads)
+        if sink is None and self._smooth:
+            sink = xp.zeros(self._heads, q.dtype)
+        if bias is not None:
+            require_rank("attention_bias", bias, 1)
+            require_broadcast("attention_bias", bias, (*rows, bias.shape[-1]))
+            require(all(entry.end <= bias.shape[-1] for entry in entries), "attention_bias must cover every key.")
+            bias = xp.broadcast_to(bias, (*rows, bias.shape[-1]))
+        y = xp.empty((*rows, values[0].shape[3] if values else q.shape[3]), q.dtype)
+        qk = xp.zeros(checked_shape((*rows, total if self._qk_output else 0), q.dtype), q.dtype)
         for b, entry in enumerate(entries):
             seen = slice(entry.end - keys[b].shape[2], entry.end)
-            bias = None if attention_bias is None else attention_bias[b, :, :, seen]
-            scores = self._scores(q[b : b + 1], keys[b], bias)
+            scores = self._scores(q[b : b + 1], keys[b], None if bias is None else bias[b, :, :, seen])
             visible = self._visible(entry, scores)
             weights = _softmax(xp.where(visible, scores, -math.inf), sink)
             y[b] = grouped_product(weights, values[b])[0]
             if self._qk_output:
                 qk[b, :, :, seen] = (xp.where(visible, scores, 0) if self._qk_output == _BEFORE_SOFTMAX else weights)[0]
-        return merge_heads(y), present_key, present_value, *[qk] * bool(self._qk_output)
+        return merge_heads(y), qk
 
     def _split(self, query: Array, key: Array | None, value: Array | None) -> tuple[Array, Array, Array]:
         require_shape("query", query, "batch", "sequence", "width")

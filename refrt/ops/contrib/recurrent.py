@@ -1,5 +1,6 @@
 """Layers that carry a state from one position to the next."""
 
+from refrt.ops.activations import sigmoid, softplus
 from refrt.ops.contrib.common import contrib_op, given, require_bytes, require_floats
 from refrt.ops.operands import require_broadcast, require_shape
 from refrt.ops.quantization import dequantize, dynamic_quantize_linear
@@ -50,3 +51,16 @@ def _gate_weights(name: str, levels: Array, scale: Array | None, zero_point: Arr
         return parameter[..., None]
 
     return dequantize(levels.swapaxes(1, 2), by_gate(f"{name}_scale", scale), by_gate(f"{name}_zero_point", zero_point))
+
+
+@contrib_op("LinearAttentionGate", types=["a", "a"])
+def linear_attention_gate(
+    a: Array, dt_bias: Array, decay_scale: Array, b: Array | None = None, *, output_count: int = 1
+) -> tuple[Array, ...]:
+    """The `decay` and the `beta` of LinearAttention, from their projections."""
+    require_floats(a=a, dt_bias=dt_bias, decay_scale=decay_scale, b=b)
+    require_shape("dt_bias", dt_bias, *a.shape[-1:])
+    require_shape("decay_scale", decay_scale, *a.shape[-1:])
+    require_shape("b", b, *a.shape)
+    decay = decay_scale * softplus(a + dt_bias)
+    return (decay,) if output_count == 1 else (decay, sigmoid(given("b", b)))

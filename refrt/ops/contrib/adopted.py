@@ -1,0 +1,96 @@
+"""Operators that onnxruntime had before the standard did, and that mean what the standard's do."""
+
+import numpy as np
+
+from refrt.ops import convolution, padding, quantization, sampling
+from refrt.ops.attention import merge_heads, split_heads
+from refrt.ops.checks import require, require_positive
+from refrt.ops.contrib.common import contrib_op, like_first_input, require_floats, supported
+from refrt.ops.linear_attention import linear_attention as standard_linear_attention
+from refrt.values.arrays import Array
+
+
+@contrib_op("QuantizeLinear", types=[("zero_point", np.uint8)], shapes=like_first_input, widen=False)
+def quantize_linear(x: Array, scale: Array, zero_point: Array | None = None, *, axis: int = 1) -> Array:
+    """onnxruntime's quantizer writes it for 4-bit and 16-bit types before opset 21."""
+    require_floats(x=x, y_scale=scale)
+    return quantization.quantize_linear(x, scale, zero_point, axis=axis)
+
+
+@contrib_op("DequantizeLinear", types=["scale"], shapes=like_first_input, widen=False)
+def dequantize_linear(x: Array, scale: Array, zero_point: Array | None = None, *, axis: int = 1) -> Array:
+    require_floats(x_scale=scale)
+    return quantization.dequantize_linear(x, scale, zero_point, axis=axis)
+
+
+@contrib_op("Trilu", types=["x"], shapes=like_first_input, host=["k"], widen=False)
+def trilu(x: Array, k: Array | None = None, *, upper: int = 1) -> Array:
+    return padding.trilu(x, k, upper=upper)
+
+
+@contrib_op("GridSample", types=["x"])
+def grid_sample(
+    x: Array, grid: Array, *, align_corners: int = 0, mode: str = "bilinear", padding_mode: str = "zeros"
+) -> Array:
+    require_floats(Grid=grid)
+    return sampling.grid_sample_2d(x, grid, align_corners=align_corners, mode=mode, padding_mode=padding_mode)
+
+
+@contrib_op("CausalConvWithState", types=["x", "x"])
+def causal_conv_with_state(
+    x: Array,
+    weight: Array,
+    bias: Array | None = None,
+    past_state: Array | None = None,
+    *,
+    activation: str = "none",
+    channels_last: int = 0,
+    dilation: int = 1,
+    ndim: int = 1,
+    state_window: int = 0,
+) -> tuple[Array, Array]:
+    supported("channels_last", channels_last, (0,))
+    supported("ndim", ndim, (1,))
+    supported("state_window", state_window, (0,))
+    require_floats(input=x, weight=weight, bias=bias, past_state=past_state)
+    return convolution.causal_conv_with_state(x, weight, bias, past_state, activation=activation, dilation=dilation)
+
+
+@contrib_op("LinearAttention", types=["query", ("past_state", "query")], widen=False)
+def linear_attention(
+    query: Array,
+    key: Array,
+    value: Array,
+    past_state: Array | None = None,
+    decay: Array | None = None,
+    beta: Array | None = None,
+    *,
+    kv_num_heads: int,
+    q_num_heads: int,
+    chunk_size: int = 64,
+    scale: float = 0.0,
+    state_window: int = 0,
+    update_rule: str = "gated_delta",
+) -> tuple[Array, ...]:
+    """`kv_num_heads` counts the heads of the values. Queries and keys may have fewer, which adjacent ones share."""
+    supported("state_window", state_window, (0,))
+    require_floats(query=query, key=key, value=value, past_state=past_state, decay=decay, beta=beta)
+    require_positive("kv_num_heads", kv_num_heads)
+    queries = split_heads("query", query, q_num_heads)
+    keys = split_heads("key", key, key.shape[-1] // max(queries.shape[3], 1))
+    heads = max(q_num_heads, kv_num_heads)
+    return standard_linear_attention(
+        _repeated("query", queries, heads),
+        _repeated("key", keys, kv_num_heads),
+        *(value, past_state, decay, beta),
+        chunk_size=chunk_size,
+        kv_num_heads=kv_num_heads,
+        q_num_heads=heads,
+        scale=scale,
+        update_rule=update_rule,
+    )
+
+
+def _repeated(name: str, heads: Array, count: int) -> Array:
+    require(count % heads.shape[1] == 0, f"the {heads.shape[1]} heads of {name} cannot be shared among {count}.")
+    return merge_heads(heads.repeat(count // heads.shape[1], axis=1))

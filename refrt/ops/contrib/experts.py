@@ -1,0 +1,209 @@
+"""Mixtures of experts: each token goes through the few feed-forward networks that a router chooses for it."""
+
+import functools
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+from refrt.errors import InvalidModelError, UnsupportedError
+from refrt.ops import activations
+from refrt.ops.checks import one_of, require, require_positive
+from refrt.ops.contrib.blockwise import BlockMatrix, panel_product, unpacked
+from refrt.ops.contrib.common import contrib_op, given, require_floats, supported
+from refrt.ops.linalg import matmul
+from refrt.ops.operands import require_rank, require_shape
+from refrt.ops.ordering import top_k
+from refrt.values.arrays import Array
+
+_Layer = Callable[[int, Array], Array]
+"""One of the experts' linear layers: from an expert's number and its tokens, to their projections."""
+
+_ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
+    "relu": activations.relu,
+    "relu2": lambda x: np.square(activations.relu(x)),
+    "gelu": functools.partial(activations.gelu, approximate="tanh"),
+    "silu": activations.swish,
+    "identity": lambda x: x,
+}
+_INTERLEAVED, _HALVES = 1, 2
+
+
+@dataclass(kw_only=True)
+class _Mixture:
+    """The attributes, the routing and the activations that MoE and QMoE share."""
+
+    activation_alpha: float = 1.0
+    activation_beta: float = 0.0
+    activation_type: str = "relu"
+    k: int = 1
+    normalize_routing_weights: int = 0
+    swiglu_fusion: int = 0
+    swiglu_limit: float = math.inf
+    swiglu_limit_after_activation: int = 0
+    use_sparse_mixer: int = 0
+
+    def __post_init__(self) -> None:
+        require_positive("k", self.k)
+        one_of("swiglu_fusion", self.swiglu_fusion, (0, _INTERLEAVED, _HALVES))
+        supported("activation_type", self.activation_type, (*_ACTIVATIONS, "swiglu"))
+        supported("swiglu_limit_after_activation", self.swiglu_limit_after_activation, (0,))
+        supported("use_sparse_mixer", self.use_sparse_mixer, (0,))
+
+    def _tokens(self, x: Array, logits: Array) -> Array:
+        require_floats(input=x, router_probs=logits)
+        require_rank("input", x, 2)
+        tokens = x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
+        require_shape("router_probs", logits, len(tokens), "experts")
+        return tokens
+
+    def _mixed(
+        self, tokens: Array, chosen: Array, shares: Array, first: _Layer, second: _Layer, third: _Layer | None
+    ) -> Array:
+        """The sum of the chosen experts' outputs, each by its share. `third` gives what `first` gates."""
+        y = np.zeros_like(tokens)
+        for expert in np.unique(chosen).tolist():
+            rows, ranks = np.nonzero(chosen == expert)
+            hidden = self._activated(first(expert, tokens[rows]), third and third(expert, tokens[rows]))
+            outputs = second(expert, hidden)
+            require_shape("an expert's output", outputs, len(rows), y.shape[1])
+            y[rows] += shares[rows, ranks, None] * outputs
+        return y
+
+    def _activated(self, gate: Array, value: Array | None) -> Array:
+        require_shape("the output of fc3", value, *gate.shape)
+        if self.activation_type != "swiglu":
+            activated = _ACTIVATIONS[self.activation_type](gate)
+            return activated if value is None else activated * value
+        if bool(self.swiglu_fusion) != (value is None):
+            raise InvalidModelError("SwiGLU takes its values either from fc3 or, with swiglu_fusion, from fc1.")
+        if value is None:
+            require(gate.shape[1] % 2 == 0, "with swiglu_fusion, fc1 needs an even number of rows.")
+            gate, value = np.hsplit(gate, 2) if self.swiglu_fusion == _HALVES else (gate[:, ::2], gate[:, 1::2])
+        opened = activations.swish(np.minimum(gate, self.swiglu_limit), alpha=self.activation_alpha)
+        return opened * (value.clip(-self.swiglu_limit, self.swiglu_limit) + self.activation_beta)
+
+
+def _layer(name: str, product: _Layer, weights: Array, bias: Array | None, experts: int) -> _Layer:
+    require_shape(f"{name}_experts_weights", weights, experts, "outputs", "inputs")
+    require_shape(f"{name}_experts_bias", bias, *weights.shape[:2])
+    return product if bias is None else lambda expert, x: product(expert, x) + bias[expert]
+
+
+@contrib_op("MoE", types=["x"], device=False)
+class MoE(_Mixture):
+    def __call__(
+        self,
+        x: Array,
+        router_probs: Array,
+        fc1_weights: Array,
+        fc1_bias: Array | None = None,
+        fc2_weights: Array | None = None,
+        fc2_bias: Array | None = None,
+        fc3_weights: Array | None = None,
+        fc3_bias: Array | None = None,
+    ) -> Array:
+        """`router_probs` holds logits, despite its name."""
+        tokens = self._tokens(x, router_probs)
+
+        def layer(name: str, weights: Array, bias: Array | None) -> _Layer:
+            require_floats(**{f"{name}_experts_weights": weights})
+            return _layer(name, lambda expert, x: matmul(x, weights[expert].T), weights, bias, router_probs.shape[1])
+
+        first = layer("fc1", fc1_weights, fc1_bias)
+        second = layer("fc2", given("fc2_experts_weights", fc2_weights), fc2_bias)
+        third = None if fc3_weights is None else layer("fc3", fc3_weights, fc3_bias)
+        shares, chosen = top_k(activations.softmax(router_probs, axis=1), self.k, axis=1)
+        if self.normalize_routing_weights:
+            shares = shares / shares.sum(1, keepdims=True)
+        return self._mixed(tokens, chosen, shares, first, second, third).reshape(x.shape)
+
+
+@contrib_op("QMoE", types=["x"], device=False)
+@dataclass(kw_only=True)
+class QMoE(_Mixture):
+    """Experts with integer weights. As in MatMulNBits, activations keep their precision, which meets every level."""
+
+    accuracy_level: int = 0
+    block_size: int = 0
+    expert_weight_bits: int = 4
+    fc1_expert_weight_bits: int | None = None
+    fc2_expert_weight_bits: int | None = None
+    fc3_expert_weight_bits: int | None = None
+    quant_type: str = "int"
+    weights_prepacked: int = -1
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        one_of("accuracy_level", self.accuracy_level, range(5))
+        supported("quant_type", self.quant_type, ("int",))
+        supported("weights_prepacked", self.weights_prepacked, (-1, 0))
+
+    def __call__(
+        self,
+        x: Array,
+        router_probs: Array,
+        fc1_weights: Array,
+        fc1_scales: Array,
+        fc1_bias: Array | None = None,
+        fc2_weights: Array | None = None,
+        fc2_scales: Array | None = None,
+        fc2_bias: Array | None = None,
+        fc3_weights: Array | None = None,
+        fc3_scales: Array | None = None,
+        fc3_bias: Array | None = None,
+        fc1_zero_points: Array | None = None,
+        fc2_zero_points: Array | None = None,
+        fc3_zero_points: Array | None = None,
+        router_weights: Array | None = None,
+        *float_scales: Array | None,
+    ) -> Array:
+        if any(scale is not None for scale in float_scales):
+            raise UnsupportedError("refrt has no float4 or float8 experts.\nExport the model with integer weights.")
+        tokens = self._tokens(x, router_probs)
+        layer = functools.partial(self._quantized_layer, router_probs.shape[1])
+        first = layer("fc1", self.fc1_expert_weight_bits, fc1_weights, fc1_scales, fc1_zero_points, fc1_bias)
+        second = layer("fc2", self.fc2_expert_weight_bits, fc2_weights, fc2_scales, fc2_zero_points, fc2_bias)
+        third = None
+        if fc3_weights is not None:
+            third = layer("fc3", self.fc3_expert_weight_bits, fc3_weights, fc3_scales, fc3_zero_points, fc3_bias)
+        chosen, shares = self._routed(router_probs, router_weights)
+        return self._mixed(tokens, chosen, shares, first, second, third).reshape(x.shape)
+
+    def _routed(self, logits: Array, weights: Array | None) -> tuple[Array, Array]:
+        best, chosen = top_k(logits, self.k, axis=1)
+        if weights is None:
+            return chosen, activations.softmax(best, axis=1)
+        require_shape("router_weights", weights, *logits.shape)
+        shares = np.take_along_axis(weights, chosen, axis=1)
+        return chosen, shares / shares.sum(1, keepdims=True) if self.normalize_routing_weights else shares
+
+    def _quantized_layer(
+        self,
+        experts: int,
+        name: str,
+        bits: int | None,
+        weights: Array | None,
+        scales: Array | None,
+        zero_points: Array | None,
+        bias: Array | None,
+    ) -> _Layer:
+        bits = supported("expert_weight_bits", bits or self.expert_weight_bits, (2, 4, 8))
+        weights, scales = given(f"{name}_experts_weights", weights), given(f"{name}_scales", scales)
+        require_floats(**{f"{name}_scales": scales})
+        for label, parameter in (("scales", scales), ("zero_points", zero_points)):
+            require(parameter is None or parameter.shape[:1] == (experts,), f"{name}_{label} must cover each expert.")
+
+        def product(expert: int, x: Array) -> Array:
+            count, depth = weights.shape[1], x.shape[1]
+            zeros = None if zero_points is None else zero_points[expert]
+            if zeros is not None and zeros.ndim == 1:  # With one block to a row, they are packed across the rows.
+                zeros = unpacked(zeros, bits, x.dtype)[:count]
+            block_size = self.block_size if self.block_size > 0 and scales.ndim == 3 else depth
+            matrix = BlockMatrix(
+                weights[expert], scales[expert].astype(x.dtype), zeros, None, (count, depth), bits, block_size
+            )
+            return panel_product(x, matrix.rows, count)
+
+        return _layer(name, product, weights, bias, experts)

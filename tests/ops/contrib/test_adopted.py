@@ -1,0 +1,35 @@
+"""The contrib operators that have standard twins."""
+
+import numpy as np
+import pytest
+
+from refrt.errors import UnsupportedError
+from tests.ops.contrib.peer import agree, floats, levels, ours
+from tests.ops.tensors import f32, i64, refused
+
+
+@pytest.mark.parametrize("dtype", [np.int8, np.uint16])
+def test_quantization(dtype):
+    scale, zeros = f32([0.5, 0.25, 2]), levels(dtype, 3) // 2
+    agree("QuantizeLinear", floats(2, 3), f32(0.01))
+    agree("QuantizeLinear", floats(2, 3), scale, zeros)
+    agree("DequantizeLinear", levels(dtype, 3, 2), scale, zeros, axis=0)
+
+
+def test_what_pytorch_exported_before_the_standard_had_it():
+    agree("Trilu", floats(3, 4), i64(1), upper=0)
+    agree("GridSample", floats(1, 2, 3, 3), floats(1, 2, 2, 2), mode="bicubic", padding_mode="reflection")
+
+
+def test_causal_convolution():
+    inputs = floats(2, 3, 5), floats(3, 1, 3), floats(3), floats(2, 3, 4)
+    agree("CausalConvWithState", *inputs, dilation=2, activation="silu", outputs=2)
+    with refused("state_window", UnsupportedError):
+        ours("CausalConvWithState", *inputs, state_window=2)
+
+
+@pytest.mark.parametrize(("queries", "keys", "values"), [(2, 2, 2), (4, 2, 2), (2, 2, 4), (1, 2, 4)])
+def test_linear_attention_shares_heads(queries, keys, values):
+    q, k, v = floats(2, 3, 4 * queries), floats(2, 3, 4 * keys) / 2, floats(2, 3, 5 * values)
+    state, (decay, beta) = floats(2, values, 4, 5), np.abs(floats(2, 2, 3, values))
+    agree("LinearAttention", q, k, v, state, -decay, beta, q_num_heads=queries, kv_num_heads=values, outputs=2)

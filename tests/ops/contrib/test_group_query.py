@@ -1,0 +1,97 @@
+"""GroupQueryAttention."""
+
+import numpy as np
+import pytest
+
+from refrt.errors import InvalidInputError, InvalidModelError, UnsupportedError
+from tests.ops.contrib.peer import agree, both, floats, ours, rng
+from tests.ops.tensors import i32
+from tests.support import run_op
+
+HEADS = {"num_heads": 4, "kv_num_heads": 2}
+
+
+def group_query_inputs(length, past, ends, total=None):
+    batch = len(ends)
+    caches = floats(2, batch, 2, past, 16)
+    return [floats(batch, length, 64), *floats(2, batch, length, 32), *caches, i32(ends) - 1, i32(total or max(ends))]
+
+
+STEPS = {
+    "prompt": (4, 0, [4, 4]),
+    "token": (1, 5, [6, 6]),
+    "ragged": (1, 5, [6, 3]),
+    "chunk": (3, 4, [7]),
+    "buffer": (1, 9, [6, 4]),
+}
+
+
+@pytest.mark.parametrize("step", STEPS)
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"local_window_size": 2},
+        {"softcap": 1.5, "scale": 0.4},
+        {"smooth_softmax": 1},
+        {"causal": 0},
+        {"do_rotary": 1},
+        {"do_rotary": 1, "rotary_interleaved": 1},
+    ],
+    ids=str,
+)
+def test_group_query_attention(step, options):
+    rotary = floats(2, 12, 8) if "do_rotary" in options else ()
+    agree("GroupQueryAttention", *group_query_inputs(*STEPS[step]), *rotary, outputs=3, **HEADS, **options)
+
+
+@pytest.mark.parametrize("step", ["prompt", "token", "chunk"])
+def test_group_query_attention_with_positions_bias_and_sink(step):
+    length, _, ends = STEPS[step]
+    q, k, v, *rest = group_query_inputs(*STEPS[step])
+    extras = *floats(2, 12, 8), rng.integers(0, 8, (len(ends), length)), floats(1, 4, length, max(ends)), floats(4)
+    packed = np.concatenate([q, k, v], axis=2)
+    agree("GroupQueryAttention", packed, None, None, *rest, *extras, outputs=4, do_rotary=1, qk_output=2, **HEADS)
+
+
+def test_group_query_attention_gives_its_scores():
+    agree("GroupQueryAttention", *group_query_inputs(*STEPS["token"]), outputs=4, qk_output=1, softcap=2.0, **HEADS)
+    agree("GroupQueryAttention", *group_query_inputs(*STEPS["chunk"]), outputs=4, qk_output=1, **HEADS)
+
+
+@pytest.mark.parametrize(("past", "ends", "valid"), [(0, [4, 2], None), (9, [7, 5], [4, 2])])
+def test_group_query_attention_with_padding(past, ends, valid):
+    counts = [*[None] * 9, i32(valid)] if valid else []
+    inputs = group_query_inputs(4, past, ends)
+    (y, keys, _), (expected, expected_keys, _) = both("GroupQueryAttention", *inputs, *counts, outputs=3, **HEADS)
+    for b, (count, end) in enumerate(zip(valid or ends, ends, strict=True)):
+        np.testing.assert_allclose(y[b, :count], expected[b, :count], atol=1e-5)
+        np.testing.assert_array_equal(keys[b, :, :end], expected_keys[b, :, :end])
+
+
+@pytest.mark.parametrize(("length", "end", "resident"), [(1, 4, 4), (1, 6, 3), (1, 8, 5), (4, 10, 4), (7, 7, 4)])
+def test_group_query_attention_in_a_sliding_cache(length, end, resident):
+    options = {"sliding_window_cache": 1, "local_window_size": 3, **HEADS}
+    actual, expected = both("GroupQueryAttention", *group_query_inputs(length, 5, [end]), outputs=3, **options)
+    np.testing.assert_allclose(actual[0], expected[0], atol=1e-5)
+    np.testing.assert_array_equal(actual[1][:, :, :resident], expected[1][:, :, :resident])
+
+
+def test_group_query_attention_normalizes_heads():
+    q, k, *rest = group_query_inputs(*STEPS["chunk"])
+    weights = floats(2, 16)
+    normal = [
+        run_op("RMSNormalization", x.reshape(1, 3, -1, 16), w, epsilon=1e-6).reshape(x.shape)
+        for x, w in zip((q, k), weights, strict=True)
+    ]
+    y = ours("GroupQueryAttention", q, k, *rest, *[None] * 7, *weights, **HEADS)
+    np.testing.assert_allclose(y, ours("GroupQueryAttention", *normal, *rest, **HEADS), atol=1e-5)
+
+
+def test_group_query_attention_refuses():
+    with pytest.raises(InvalidInputError, match="counts 5 past positions, but the cache has 2"):
+        ours("GroupQueryAttention", *group_query_inputs(1, 2, [6]), **HEADS)
+    with pytest.raises(UnsupportedError, match="k_quant_type"):
+        ours("GroupQueryAttention", *group_query_inputs(1, 2, [3]), k_quant_type="PER_TENSOR", **HEADS)
+    with pytest.raises(InvalidModelError, match='"seqlens_k" is missing'):
+        ours("GroupQueryAttention", *group_query_inputs(1, 2, [3])[:5], None, i32(3), **HEADS)
