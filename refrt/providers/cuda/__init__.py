@@ -1,20 +1,20 @@
 """The provider for NVIDIA GPUs: `refrt.ops` on CuPy, with cuBLAS and kernels of its own where they pay.
 
-Only `availability` is imported here. The other modules import CuPy, which is slow and may be absent.
+Only `availability` is imported here. Most of the other modules import CuPy, which is slow and may be absent.
 """
 
 import re
 from typing import TYPE_CHECKING
 
 from refrt.errors import InvalidInputError, ProviderError, quoted
-from refrt.providers.cuda.availability import probe
+from refrt.providers.cuda.availability import is_present, probe
 from refrt.providers.protocol import Provider, ProviderSettings
 from refrt.providers.registry import refuse_unknown_options
 
 if TYPE_CHECKING:
     from refrt.providers.cuda.single import SingleOperators
 
-__all__ = ["create_provider", "open_device", "probe"]
+__all__ = ["create_provider", "is_present", "open_device", "probe"]
 
 _SWITCH = {"0": False, "false": False, "1": True, "true": True}
 
@@ -28,7 +28,8 @@ def create_provider(argument: str, settings: ProviderSettings) -> Provider:
     tf32 = _SWITCH.get(str(settings.options.get("use_tf32", "0")).lower())
     if tf32 is None:
         raise InvalidInputError(f'the option "use_tf32" is "0" or "1", not {quoted(settings.options["use_tf32"])}.')
-    index = _usable(int(argument or 0))
+    index = int(argument or 0)
+    _require_usable(index)
     from refrt.providers.cuda.provider import CudaProvider
 
     return CudaProvider(index, settings, tf32)
@@ -36,13 +37,12 @@ def create_provider(argument: str, settings: ProviderSettings) -> Provider:
 
 def open_device(index: int) -> "SingleOperators":
     """What eager execution needs of one GPU."""
-    _usable(index)
+    _require_usable(index)
     from refrt.providers.cuda.single import single_operators
 
     return single_operators(index)
 
 
-def _usable(index: int) -> int:
+def _require_usable(index: int) -> None:
     if (obstacle := probe(index)) is not None:
         raise ProviderError(f'GPU {index} cannot be used: {obstacle}.\nUse device="auto" to fall back on the CPU.')
-    return index

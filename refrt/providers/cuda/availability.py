@@ -4,7 +4,6 @@ import ctypes
 import importlib
 import importlib.util
 import sys
-import warnings
 
 from refrt.errors import ProviderError
 
@@ -27,17 +26,28 @@ def probe(index: int) -> str | None:
     obstacle = _failure(index)
     if obstacle is None:
         _working.add(index)
-    else:  # A GPU is there, so its owner would not expect the CPU.
-        warnings.warn(f"GPU {index} is not used: {obstacle}.", RuntimeWarning, stacklevel=2)
     return obstacle
+
+
+def is_present(index: int) -> bool:
+    """Whether the machine seems to have this GPU, usable or not. Then its owner would not expect the CPU."""
+    try:
+        return index < device_count()
+    except ProviderError:
+        return _driver() is not None
+
+
+def _driver() -> ctypes.CDLL | None:
+    try:
+        return ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
+    except OSError:
+        return None
 
 
 def device_count() -> int:
     """Asks the driver itself, so that a machine without a GPU never pays for importing CuPy."""
-    try:
-        driver = ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
-    except OSError:
-        raise ProviderError("no NVIDIA driver is installed; install one, or give the container its GPU") from None
+    if (driver := _driver()) is None:
+        raise ProviderError("no NVIDIA driver is installed; install one, or give the container its GPU")
     count = ctypes.c_int()
     status = driver.cuInit(0) or driver.cuDeviceGetCount(ctypes.byref(count))
     if status not in (0, _NO_DEVICE):

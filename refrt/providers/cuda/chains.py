@@ -8,13 +8,13 @@ import onnx_ir as ir
 from refrt.errors import RefrtError
 from refrt.model import graphs
 from refrt.ops.kernel import Kernel
-from refrt.providers.cuda.operations import is_standard
-from refrt.providers.cuda.products import wide
 from refrt.providers.cuda.sides import small_constant
+from refrt.providers.cuda.source import working_dtype
+from refrt.providers.cuda.support import is_standard
 from refrt.providers.cuda.terms import ROW_OPERATORS, SINGLE_CALLS, Term, Use, express, leaf
 from refrt.values import dtypes
 
-_MOST_NODES = 24
+_MAX_NODES = 24
 """It bounds a kernel's arguments and registers, and what a row's passes compute again."""
 
 
@@ -37,7 +37,7 @@ def find_chains(kernels: Mapping[ir.Node, Kernel], fusions: Collection[str]) -> 
         output = node.outputs[0]
         ends = {last_of.get(use.node) if _is_inlined(use.node, use.idx) else None for use in output.uses()}
         last = ends.pop() if len(ends) == 1 and not output.is_graph_output() else None
-        joins = last is not None and len(members[last]) < _MOST_NODES and "fuse_elementwise" in fusions
+        joins = last is not None and len(members[last]) < _MAX_NODES and "fuse_elementwise" in fusions
         if node in fusible:
             last_of[node] = last if joins and last is not None else node
             members.setdefault(last_of[node], []).append(node)
@@ -89,7 +89,7 @@ def _chain(nodes: list[ir.Node], kernels: Mapping[ir.Node, Kernel]) -> Chain:
         assert dtype is not None
         if node.op_type in ("Conv", "Gemm"):
             products[node] = ir.Value()
-            plain = leaf(products[node], wide(dtype))
+            plain = leaf(products[node], working_dtype(dtype))
             bias = leaf(node.inputs[2], dtype, plain if node.op_type == "Conv" else None)
             term: Term | None = Term("{0} + {1}", (plain, bias), dtype, within_first=True)
         else:

@@ -8,6 +8,7 @@ import ctypes
 import functools
 import importlib
 import weakref
+from collections import defaultdict
 from ctypes import POINTER, c_int, c_longlong, c_size_t, c_void_p
 from typing import Any, NamedTuple
 
@@ -26,7 +27,6 @@ _WORKSPACE_BYTES = 32 << 20
 _MATRIX = (c_void_p, c_int, c_int, c_longlong)
 _PROTOTYPES: dict[str, tuple[Any, ...]] = {
     "cublasCreate_v2": (POINTER(c_void_p),),
-    "cublasDestroy_v2": (c_void_p,),
     "cublasSetMathMode": (c_void_p, c_int),
     "cublasSetStream_v2": (c_void_p, c_void_p),
     "cublasSetWorkspace_v2": (c_void_p, c_void_p, c_size_t),
@@ -69,15 +69,27 @@ def _call(name: str, *arguments: Any) -> None:
         raise ProviderError(f'{name} fails with status {status}.\nCheck the CUDA installation, or use device="cpu".')
 
 
-class Handle:
-    """cuBLAS on the GPU that is current when it is made, for one thread at a time."""
+def _create_handle() -> c_void_p:
+    handle = c_void_p()
+    _call("cublasCreate_v2", ctypes.byref(handle))
+    _call("cublasSetMathMode", handle, _NO_REDUCED_PRECISION_REDUCTION)
+    return handle
 
-    def __init__(self, own_workspace: bool = False) -> None:
+
+_idle: defaultdict[int, list[c_void_p]] = defaultdict(list)
+"""By GPU. No handle is destroyed: that waits for the whole GPU, which breaks a capture that is under way."""
+
+
+class Handle:
+    """cuBLAS on one GPU, which must be the current one, for one thread at a time."""
+
+    def __init__(self, index: int, own_workspace: bool = False) -> None:
         """A graph keeps the address of the workspace, so a handle that is captured needs its own."""
-        self._handle = c_void_p()
-        _call("cublasCreate_v2", ctypes.byref(self._handle))
-        weakref.finalize(self, _functions()["cublasDestroy_v2"], self._handle).atexit = False
-        _call("cublasSetMathMode", self._handle, _NO_REDUCED_PRECISION_REDUCTION)
+        try:
+            self._handle = _idle[index].pop()
+        except IndexError:
+            self._handle = _create_handle()
+        weakref.finalize(self, _idle[index].append, self._handle)
         self._workspace = cupy.empty(_WORKSPACE_BYTES, "uint8") if own_workspace else None
         self._stream: int | None = None
 

@@ -9,16 +9,12 @@ import cupy
 import numpy as np
 
 from refrt.errors import InvalidInputError, ProviderError
+from refrt.providers.cuda.support import HELD_TYPES
 from refrt.providers.streams import Notification, Stream
 from refrt.values import dtypes
 from refrt.values.arrays import Array
 from refrt.values.device import Device, Memory
 from refrt.values.dtypes import DType
-
-HELD_TYPES = frozenset(dtype for dtype in dtypes.ALL if dtype.char in "?bBhHiIlLqQefdFD" and dtype.isbuiltin == 1) | {
-    dtypes.BFLOAT16
-}
-"""The element types that CuPy's arrays can have."""
 
 
 def device_failure(error: Exception) -> ProviderError | None:

@@ -9,12 +9,14 @@ import numpy as np
 
 from refrt import limits
 from refrt._cache import LruCache
-from refrt.providers.cuda.source import C_TYPES, THREADS, blocks_for, make_kernel
+from refrt.providers.cuda.products import MAX_ELEMENTS, common_shape
+from refrt.providers.cuda.source import C_TYPES, MAX_THREADS, THREADS, WARP, blocks_for, make_kernel
 from refrt.providers.cuda.terms import Term
 
-Shape = tuple[int, ...]
-_MOST_RANK = 8
-_MOST_INDEX = 2**31 - 1025
+_Shape = tuple[int, ...]
+_MAX_RANK = 8
+_COLUMNS_A_THREAD = 4
+_MAX_INDEX = MAX_ELEMENTS - MAX_THREADS
 """Leaves room for a block's stride on top of any index."""
 
 
@@ -22,11 +24,11 @@ class _Launch(NamedTuple):
     kernel: Any
     grid: tuple[int]
     block: tuple[int]
-    shape: Shape
+    shape: _Shape
     numbers: tuple[np.int32, ...]
 
 
-def in_order(*roots: Term, through_reductions: bool = True) -> list[Term]:
+def _in_order(*roots: Term, through_reductions: bool = True) -> list[Term]:
     """The terms that `roots` depend on, each after its own arguments."""
     seen: dict[Term, None] = {}
 
@@ -43,7 +45,7 @@ def in_order(*roots: Term, through_reductions: bool = True) -> list[Term]:
 
 class FusedKernel:
     def __init__(self, result: Term) -> None:
-        self._result, self._terms = result, in_order(result)
+        self._result, self._terms = result, _in_order(result)
         self._names = {term: f"t{number}" for number, term in enumerate(self._terms)}
         self.leaves = [term for term in self._terms if term.source is not None]
         self._reductions = [term for term in self._terms if term.reduction]
@@ -70,22 +72,22 @@ class FusedKernel:
             return None
         strides = [_strides(x, shapes[term], space) for term, x in given.items()]
         reach = max(sum(abs(step) * size for step, size in zip(each, space, strict=True)) for each in strides)
-        if not 0 < math.prod(space) <= _MOST_INDEX or reach > _MOST_INDEX:
+        if not 0 < math.prod(space) <= _MAX_INDEX or reach > _MAX_INDEX:
             return None
         sizes, strides = _merged(space, strides, keep_last=bool(self._reductions))
-        if len(sizes) > _MOST_RANK:
+        if len(sizes) > _MAX_RANK:
             return None
         shape = shapes[self._result]
         if self._reductions:
             extent, grid = shape[-1], (math.prod(sizes[:-1]),)
-            block = min(-(-sizes[-1] // 128) * 32, 1024)
+            block = min(math.ceil(sizes[-1] / (_COLUMNS_A_THREAD * WARP)) * WARP, MAX_THREADS)
         else:
             extent, grid, block = math.prod(sizes), blocks_for(math.prod(sizes)), THREADS
         numbers = (extent, *sizes, *(step for each in strides for step in each))
         return _Launch(self._compile(len(sizes)), grid, (block,), shape, tuple(map(np.int32, numbers)))
 
-    def _shapes(self, given: dict[Term, Any]) -> dict[Term, Shape] | None:
-        shapes: dict[Term, Shape] = {}
+    def _shapes(self, given: dict[Term, Any]) -> dict[Term, _Shape] | None:
+        shapes: dict[Term, _Shape] = {}
         for term in self._terms:
             of_arguments = [shapes[argument] for argument in term.arguments]
             shape = _leaf_shape(term, given[term], shapes) if term in given else _shape(term, of_arguments)
@@ -100,7 +102,9 @@ class FusedKernel:
         parameters += [f"const {C_TYPES[term.dtype].stored}* x{k}" for k, term in enumerate(self.leaves)]
         parameters += ["int extent", *(f"int size{axis}" for axis in axes)]
         parameters += [f"int stride{k}_{axis}" for k in leaves for axis in axes]
-        return make_kernel(parameters, "\n".join(self._by_rows(rank) if self._reductions else self._by_elements(rank)))
+        if self._reductions:
+            return make_kernel(parameters, "\n".join(self._by_rows(rank)), MAX_THREADS)
+        return make_kernel(parameters, "\n".join(self._by_elements(rank)))
 
     def _by_elements(self, rank: int) -> list[str]:
         """A thread for each element."""
@@ -133,7 +137,7 @@ class FusedKernel:
     def _compute(self, root: Term, index: str) -> list[str]:
         """Define `root` for one element. Each node's result is rounded to its type, as if it had been stored."""
         lines = []
-        for term in in_order(root, through_reductions=False):
+        for term in _in_order(root, through_reductions=False):
             name, (_, working, load, store) = self._names[term], C_TYPES[term.dtype]
             if term.source is not None:
                 k = self.leaves.index(term)
@@ -147,7 +151,7 @@ class FusedKernel:
         return f"y[{index}] = {C_TYPES[self._result.dtype].store}({self._names[self._result]});"
 
 
-def _leaf_shape(term: Term, x: Any, shapes: dict[Term, Shape]) -> Shape | None:
+def _leaf_shape(term: Term, x: Any, shapes: dict[Term, _Shape]) -> _Shape | None:
     if x.dtype != term.dtype:
         return None
     if term.channels_of is None:
@@ -156,24 +160,21 @@ def _leaf_shape(term: Term, x: Any, shapes: dict[Term, Shape]) -> Shape | None:
     return (x.size, *[1] * (len(other) - 2)) if len(other) > 1 and x.shape == other[1:2] else None
 
 
-def _shape(term: Term, arguments: list[Shape]) -> Shape | None:
+def _shape(term: Term, arguments: list[_Shape]) -> _Shape | None:
     if term.reduction:
         (shape,) = arguments
         return (*shape[:-1], 1) if shape and term.rank in (None, len(shape)) else None
-    try:
-        shape = np.broadcast_shapes(*arguments)
-    except ValueError:
-        return None
-    return None if term.within_first and shape != arguments[0] else shape
+    common = common_shape(*arguments)
+    return None if term.within_first and common != arguments[0] else common
 
 
-def _strides(x: Any, shape: Shape, space: Shape) -> list[int]:
+def _strides(x: Any, shape: _Shape, space: _Shape) -> list[int]:
     """In elements, for each axis of `space`. `shape` is that of `x`, perhaps with ones after it."""
     own = [stride // x.itemsize * (size > 1) for stride, size in zip(x.strides, x.shape, strict=True)]
     return [0] * (len(space) - len(shape)) + own + [0] * (len(shape) - len(own))
 
 
-def _merged(space: Shape, strides: list[list[int]], keep_last: bool) -> tuple[list[int], list[list[int]]]:
+def _merged(space: _Shape, strides: list[list[int]], keep_last: bool) -> tuple[list[int], list[list[int]]]:
     """As few axes as the strides allow, and at least one."""
     axes: list[tuple[int, list[int]]] = []
     for axis, size in enumerate(space):

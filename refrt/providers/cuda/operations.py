@@ -1,6 +1,6 @@
-"""Which operators a GPU runs, and the quicker ways that it has for some of them."""
+"""Binds an operator for a GPU: to a quicker function of the provider's if there is one, and else to `refrt.ops`."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import cupy
@@ -8,52 +8,17 @@ import numpy as np
 
 from refrt.errors import ProviderError, RefrtError
 from refrt.ops.kernel import Kernel
-from refrt.ops.registry import is_builtin
 from refrt.ops.shape import checked_shape
 from refrt.providers.cuda import products, windows
-from refrt.providers.cuda.device import HELD_TYPES, device_failure
+from refrt.providers.cuda.device import device_failure
 from refrt.providers.cuda.scope import Scope
+from refrt.providers.cuda.support import is_standard
 from refrt.values import dtypes
 from refrt.values.arrays import Value
 from refrt.values.dtypes import DType
 
-Operation = Callable[..., Sequence[Value]]
+_Operation = Callable[..., Sequence[Value]]
 """Takes a `Scope` and a node's inputs, and gives its outputs. Some operators give them on the host."""
-
-_TYPE_ATTRIBUTES = ("to", "dtype", "output_dtype")
-_ATOMIC_TYPES = frozenset(map(np.dtype, ("int32", "int64", "uint32", "uint64", "float32", "float64")))
-_SEQUENCE_MAKERS = frozenset({"Optional", "SequenceConstruct", "SequenceEmpty", "SplitToSequence"})
-
-
-def refusal(kernel: Kernel, inputs: Iterable[DType | None], outputs: Iterable[DType | None] = ()) -> str | None:
-    """Why the GPU cannot run a kernel on values of these element types. None is the type of what is no tensor."""
-    name, attributes, types = kernel.signature.name, kernel.attributes, [*inputs, *outputs]
-    if not kernel.operator.device:
-        return "it has no kernel for a GPU"
-    if any(attribute.kind == "graph" and attributes[key] for key, attribute in kernel.signature.attributes.items()):
-        return "its subgraphs are run from the host"
-    if name in _SEQUENCE_MAKERS or any(dtype is None for dtype in types):
-        return "only tensors of a known element type go to a GPU"
-    for key in _TYPE_ATTRIBUTES:
-        if kernel.signature.standard and attributes.get(key) in range(1, len(dtypes.ALL) + 1):
-            types.append(dtypes.from_code(attributes[key]))
-    for dtype in types:
-        if dtype is not None and dtype not in HELD_TYPES:
-            return f"CuPy has no {dtypes.display_name(dtype)} arrays"
-    return _lacking(name, attributes, types[0]) if is_builtin(kernel.operator) and types and types[0] else None
-
-
-def _lacking(name: str, attributes: Mapping[str, Any], dtype: DType) -> str | None:
-    if name in ("ScatterElements", "ScatterND") and (reduction := attributes.get("reduction", "none")) != "none":
-        if reduction == "mul" or (dtype not in _ATOMIC_TYPES and dtype not in dtypes.NARROW_FLOATS):
-            return f'CuPy has no atomic "{reduction}" for {dtypes.display_name(dtype)}'
-        if reduction in ("max", "min") and dtype in dtypes.FLOATS:
-            return f'CuPy\'s atomic "{reduction}" does not pass NaN on'
-    if name == "Shrink" and dtype in dtypes.INTEGERS:
-        return "it compares integers with a threshold that their type may not hold"
-    if name == "ReduceL2" and dtype in dtypes.INTEGERS:
-        return "exact norms of integers need more than 64 bits"
-    return None
 
 
 def _constant_of_shape(kernel: Kernel, scope: Scope, shape: Any) -> Any:
@@ -76,11 +41,7 @@ _OWN: dict[str, Callable[..., Any]] = {
 }
 
 
-def is_standard(kernel: Kernel) -> bool:
-    return not kernel.signature.domain and is_builtin(kernel.operator)
-
-
-def bind(kernel: Kernel, literal: bool = False, **options: Any) -> Operation:
+def bind(kernel: Kernel, literal: bool = False, **options: Any) -> _Operation:
     """With `literal`, nothing but the operator's own function runs."""
     own = _OWN.get(kernel.signature.name) if is_standard(kernel) and not literal else None
     checked: set[tuple[DType | None, ...]] = set()

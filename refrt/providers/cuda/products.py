@@ -10,20 +10,17 @@ from refrt import limits
 from refrt.ops.kernel import Kernel
 from refrt.providers.cuda.cublas import DATA_TYPES, Matrices
 from refrt.providers.cuda.scope import Scope
-from refrt.values import dtypes
+from refrt.providers.cuda.source import working_dtype
 from refrt.values.dtypes import DType
 
-MOST_ELEMENTS = 2**31 - 1
-
-
-def wide(dtype: DType) -> DType:
-    return dtypes.FLOAT32 if dtype in dtypes.NARROW_FLOATS else dtype
+MAX_ELEMENTS = 2**31 - 1
+"""cuBLAS and the provider's own kernels count in C ints."""
 
 
 def are_floats(*arrays: Any) -> bool:
     """Whether all that are given hold floats of one type, and neither none nor too many for 32-bit indices."""
     dtype = arrays[0].dtype
-    return dtype in DATA_TYPES and all(x is None or (x.dtype == dtype and 0 < x.size <= MOST_ELEMENTS) for x in arrays)
+    return dtype in DATA_TYPES and all(x is None or (x.dtype == dtype and 0 < x.size <= MAX_ELEMENTS) for x in arrays)
 
 
 def matmul(kernel: Kernel, scope: Scope, a: Any, b: Any) -> Any:
@@ -32,7 +29,8 @@ def matmul(kernel: Kernel, scope: Scope, a: Any, b: Any) -> Any:
     y = product(scope, a[None] if a.ndim == 1 else a, b[:, None] if b.ndim == 1 else b, a.dtype)
     if y is None:
         return None
-    return y.reshape(y.shape[:-2] + y.shape[-2:-1] * (a.ndim > 1) + y.shape[-1:] * (b.ndim > 1))
+    added_axes = (-2,) * (a.ndim == 1) + (-1,) * (b.ndim == 1)
+    return y.squeeze(added_axes) if added_axes else y
 
 
 def gemm(kernel: Kernel, scope: Scope, a: Any, b: Any, c: Any = None, *, keep_wide: bool = False) -> Any:
@@ -42,10 +40,10 @@ def gemm(kernel: Kernel, scope: Scope, a: Any, b: Any, c: Any = None, *, keep_wi
     if not (are_floats(a, b, c) and b.ndim == 2 and (a.ndim == 2 or batched)):
         return None
     a = a.swapaxes(-1, -2) if attributes["transA"] else a
-    y = product(scope, a, b.T if attributes["transB"] else b, wide(a.dtype))
+    y = product(scope, a, b.T if attributes["transB"] else b, working_dtype(a.dtype))
     if y is None:
         return None
-    if c is not None and (_broadcast(y.shape, c.shape) if attributes.get("broadcast", 1) else c.shape) != y.shape:
+    if c is not None and (common_shape(y.shape, c.shape) if attributes.get("broadcast", 1) else c.shape) != y.shape:
         return None
     if attributes["alpha"] != 1:
         y *= attributes["alpha"]
@@ -57,7 +55,7 @@ def gemm(kernel: Kernel, scope: Scope, a: Any, b: Any, c: Any = None, *, keep_wi
 
 def product(scope: Scope, a: Any, b: Any, dtype: DType) -> Any:
     """`a @ b` for ranks of 2 and more, accumulated in 32 bits or more and stored as `dtype`."""
-    batch = _broadcast(a.shape[:-2], b.shape[:-2])
+    batch = common_shape(a.shape[:-2], b.shape[:-2])
     if batch is None or a.shape[-1] != b.shape[-2]:
         return None
     shape = (*batch, a.shape[-2], b.shape[-1])
@@ -65,7 +63,7 @@ def product(scope: Scope, a: Any, b: Any, dtype: DType) -> Any:
     if math.prod(b.shape[:-2]) == 1 and math.prod(batch) > 1:  # One tall product is quicker than many.
         a, b, batch = a.reshape(-1, a.shape[-1]), b.reshape(b.shape[-2:]), ()
     (rows, depth), columns = a.shape[-2:], b.shape[-1]
-    if math.prod(batch) > MOST_ELEMENTS:
+    if math.prod(batch) > MAX_ELEMENTS:
         return None
     y = cupy.empty(shape, dtype)
     target = Matrices(y, False, columns, rows * columns)
@@ -74,7 +72,8 @@ def product(scope: Scope, a: Any, b: Any, dtype: DType) -> Any:
     return y
 
 
-def _broadcast(*shapes: tuple[int, ...]) -> tuple[int, ...] | None:
+def common_shape(*shapes: tuple[int, ...]) -> tuple[int, ...] | None:
+    """None if the shapes do not broadcast."""
     try:
         return np.broadcast_shapes(*shapes)
     except ValueError:
@@ -89,9 +88,9 @@ def _matrices(x: Any, batch: tuple[int, ...]) -> Matrices:
     *outer, down, across = (stride // x.itemsize for stride in x.strides)
     step = _single_stride(batch, outer)
     if step is not None:
-        if (across == 1 or columns == 1) and (columns <= down <= MOST_ELEMENTS or rows == 1):
+        if (across == 1 or columns == 1) and (columns <= down <= MAX_ELEMENTS or rows == 1):
             return Matrices(x, False, down if rows > 1 else columns, step)
-        if (down == 1 or rows == 1) and (rows <= across <= MOST_ELEMENTS or columns == 1):
+        if (down == 1 or rows == 1) and (rows <= across <= MAX_ELEMENTS or columns == 1):
             return Matrices(x, True, across if columns > 1 else rows, step)
     return Matrices(x.copy(), False, columns, rows * columns)
 

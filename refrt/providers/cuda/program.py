@@ -12,14 +12,14 @@ import onnx_ir as ir
 from refrt.errors import RefrtError, quoted
 from refrt.model import graphs
 from refrt.providers.context import RunContext
-from refrt.providers.cuda import sides
+from refrt.providers.cuda import seams
 from refrt.providers.cuda.device import on_device
 from refrt.providers.cuda.scope import RecordingScope, Scope
 from refrt.providers.cuda.steps import Step, Values
 from refrt.providers.protocol import Destination, NotCapturableError, Partition, Program, Recording
 from refrt.values.arrays import Value
 
-Destinations = Sequence[Destination | None] | None
+_Destinations = Sequence[Destination | None] | None
 
 
 class CudaProgram(Program):
@@ -42,12 +42,12 @@ class CudaProgram(Program):
         self._weight_ids = set(map(id, self._weights.values()))
         self._steps = _with_last_uses(steps, set(partition.outputs))
 
-    def run(self, inputs: Sequence[Value], context: RunContext, out: Destinations = None) -> Sequence[Value]:
+    def run(self, inputs: Sequence[Value], context: RunContext, out: _Destinations = None) -> Sequence[Value]:
         with on_device(self._index, context.stream):
             return self._results(self._execute(inputs, context, out, self._scope))
 
     @np.errstate(all="ignore")
-    def _execute(self, inputs: Sequence[Value], context: RunContext, out: Destinations, scope: Scope) -> Values:
+    def _execute(self, inputs: Sequence[Value], context: RunContext, out: _Destinations, scope: Scope) -> Values:
         values = Values(scope, dict(self._constants), dict(self._weights))
         for value, x in zip(self._partition.inputs, inputs, strict=True):
             values.put(value, x)
@@ -76,9 +76,9 @@ class CudaProgram(Program):
                 results.append(y.copy() if id(y) in self._weight_ids or id(y.base) in self._weight_ids else y)
         return results
 
-    def capture(self, inputs: Sequence[Value], context: RunContext, out: Destinations = None) -> Recording:
+    def capture(self, inputs: Sequence[Value], context: RunContext, out: _Destinations = None) -> Recording:
         for step, _ in self._steps:
-            if step.device_reads and (reason := sides.NEVER_RECORDED.get(step.node.op_type)):
+            if step.device_reads and (reason := seams.NEVER_RECORDED.get(step.node.op_type)):
                 raise NotCapturableError(f"{step.node.op_type} cannot be part of a CUDA graph: {reason}")
         with on_device(self._index, context.stream) as current:
             current.synchronize()

@@ -7,10 +7,9 @@ from typing import Any
 
 import onnx_ir as ir
 
-from refrt.errors import RefrtError
 from refrt.model import graphs
 from refrt.ops.kernel import Kernel
-from refrt.providers.cuda import operations, sides, source
+from refrt.providers.cuda import seams, sides, source, support
 from refrt.providers.cuda.chains import find_chains
 from refrt.providers.cuda.device import CudaStream, memory_on
 from refrt.providers.cuda.program import CudaProgram
@@ -36,25 +35,13 @@ class CudaProvider(Provider):
         self._lock = threading.Lock()
 
     def claim(self, nodes: Sequence[ir.Node], context: GraphContext) -> Claim:
-        claim, kernels = Claim(), {}
-        for node in nodes:
-            try:
-                kernel = self._settings.semantics.kernel(node)
-            except RefrtError as error:
-                claim.declined[node] = str(error)
-                continue
-            inputs = [graphs.dtype_of(value) for value in node.inputs if value is not None]
-            if reason := operations.refusal(kernel, inputs, map(graphs.dtype_of, node.outputs)):
-                claim.declined[node] = reason
-            else:
-                kernels[node] = kernel
+        kernels, declined = support.offer(nodes, self._settings.semantics)
         on_host = sides.host_nodes(kernels)
-        apart = sides.unrecorded_nodes(kernels, on_host)
+        apart = seams.unrecorded_nodes(kernels, on_host)
         for node in kernels:
             node.meta[_SIDE] = "host" if node in on_host else "device"
         groups = [node for node in kernels if node not in apart], [node for node in kernels if node in apart]
-        claim.groups = [group for group in groups if group]
-        return claim
+        return Claim([group for group in groups if group], declined)
 
     def compile(self, partition: Partition) -> Program:
         kernels = {node: self._settings.semantics.kernel(node) for node in partition.nodes}
@@ -112,7 +99,7 @@ def _side(value: ir.Value) -> str | None:
 
 
 def _single_step(node: ir.Node, kernel: Kernel, on_host: bool, literal: bool) -> Step:
-    if not on_host and not literal and operations.is_standard(kernel):
+    if not on_host and not literal and support.is_standard(kernel):
         if node.op_type == "Concat":
             return ConcatStep(node, kernel, on_host, literal)
         indices = node.inputs[-1] if node.op_type == "Gather" else None

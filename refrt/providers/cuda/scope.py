@@ -15,7 +15,7 @@ class Scope:
 
     def blas(self, index: int) -> cublas.Handle:
         if index not in _of_thread.handles:
-            _of_thread.handles[index] = cublas.Handle()
+            _of_thread.handles[index] = cublas.Handle(index)
         return _of_thread.handles[index]
 
     def upload(self, array: Array) -> Any:
@@ -44,7 +44,7 @@ class RecordingScope(Scope):
 
     def blas(self, index: int) -> cublas.Handle:
         if self._handle is None:
-            self._handle = cublas.Handle(own_workspace=True)
+            self._handle = cublas.Handle(index, own_workspace=True)
         return self._handle
 
     def upload(self, array: Array) -> Any:

@@ -6,14 +6,14 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from refrt.ops.kernel import Kernel
-from refrt.providers.cuda import device, operations
+from refrt.providers.cuda import device, operations, support
 from refrt.providers.cuda.scope import Scope
 from refrt.values.arrays import Value
 
 
 class SingleOperators:
-    held_types = device.HELD_TYPES
-    refusal = staticmethod(operations.refusal)
+    held_types = support.HELD_TYPES
+    refusal = staticmethod(support.refusal)
 
     def __init__(self, index: int) -> None:
         self.memory = device.memory_on(index)

@@ -7,13 +7,17 @@ import numpy as np
 
 from refrt._cache import LruCache
 from refrt.values import dtypes
+from refrt.values.dtypes import DType
 
-THREADS = 256
+WARP, THREADS, MAX_THREADS = 32, 256, 1024
+"""The threads that run in step, those of an ordinary block, and those of the largest."""
+OPTIONS = ("--fmad=false",)
+"""Else one node's product would reach the next one's sum unrounded, and `a * b - c` could miss 0 and change sign."""
 KERNELS: LruCache[str, Any] = LruCache(1024)
 """By source. CuPy compiles one on its first launch, and keeps the binary on disk."""
 
 
-class CType(NamedTuple):
+class _CType(NamedTuple):
     """How an element is stored, what it is computed in, and the functions that convert between the two."""
 
     stored: str
@@ -23,17 +27,17 @@ class CType(NamedTuple):
 
 
 C_TYPES = {
-    dtypes.FLOAT16: CType("unsigned short", "float", "from_half", "to_half"),
-    dtypes.BFLOAT16: CType("unsigned short", "float", "from_bfloat", "to_bfloat"),
-    dtypes.FLOAT32: CType("float", "float"),
-    dtypes.FLOAT64: CType("double", "double"),
-    dtypes.BOOL: CType("bool", "bool"),
-    dtypes.INT32: CType("int", "int"),
-    dtypes.INT64: CType("long long", "long long"),
-    np.dtype(np.uint8): CType("unsigned char", "int"),
+    dtypes.FLOAT16: _CType("unsigned short", "float", "from_half", "to_half"),
+    dtypes.BFLOAT16: _CType("unsigned short", "float", "from_bfloat", "to_bfloat"),
+    dtypes.FLOAT32: _CType("float", "float"),
+    dtypes.FLOAT64: _CType("double", "double"),
+    dtypes.BOOL: _CType("bool", "bool"),
+    dtypes.INT32: _CType("int", "int"),
+    dtypes.INT64: _CType("long long", "long long"),
+    np.dtype(np.uint8): _CType("unsigned char", "int"),
 }
 
-PRELUDE = r"""
+_PRELUDE = r"""
 #define INF __int_as_float(0x7f800000)
 __device__ inline float from_half(unsigned short h) {
     float f; asm("cvt.f32.f16 %0, %1;" : "=f"(f) : "h"(h)); return f;
@@ -71,9 +75,16 @@ template <class T, T (*combine)(T, T)> __device__ inline T over_block(T value) {
 """
 
 
-def make_kernel(parameters: list[str], body: str) -> Any:
-    code = f'{PRELUDE}\nextern "C" __global__ void refrt_kernel({", ".join(parameters)}) {{\n{body}\n}}\n'
-    return KERNELS.get_or_build(code, lambda: cupy.RawKernel(code, "refrt_kernel"))
+def working_dtype(dtype: DType) -> DType:
+    """What elements of this type are computed in."""
+    return dtypes.FLOAT32 if dtype in dtypes.NARROW_FLOATS else dtype
+
+
+def make_kernel(parameters: list[str], body: str, max_threads: int = THREADS) -> Any:
+    """The compiler must know the largest block, or it may use more registers than such a block has."""
+    heading = f'extern "C" __global__ void __launch_bounds__({max_threads}) refrt_kernel({", ".join(parameters)})'
+    code = f"{_PRELUDE}\n{heading} {{\n{body}\n}}\n"
+    return KERNELS.get_or_build(code, lambda: cupy.RawKernel(code, "refrt_kernel", options=OPTIONS))
 
 
 def blocks_for(count: int) -> tuple[int]:

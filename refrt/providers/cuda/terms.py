@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from refrt.ops.kernel import Kernel
-from refrt.providers.cuda.source import C_TYPES
+from refrt.providers.cuda.source import C_TYPES, working_dtype
 from refrt.values import dtypes
 from refrt.values.arrays import Array
 from refrt.values.dtypes import DType
@@ -41,13 +41,9 @@ def _number(value: float) -> str:
     return "T(INF - INF)" if math.isnan(value) else f"T({'-' * (value < 0)}INF)"
 
 
-def _working(dtype: DType) -> DType:
-    return dtypes.FLOAT32 if dtype in dtypes.NARROW_FLOATS else dtype
-
-
 def _inner(formula: str, *arguments: Term) -> Term:
     """A step within one node, which is not rounded to a narrow type."""
-    return Term(formula, arguments, _working(arguments[0].dtype))
+    return Term(formula, arguments, working_dtype(arguments[0].dtype))
 
 
 _FUNCTIONS = "Acos Acosh Asin Asinh Atan Atanh Ceil Cos Cosh Erf Exp Expm1 Floor Log Log1p Sin Sinh Sqrt Tan Tanh"
@@ -137,7 +133,8 @@ def express(use: Use) -> Term | None:
     if name in ("Max", "Min", "Sum") and len(terms) != 2:
         return None
     if name == "Cast":  # A narrow result must be rounded once, and so from float32.
-        fits = use.dtype in dtypes.FLOATS and (_working(use.dtype) == use.dtype or _working(x.dtype) == dtypes.FLOAT32)
+        rounds_once = use.dtype not in dtypes.NARROW_FLOATS or working_dtype(x.dtype) == dtypes.FLOAT32
+        fits = use.dtype in dtypes.FLOATS and rounds_once
     else:
         fits = all(term.dtype in dtypes.FLOATS or term.dtype == dtypes.BOOL for term in terms)
     if not fits or any(term.dtype not in C_TYPES for term in terms):
@@ -180,7 +177,7 @@ def _along_rows(use: Use, kind: str, x: Term, axis: int) -> Term | None:
     """A reduction along `axis`, if that is the last."""
     if axis != -1 and axis + 1 != use.rank:
         return None
-    return Term("", (x,), _working(x.dtype), reduction=kind, rank=None if axis == -1 else use.rank)
+    return Term("", (x,), working_dtype(x.dtype), reduction=kind, rank=None if axis == -1 else use.rank)
 
 
 def _reduce(use: Use, x: Term) -> Term | None:
@@ -195,7 +192,7 @@ def _softmax(use: Use, x: Term) -> Term | None:
     peak = _along_rows(use, "max", x, use.kernel.attributes["axis"])
     if peak is None:
         return None
-    # As in refrt.ops, float16 rounds the exponentials, and their sum unless that overflows.
+    # As in refrt.ops, float16 rounds the exponentials, and their sum unless that overflows, from 65520 on.
     halves = x.dtype == dtypes.FLOAT16
     powers = Term("exp({0} - {1})", (x, peak), x.dtype if halves else peak.dtype)
     total = Term("", (powers,), peak.dtype, reduction="sum")

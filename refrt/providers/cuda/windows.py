@@ -16,13 +16,14 @@ from refrt.ops.kernel import Kernel
 from refrt.ops.operands import per_channel
 from refrt.ops.pooling import window_divisors
 from refrt.ops.windows import Windows, counts_of, sliding_windows
-from refrt.providers.cuda.products import MOST_ELEMENTS, are_floats, product, wide
+from refrt.providers.cuda.products import MAX_ELEMENTS, are_floats, product
 from refrt.providers.cuda.scope import Scope
-from refrt.providers.cuda.source import C_TYPES, THREADS, blocks_for, make_kernel
+from refrt.providers.cuda.source import C_TYPES, THREADS, blocks_for, make_kernel, working_dtype
 from refrt.values.dtypes import DType
 
 _FIELDS = ("size", "kernel", "stride", "dilation", "begin", "count")
 _GEOMETRY = ("auto_pad", "pads", "strides", "dilations", "ceil_mode")
+_MAX_RANK = 3
 _PATCH_ELEMENTS = 1 << 27
 """How many elements of patches are laid out at a time, as long as one image needs no more."""
 
@@ -77,7 +78,8 @@ def _windows(kernel: Kernel, x: Any, taps: tuple[int, ...], channels: int) -> Wi
     shape = (len(x), channels, *counts_of(windows))
     limits.check_tensor_size(shape, x.itemsize)
     largest = max(*(max(w.reach, w.begin + w.size, w.stride, w.dilation) for w in windows), math.prod(taps))
-    return windows if len(windows) <= 3 and 0 < math.prod(shape) <= MOST_ELEMENTS >= largest else None
+    fits = len(windows) <= _MAX_RANK and 0 < math.prod(shape) <= MAX_ELEMENTS and largest <= MAX_ELEMENTS
+    return windows if fits else None
 
 
 def _through_patches(scope: Scope, x: Any, filters: Any, windows: Windows) -> Any:
@@ -85,9 +87,10 @@ def _through_patches(scope: Scope, x: Any, filters: Any, windows: Windows) -> An
     counts = counts_of(windows)
     positions, shape = math.prod(counts), (len(x), group * maps, *counts)
     if all(window.kernel == window.stride == 1 and window.count == window.size for window in windows):
-        return product(scope, filters, x.reshape(len(x), group, depth, positions), wide(x.dtype)).reshape(shape)
+        patches = x.reshape(len(x), group, depth, positions)
+        return product(scope, filters, patches, working_dtype(x.dtype)).reshape(shape)
     of_image = group * depth * positions
-    if of_image > MOST_ELEMENTS:
+    if of_image > MAX_ELEMENTS:
         return None
     step, parts = max(_PATCH_ELEMENTS // of_image, 1), []
     for start in range(0, len(x), step):
@@ -95,12 +98,12 @@ def _through_patches(scope: Scope, x: Any, filters: Any, windows: Windows) -> An
         patches = cupy.empty((len(images), group, depth, positions), x.dtype)
         arguments = (patches, images, np.int32(patches.size), *_geometry(windows))
         _patch_kernel(x.dtype, len(windows))(blocks_for(patches.size), (THREADS,), arguments)
-        parts.append(product(scope, filters, patches, wide(x.dtype)))
+        parts.append(product(scope, filters, patches, working_dtype(x.dtype)))
     return (parts[0] if len(parts) == 1 else cupy.concatenate(parts)).reshape(shape)
 
 
 def _slide(kind: str, x: Any, windows: Windows, channels: int, *more: Any) -> Any:
-    y = cupy.empty((len(x), channels, *counts_of(windows)), wide(x.dtype))
+    y = cupy.empty((len(x), channels, *counts_of(windows)), working_dtype(x.dtype))
     more = (*more, np.int32(channels)) if more else ()
     arguments = (y, x, np.int32(y.size), *_geometry(windows), *more)
     _sliding_kernel(kind, x.dtype, len(windows))(blocks_for(y.size), (THREADS,), arguments)

@@ -1,7 +1,9 @@
 """What users are told when a GPU cannot be used, and that the stand-in is as strict as it claims."""
 
 import importlib.util
+import re
 import sys
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -31,6 +33,14 @@ def test_without_a_gpu(stand_in, monkeypatch):
     assert "cuda" not in refrt.load(MODEL).providers
 
 
+def test_a_gpu_is_present_even_if_its_driver_fails(monkeypatch):
+    for driver, present in (None, False), (SimpleNamespace(cuInit=lambda flags: 803), True):
+        monkeypatch.setattr(availability, "_driver", lambda driver=driver: driver)
+        assert availability.is_present(0) == present
+    monkeypatch.setattr(availability, "device_count", lambda: 1)
+    assert [availability.is_present(index) for index in (0, 1)] == [True, False]
+
+
 def failing(error):
     def function(*arguments):
         raise error
@@ -50,8 +60,9 @@ def failing(error):
 def test_auto_falls_back_from_a_broken_gpu_and_says_so(stand_in, monkeypatch, gemm, told):
     monkeypatch.setattr(cublas, "_gemm", gemm)
     with pytest.warns(RuntimeWarning, match=told):
-        assert "cuda" not in refrt.load(MODEL).providers
-    with pytest.warns(RuntimeWarning), pytest.raises(refrt.ProviderError, match=told):
+        session = refrt.load(MODEL)
+    assert "cuda" not in session.providers and re.search(told, str(session.fallback_report))
+    with pytest.raises(refrt.ProviderError, match=told):
         refrt.load(MODEL, device="cuda")
 
 

@@ -99,3 +99,11 @@ def test_convolutions_with_their_epilogues(cupy, element, x, w, attributes):
 def test_gemm_before_a_chain_whether_its_bias_is_optional_or_not(cupy, opset):
     graph = "g (float[] x) => (float[] y) { p = Gemm<transB = 1>(x, w, b) y = Relu(p) }"
     check(parse_model(graph, opset=opset, w=normal(4, 5), b=normal(4)), {"x": normal(3, 5)})
+
+
+@pytest.mark.parametrize(
+    ("x", "y", "fmod"), [(np.int64([2**62 + 1]), np.int64([7]), 1), (np.float32([1e10]), np.float32([-7]), 0)]
+)
+def test_remainders_that_cupy_would_round_are_exact(cupy, x, y, fmod):
+    model, feeds = node_model("Mod", [x, y], opset=28, fmod=fmod)
+    assert refrt.load(model, providers=["cuda"]).run(feeds)["y0"] == x % y

@@ -124,6 +124,23 @@ def test_a_refusal_is_a_seam_around_its_own_node(cupy):
     assert "cuBLAS" in decline.detail and run.launches == 4
 
 
+def test_attributes_of_old_opsets_are_recorded(cupy):
+    graph = """g (float[2] x) => (float[3] y) {
+        c = Clip<min = 0.0, max = 1.0>(x) y = Pad<pads = [1, 0], value = 5.0>(c) }"""
+    run = refrt.load(parse_model(graph, opset=9), providers=["cuda"]).capture({"x": np.zeros(2, "f4")})
+    assert not run.report.declines
+    assert run.replay({"x": np.float32([-1, 2])})["y"].tolist() == [5, 0, 1]
+
+
+def test_cublas_handles_outlive_their_recordings_and_serve_again(stand_in):
+    def capture():
+        block().capture(feeds())
+        gc.collect()
+
+    capture()
+    assert counted("blas_handles", capture) == 0
+
+
 @pytest.mark.parametrize("precision", ["model", "fp16"])
 def test_a_cache_grows_in_place_on_the_device(cupy, precision):
     graph = """g (float[2, 1, 8] x, float[2, n, 8] past) => (float[2, 1, 8] y, float[2, m, 8] present) {

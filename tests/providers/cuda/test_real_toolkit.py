@@ -11,7 +11,7 @@ import pytest
 import refrt
 from tests.providers.cuda.networks import EVERY_FORMULA, ROWS, typed_model
 from tests.providers.cuda.standin import kernels
-from tests.support import ROOT
+from tests.support import ROOT, parse_model
 
 needs_cupy = pytest.mark.skipif(importlib.util.find_spec("cupy") is None, reason="CuPy is not installed")
 
@@ -48,31 +48,47 @@ def nvrtc():
         pytest.skip("NVRTC is not installed")
 
 
-def compile_errors(nvrtc, code):
-    """The log of a compilation down to machine code, with CuPy's options. It is empty if all is well."""
-    program, size = ctypes.c_void_p(), ctypes.c_size_t()
+def compiled(nvrtc, code, options=()):
+    """The log and the PTX of a compilation down to machine code, with CuPy's options. No log means no fault."""
+    program = ctypes.c_void_p()
     assert nvrtc.nvrtcCreateProgram(ctypes.byref(program), code.encode(), b"kernel.cu", 0, None, None) == 0
-    options = [b"-arch=sm_80", b"-ftz=true", b"--device-as-default-execution-space"]
-    status = nvrtc.nvrtcCompileProgram(program, len(options), (ctypes.c_char_p * len(options))(*options))
-    nvrtc.nvrtcGetProgramLogSize(program, ctypes.byref(size))
-    log = ctypes.create_string_buffer(size.value)
-    nvrtc.nvrtcGetProgramLog(program, log)
+    flags = [flag.encode() for flag in (*options, "-arch=sm_80", "-ftz=true", "--device-as-default-execution-space")]
+    status = nvrtc.nvrtcCompileProgram(program, len(flags), (ctypes.c_char_p * len(flags))(*flags))
+
+    def text(what):
+        size = ctypes.c_size_t()
+        getattr(nvrtc, f"nvrtcGet{what}Size")(program, ctypes.byref(size))
+        buffer = ctypes.create_string_buffer(size.value + 1)
+        getattr(nvrtc, f"nvrtcGet{what}")(program, buffer)
+        return buffer.value.decode()
+
+    log, ptx = text("ProgramLog"), text("PTX")
     nvrtc.nvrtcDestroyProgram(ctypes.byref(program))
-    return log.value.decode() or ("it fails without a word" if status else "")
+    return log or ("it fails without a word" if status else ""), ptx
 
 
 def test_nvrtc_compiles_every_kind_of_kernel(nvrtc, stand_in):
     from refrt.providers.cuda import terms, windows
 
-    kernels.SOURCES.clear()
-    sources = set()
+    kernels.LAUNCHED.clear()
+    sliding = []
     for element, dtype in ("float", "f4"), ("double", "f8"), ("float16", "f2"), ("bfloat16", "bfloat16"):
         for graph in (EVERY_FORMULA, ROWS):
             refrt.load(typed_model(graph, element), providers=["cuda"]).run({"x": np.ones((3, 4), dtype)})
         for rank in (1, 2, 3) if element == "float" else (2,):
-            sources.add(windows._patch_kernel(np.dtype(dtype), rank)._code)
-            sources |= {windows._sliding_kernel(k, np.dtype(dtype), rank)._code for k in ("max", "sum", "depthwise")}
+            sliding.append(windows._patch_kernel(np.dtype(dtype), rank))
+            sliding += [windows._sliding_kernel(kind, np.dtype(dtype), rank) for kind in ("max", "sum", "depthwise")]
     used = {node.op_type for graph in (EVERY_FORMULA, ROWS) for node in typed_model(graph, "float").graph.node}
     assert {*terms._FORMULAS, *terms._RULES} <= used
-    assert compile_errors(nvrtc, "this is no C++")
-    assert not {log for code in sources | kernels.SOURCES if (log := compile_errors(nvrtc, code))}
+    assert compiled(nvrtc, "this is no C++")[0]
+    sources = kernels.LAUNCHED | {(kernel._code, kernel._options) for kernel in sliding}
+    assert {compiled(nvrtc, *source)[0] for source in sources} == {""}
+
+
+def test_a_fused_product_is_rounded_before_the_next_node_adds_to_it(nvrtc, stand_in):
+    session = refrt.load(parse_model("g (float[] x) => (float[] y) { p = Mul(x, x) y = Add(p, x) }"), device="cuda")
+    kernels.LAUNCHED.clear()
+    session.run({"x": np.ones(3, "f4")})
+    ((code, options),) = kernels.LAUNCHED
+    assert "fma." in compiled(nvrtc, code)[1]
+    assert "mul.rn." in compiled(nvrtc, code, options)[1]

@@ -81,9 +81,22 @@ def refuse_blas(*operands):
         refuse_capture("calling cuBLAS API during stream capture is currently unsupported", NotImplementedError)
 
 
+def _fmod(a, b):
+    dtype = np.result_type(a, b)
+    return np.fmod(a, b) if dtype.kind == "f" else np.fmod(np.float64(a), np.float64(b)).astype(dtype)
+
+
+def _remainder(a, b):
+    return a - np.floor(a / b) * b if np.result_type(a, b).kind == "f" else np.remainder(a, b)
+
+
+_LESS_EXACT = {np.fmod: _fmod, np.remainder: _remainder}
+"""Where CuPy's kernel computes otherwise than NumPy's."""
+
+
 class ufunc:
     def __init__(self, function):
-        self._function, self.__name__ = function, function.__name__
+        self._function, self.__name__ = _LESS_EXACT.get(function, function), function.__name__
 
     def __call__(self, *operands, out=None, dtype=None):
         arrays = [x for x in operands if isinstance(x, ndarray)]

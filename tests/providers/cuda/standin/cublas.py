@@ -30,6 +30,7 @@ class _Function:
 
 
 def _create(handle):
+    Counters.blas_handles += 1
     handle._obj.value = next(_numbers)
     _handles[handle._obj.value] = {"stream": 0, "workspace": None}
 
@@ -63,9 +64,9 @@ def _gemm(handle, flip_a, flip_b, m, n, k, alpha, *rest):
 
 
 def open_library():
+    """It has no cublasDestroy, which would break any capture that is under way."""
     return types.SimpleNamespace(
         cublasCreate_v2=_Function("P", _create),
-        cublasDestroy_v2=_Function("p", lambda handle: _handles.__delitem__(handle.value)),
         cublasSetMathMode=_Function("pi", lambda handle, mode: None if mode in (0, 16) else _INVALID_VALUE),
         cublasSetStream_v2=_Function("pp", lambda handle, s: _handles[handle.value].update(stream=s, workspace=None)),
         cublasSetWorkspace_v2=_Function("ppz", lambda handle, at, size: _handles[handle.value].update(workspace=size)),

@@ -13,8 +13,8 @@ import numpy as np
 
 from tests.providers.cuda.standin import arrays
 
-SOURCES = set()
-"""All that was launched."""
+LAUNCHED = set()
+"""The source and the options of every kernel that was launched."""
 
 _UNARY = "acos acosh asin asinh atan atanh ceil cos cosh erf erfc exp expm1 fabs floor log log1p rint sin sinh sqrt tan"
 _SHARED = r"""
@@ -26,6 +26,7 @@ _DIALECT = (
     + r"""
 #define __global__
 #define __device__
+#define __launch_bounds__(threads)
 #define __shared__ static
 #define threadIdx machine->thread
 #define blockIdx machine->block
@@ -104,9 +105,11 @@ def _library(code):
 
 
 class RawKernel:
-    def __init__(self, code, name):
-        self._code, self._name = code, name
-        listed, body = re.search(rf'extern "C" __global__ void {name}\((.*?)\)(.*)', code, re.DOTALL).groups()
+    def __init__(self, code, name, options=()):
+        self._code, self._name, self._options = code, name, options
+        heading = rf'extern "C" __global__ void __launch_bounds__\((\d+)\) {name}\((.*?)\)(.*)'
+        bound, listed, body = re.search(heading, code, re.DOTALL).groups()
+        self._max_threads = int(bound)
         self._types = [parameter.strip().removeprefix("const ").rpartition(" ")[0] for parameter in listed.split(",")]
         self._together = "over_block" in body
 
@@ -120,8 +123,13 @@ class RawKernel:
 
     def __call__(self, grid, block, args):
         (blocks,), (threads,) = grid, block
-        assert 0 < blocks < 2**31 and 0 < threads <= 1024 and threads % 32 == 0 and isinstance(args, tuple)
-        SOURCES.add(self._code)
+        assert (
+            0 < blocks < 2**31
+            and 0 < threads <= self._max_threads <= 1024
+            and threads % 32 == 0
+            and isinstance(args, tuple)
+        )
+        LAUNCHED.add((self._code, self._options))
         cells, views = [], []
         for kind, argument in zip(self._types, args, strict=True):
             if kind.endswith("*"):

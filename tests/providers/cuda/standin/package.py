@@ -11,7 +11,7 @@ import numpy as np
 import scipy.special
 
 from refrt.providers import cuda
-from refrt.values import memory
+from refrt.values import device
 from tests.providers.cuda.standin import arrays, cublas, functions, kernels, runtime
 
 GPUS = 2
@@ -50,7 +50,7 @@ def _forget_cupy():
             del sys.modules[name]
             vars(cuda).pop(name.rpartition(".")[2], None)
     cuda.availability._working.clear()
-    memory._cupy_memory.cache_clear()
+    device._cupy_memory.cache_clear()
 
 
 @contextlib.contextmanager

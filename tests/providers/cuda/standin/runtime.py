@@ -21,7 +21,7 @@ class Counters:
     """What tests look at."""
 
     capacity = None
-    used = waits = uploads = launches = graph_launches = 0
+    used = waits = uploads = launches = blas_handles = 0
     compute_types = collections.Counter()  # noqa: RUF012
 
 
@@ -121,7 +121,6 @@ class Graph:
         self._work = work
 
     def launch(self, stream=None):
-        Counters.graph_launches += 1
         for work in self._work:
             (stream or get_current_stream())._put(work)
 
