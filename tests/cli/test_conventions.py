@@ -32,13 +32,19 @@ def test_commands_are_listed_with_whole_sentences(group):
     assert "..." not in call(*group, "-h").out.split("Commands:")[1]
 
 
-@pytest.mark.parametrize("command", [["run"], ["inspect"], ["bench"], ["convert", "new.onnx"]], ids=" ".join)
-def test_a_report_never_replaces_the_model(command):
+@pytest.mark.parametrize(
+    "command",
+    [
+        *("run {}", "inspect {}", "bench {}", "diff {}", "compare {} other.onnx", "compile {}", "convert {} new.onnx"),
+        *("conformance --expect {}", "ep info {}", "ep check {}"),
+    ],
+)
+def test_a_report_never_replaces_what_is_read(command):
     shutil.copy(digits.MODEL, "m.onnx")
     Path("link.onnx").symlink_to("m.onnx")
-    result = call(command[0], "m.onnx", *command[1:], "--json", "link.onnx")
+    result = call(*command.format("m.onnx").split(), "--json", "link.onnx")
     assert (result.status, Path("m.onnx").read_bytes()) == (2, digits.MODEL.read_bytes())
-    assert "would replace" in result.err
+    assert '"link.onnx"' in result.err
 
 
 def test_a_model_from_standard_input_reaches_the_workers():
