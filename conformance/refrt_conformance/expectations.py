@@ -23,6 +23,7 @@ from typing import Any
 
 import tomlkit
 from tomlkit.exceptions import TOMLKitError
+from tomlkit.items import AoT, InlineTable
 
 from refrt._files import write_atomically
 from refrt.errors import InvalidInputError, listed, quoted, suggestion
@@ -71,16 +72,18 @@ class Expectations:
         self._open()
 
     def _open(self) -> None:
-        path = self._path
-        text = f"version = {_VERSION}\n" if self._create and not path.exists() else _read_text(path)
+        text = "" if self._create and not self._path.exists() else _read_text(self._path)
+        if self._create and not text.strip():
+            text = f"version = {_VERSION}"
         self._crlf = "\r\n" in text
-        try:
-            self._document: Any = tomlkit.parse(text.replace("\r\n", "\n").replace("\r", "\n"))
-        except TOMLKitError as error:
-            raise InvalidInputError(f"{quoted(path)} is not valid TOML: {error}.") from error
-        self._read()
+        # What is added to a last line without an end would run into it.
+        self._parse(text.replace("\r\n", "\n").replace("\r", "\n").removesuffix("\n") + "\n")
 
-    def _read(self) -> None:
+    def _parse(self, text: str) -> None:
+        try:
+            self._document: Any = tomlkit.parse(text)
+        except TOMLKitError as error:
+            raise InvalidInputError(f"{quoted(self._path)} is not valid TOML: {error}.") from error
         tables = self._document.unwrap()
         if (version := tables.pop("version", None)) != _VERSION:
             problem = "has no version" if version is None else f"has the version {one_line(repr(version))}"
@@ -160,18 +163,25 @@ class Expectations:
         for result in results:
             by_backend[result.backend][result.case] = result
         for backend, ran in by_backend.items():
-            table = self._document.setdefault(backend, tomlkit.table())
-            table["corpus"] = len(corpus)
-            unclaimed = set(corpus)
-            for entry, group in zip(table.get("known", []), self._groups.get(backend, []), strict=True):
-                _revise(entry, group, ran, unclaimed)
-            _drop_empty_groups(table)
-            _add_groups(table, [ran[name] for name in sorted(unclaimed & ran.keys())])
+            self._record(backend, ran, corpus)
         text = tomlkit.dumps(self._document)
-        self._document = tomlkit.parse(text)
-        self._read()
+        self._parse(text)
         write_atomically(self._path, text.replace("\n", "\r\n") if self._crlf else text)
         return news
+
+    def _record(self, backend: str, ran: Mapping[str, Result], corpus: Collection[str]) -> None:
+        if backend not in self._document:
+            self._document[backend] = tomlkit.table()
+        # Other backends' groups may stand between those of this one. tomlkit then holds its table in parts.
+        parts = [part for key, part in self._document.body if key is not None and key.key == backend]
+        next((part for part in parts if "corpus" in part), parts[0])["corpus"] = len(corpus)
+        entries, unclaimed = [entry for part in parts for entry in part.get("known", [])], set(corpus)
+        for entry, group in zip(entries, self._groups.get(backend, []), strict=True):
+            _revise(entry, group, ran, unclaimed)
+        for part in parts:
+            _drop_empty_groups(part)
+        last = next((part for part in reversed(parts) if "known" in part), parts[-1])
+        _add_groups(last, [ran[name] for name in sorted(unclaimed & ran.keys())])
 
 
 def _revise(entry: Any, group: KnownGroup, ran: Mapping[str, Result], unclaimed: set[str]) -> None:
@@ -211,10 +221,10 @@ def _add_groups(table: Any, results: Sequence[Result]) -> None:
             said = "" if result.status == Status.WRONG else gist(result.detail)
             groups[str(result.status), f"{_UNEXPLAINED}: {said}" if said else f"{_UNEXPLAINED}."].append(result.case)
     for (status, reason), names in sorted(groups.items()):
-        known = table.setdefault("known", tomlkit.aot())
+        known = table.setdefault("known", tomlkit.array() if isinstance(table, InlineTable) else tomlkit.aot())
         entry = next((old for old in known if (old["result"], old["reason"]) == (status, reason)), None)
         if entry is None:
-            entry = tomlkit.table() if hasattr(known, "body") else tomlkit.inline_table()
+            entry = tomlkit.table() if isinstance(known, AoT) else tomlkit.inline_table()
             entry.update(result=status, reason=reason, cases=tomlkit.array())
             known.append(entry)
         entry["cases"].extend([glob.escape(name) for name in names])

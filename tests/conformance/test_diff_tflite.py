@@ -13,7 +13,7 @@ from refrt_conformance.diff.witness import Witness
 from tests.cli.calling import call
 from tests.conformance.fakes import run_script
 from tests.support import shared_data
-from tests.tflite.building import Operator, Subgraph, Tensor, build, result
+from tests.tflite.building import Operator, Subgraph, Tensor, build, constant, result
 
 X = np.float32([[-1, 0.5, 2]])
 
@@ -43,6 +43,14 @@ def test_a_part_computes_what_it_does_in_the_whole():
     assert list(part.feeds[0]) == ["a", "c"]
     (outputs,) = observe_here("litert", part).outputs
     np.testing.assert_allclose(outputs, [np.sin(abs(X)), abs(X) - np.sin(abs(X))], 1e-5)
+
+
+def test_weights_are_unpacked_in_each_part_that_reads_them():
+    x, weights, a, y = Tensor(X, name="x"), *(result(shape=X.shape, name=name) for name in "way")
+    steps = [("DEQUANTIZE", [constant(X, np.float16)], [weights]), ("ABS", [x], [a]), ("ADD", [a, weights], [y])]
+    pieces = TflitePieces(Trial(build(Subgraph([Operator(*step) for step in steps])), [{"x": X}]))
+    parts = [[label.operator for label in node_labels(Arbiter(pieces.cut([node])))] for node in pieces.nodes]
+    assert parts == [["ABS"], ["DEQUANTIZE", "ADD"]]
 
 
 def test_a_fault_is_narrowed_to_its_operator():

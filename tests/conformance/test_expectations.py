@@ -110,6 +110,25 @@ def test_another_suite_may_not_erase_the_reasons(file):
         Expectations(file).check_suite("mine", ["other"])
 
 
+@pytest.mark.parametrize(
+    "text",
+    [
+        "",
+        TEXT.rstrip(),
+        TEXT.replace("# About sums.", "[theirs]\ncorpus = 1"),
+        TEXT.replace('cases = ["text"]', 'cases = ["text"]\n[theirs]\ncorpus = 1'),
+        "version = 1\nmine = {corpus = 5}",
+        'version = 1\nmine.corpus = 5\nmine.known = [{result = "wrong", reason = "Sums.", cases = "sum_*"}]',
+    ],
+    ids=["empty", "no last newline", "groups apart", "groups on both sides", "inline", "dotted"],
+)
+def test_an_update_holds_in_any_layout(file, text):
+    file.write_text(text)
+    now = NOW | {"sum_b": "pass", "pool": "pass", "relu": "timeout", "tanh": "wrong"}
+    Expectations(file, create=True).update(results(now), now)
+    assert {Expectations(file).judge(result).verdict for result in results(now)} == {"fine", "known"}
+
+
 def test_comments_among_the_cases_outlive_a_neighbour(file):
     cases = '[\n    # First.\n    "pool",\n    # Second.\n    "relu",  # Third.\n]'
     file.write_text(TEXT.replace('["pool"]', cases))

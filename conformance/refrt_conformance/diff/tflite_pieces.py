@@ -19,6 +19,7 @@ from refrt_conformance.backends.base import as_bytes
 _SUBGRAPHS, _SIGNATURES = 2, 7
 _INPUTS, _OUTPUTS, _OPERATORS = 1, 2, 3
 _WORD = 4
+_UNPACKING = ("DENSIFY", "DEQUANTIZE")
 
 
 class TflitePieces:
@@ -27,7 +28,16 @@ class TflitePieces:
     def __init__(self, trial: Trial) -> None:
         self._data, self._feeds = as_bytes(trial.model), trial.feeds
         self._main = read_model(self._data).subgraphs[0]
-        self.nodes = list(range(len(self._main.operators)))
+        self._unpackers: list[int] = []
+        """The operators that only unpack weights. They go with their readers, for which weights must stay constant."""
+        self.nodes: list[int] = []
+        weights = {index for index, tensor in enumerate(self._main.tensors) if tensor.raw is not None}
+        for position, operator in enumerate(self._main.operators):
+            if operator.name in _UNPACKING and weights.issuperset(operator.inputs):
+                weights.update(operator.outputs)
+                self._unpackers.append(position)
+            else:
+                self.nodes.append(position)
         self._inputs, self._outputs = (list(dict.fromkeys(side)) for side in (self._main.inputs, self._main.outputs))
 
     def _read_by(self, nodes: Iterable[int]) -> list[int]:
@@ -37,11 +47,19 @@ class TflitePieces:
     def _written_by(self, nodes: Iterable[int]) -> list[int]:
         return list(dict.fromkeys(index for node in nodes for index in self._main.operators[node].outputs))
 
+    def _file_of(self, nodes: Sequence[int], inputs: Sequence[int], outputs: Sequence[int]) -> bytes:
+        operators, needed = list(nodes), {*self._read_by(nodes), *outputs}
+        for unpacker in reversed(self._unpackers):
+            if not needed.isdisjoint(self._written_by([unpacker])):
+                needed.update(self._read_by([unpacker]))
+                operators.append(unpacker)
+        return _rewritten(self._data, sorted(operators), inputs, outputs)
+
     @functools.cached_property
     def _traces(self) -> list[dict[int, Value]]:
         """For each data set, the inputs and every result that could be an input."""
         results = [index for index in self._written_by(self.nodes) if _can_be_fed(self._main, index)]
-        exposed = _rewritten(self._data, self.nodes, self._inputs, results)
+        exposed = self._file_of(self.nodes, self._inputs, results)
         program, names, traces = Program(exposed), _input_names(self._data), []
         for feeds in self._feeds:
             values = {index: feeds[name] for index, name in zip(self._inputs, names, strict=True)}
@@ -67,7 +85,7 @@ class TflitePieces:
         outputs = [index for index in written if index in self._traces[0] and (index in leaving or index not in read)]
         if not outputs:
             raise UnsupportedError("these operators give no tensor.")
-        part = _rewritten(self._data, nodes, inputs, outputs)
+        part = self._file_of(nodes, inputs, outputs)
         return Trial(part, [_named(part, (values[index] for index in inputs)) for values in self._traces])
 
 
