@@ -11,7 +11,7 @@ CALLS, ROUNDS = 500, 40
 
 def main():
     x = np.ones((4, 4), np.float32)
-    a, shape, ops = eager.tensor(x), eager.tensor([2, 8]), eager.ops
+    a, shape, row, ops = eager.tensor(x), eager.tensor([2, 8]), [1, 2, 3, 4], eager.ops
     pairs = {
         "ops.add(a, a)": (lambda: ops.add(a, a), lambda: np.add(x, x)),
         "a + a": (lambda: a + a, lambda: x + x),
@@ -21,6 +21,8 @@ def main():
         "ops.matmul(a, a)": (lambda: ops.matmul(a, a), lambda: x @ x),
         "ops.transpose(a, perm=[1, 0])": (lambda: ops.transpose(a, perm=[1, 0]), lambda: x.transpose(1, 0)),
         "ops.reshape(a, shape)": (lambda: ops.reshape(a, shape), lambda: x.reshape(2, 8)),
+        "ops.reshape(a, [2, 8])": (lambda: ops.reshape(a, [2, 8]), lambda: x.reshape([2, 8])),
+        "a + [1, 2, 3, 4]": (lambda: a + row, lambda: x + row),
     }
     print(f"{'microseconds':32}{'eager':>8}{'NumPy':>8}{'more':>8}")
     for name, pair in pairs.items():

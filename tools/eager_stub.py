@@ -6,7 +6,8 @@ import sys
 from pathlib import Path
 
 from refrt.eager import _functions
-from refrt.eager._operands import TYPE_ATTRIBUTES, takes
+from refrt.eager._literals import takes
+from refrt.eager._operands import TYPE_ATTRIBUTES
 
 STUB = Path(__file__).resolve().parent.parent / "refrt" / "eager" / "ops.pyi"
 WIDTH = 120

@@ -13,8 +13,8 @@ from refrt.eager._context import EagerContext, dispatch, global_context, infer, 
 from refrt.eager._creation import from_dlpack, tensor
 from refrt.eager._devices import CpuFallbackWarning, TransferStats
 from refrt.eager._domains import LATEST_ONNX_OPSET, DomainInfo, DomainRegistry
-from refrt.eager._operands import TensorSpec
 from refrt.eager._scopes import device, opset
+from refrt.eager._specs import TensorSpec
 from refrt.values.tensor import Tensor, set_operator_hook
 
 __all__ = [

@@ -3,11 +3,17 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from refrt.eager._operands import from_literal, is_literal, to_result, to_sequence
+from refrt.eager._literals import from_literal, is_literal
+from refrt.eager._operands import to_result, to_sequence
 from refrt.errors import InvalidInputError, quoted
 from refrt.values.arrays import Value
 from refrt.values.dtypes import DType
 from refrt.values.tensor import Tensor
+
+
+def is_body(attribute: object) -> bool:
+    """A type is callable too, but stands for an element type."""
+    return callable(attribute) and not isinstance(attribute, type)
 
 
 class CallersError(Exception):

@@ -6,7 +6,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from refrt._cache import LruCache
+from refrt.errors import InvalidInputError
 from refrt.values.device import Device
+from refrt.values.tensor import Tensor
+
+LITERAL = "literal"
 
 
 class KernelCacheKey(NamedTuple):
@@ -17,7 +21,7 @@ class KernelCacheKey(NamedTuple):
     opset: int
     attributes: tuple[tuple[str, Hashable], ...]
     inputs: tuple[Hashable, ...]
-    """The element type and shape of each tensor; None for an omitted input."""
+    """The element type and shape of each tensor; None for an omitted input. Python's numbers may add "literal"."""
     output_count: int | None
     """None for the operator's own number."""
     device: Device
@@ -40,7 +44,10 @@ class KernelCache(LruCache[KernelCacheKey, Any]):
 
 
 def frozen_attributes(attributes: Mapping[str, Any]) -> tuple[tuple[str, Hashable], ...]:
-    return tuple(sorted([(name, _frozen(value)) for name, value in attributes.items()]))
+    try:
+        return tuple(sorted([(name, _frozen(value)) for name, value in attributes.items()]))
+    except TypeError as error:
+        raise InvalidInputError("attributes must be a dict from names to values.") from error
 
 
 def _frozen(value: Any) -> Any:
@@ -54,6 +61,6 @@ def _frozen(value: Any) -> Any:
         return kind, value.dtype, value.shape, tuple(value.flat) if value.dtype == object else value.tobytes()
     if kind is float:
         return kind, value.hex()
-    if hasattr(value, "data") and hasattr(value, "numpy"):
-        return _frozen(value.numpy())
+    if not isinstance(value, type) and (hasattr(value, "__dlpack__") or hasattr(value, "__array__")):
+        return kind, _frozen(Tensor(value).numpy())  # By content, as that may change while the object stays.
     return kind, value if isinstance(value, Hashable) else repr(value)

@@ -1,7 +1,6 @@
 """Dispatches one operator to its kernel, through a cache."""
 
 import contextlib
-import numbers
 import threading
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from contextvars import ContextVar
@@ -10,31 +9,34 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from refrt._cache import CacheStats
-from refrt.eager._bodies import Bodies, CallersError, RecountError
-from refrt.eager._cache import KernelCache, KernelCacheKey, frozen_attributes
+from refrt.eager._bodies import Bodies, CallersError, RecountError, is_body
+from refrt.eager._cache import LITERAL, KernelCache, KernelCacheKey, frozen_attributes
 from refrt.eager._devices import DeviceKernel, Mover, TransferStats, common_memory, place
-from refrt.eager._domains import DomainRegistry, checked_opset
+from refrt.eager._domains import DomainRegistry, checked_domain, checked_opset
 from refrt.eager._inference import infer_outputs
-from refrt.eager._operands import TensorSpec, explained, is_literal, plain_array, to_attributes, to_operands, to_result
+from refrt.eager._literals import fitted, is_literal, literal_dtypes
+from refrt.eager._operands import explained, host_arrays, to_attributes, to_operands, to_result
+from refrt.eager._output_counts import output_count, split_count
 from refrt.eager._scopes import MEMORY, OPSETS, scoped
+from refrt.eager._specs import TensorSpec
 from refrt.errors import InvalidInputError, RefrtError, quoted
 from refrt.ops.kernel import Kernel, check_presence
-from refrt.ops.registry import GLOBAL, LATEST_OPSETS, OperatorRegistry, canonical_domain, is_builtin, versions_of
+from refrt.ops.registry import GLOBAL, LATEST_OPSETS, OperatorRegistry, is_builtin, versions_of
 from refrt.ops.signature import Signature, resolve
-from refrt.values.arrays import Value
 from refrt.values.device import CPU, HOST, Memory
+from refrt.values.dtypes import DType
 from refrt.values.tensor import Tensor
 
-_OPTIMIZERS = {"Adagrad": 3, "Momentum": 3, "Adam": 4}
-"""How many inputs each takes for one tensor. It gives all of them anew but the gradient."""
-
-_new_key = tuple.__new__
+_new_key = tuple.__new__  # A named tuple's own constructor is written in Python, and takes twice as long.
 
 
 class _Prepared(NamedTuple):
     kernel: Kernel
     on_device: DeviceKernel | None
+    literals: Sequence[tuple[int, DType]] | None
+    """The position and element type of each literal that the key marks; None if one of them is no tensor here."""
     builtin: bool
+    """Whether nobody can define the operator anew."""
 
 
 class EagerContext:
@@ -47,7 +49,11 @@ class EagerContext:
     """
 
     def __init__(self, *, operators: OperatorRegistry = GLOBAL, strict: bool = False, cache_size: int = 4096) -> None:
-        self.domains = DomainRegistry()
+        if not isinstance(operators, OperatorRegistry):
+            raise InvalidInputError(f"operators takes a refrt.OperatorRegistry, not a {type(operators).__name__}.")
+        if not isinstance(strict, bool | np.bool_):
+            raise InvalidInputError(f"strict is True or False, not {quoted(strict)}.")
+        self.domains = DomainRegistry(operators)
         self.cache = KernelCache(cache_size)
         self._operators = operators
         self._mover = Mover(strict)
@@ -72,25 +78,25 @@ class EagerContext:
 
     def resolve_opset(self, domain: str = "", opset: int | None = None) -> int:
         """The call's opset, else that of the enclosing block, else the domain's default, else the latest."""
-        domain = canonical_domain(domain)
+        domain = checked_domain(domain)
+        return self._chosen_opset(domain, opset) or (self.domains[domain].latest_opset if domain in self.domains else 1)
+
+    def _chosen_opset(self, domain: str, opset: int | None) -> int | None:
+        """None for a custom domain whose opset nobody has set."""
         if opset is not None:
             return checked_opset(opset, domain)
-        return OPSETS.get().get(domain) or self.domains.default_opset(domain) or self._latest(domain)
+        return OPSETS.get().get(domain) or self.domains.default_opset(domain) or LATEST_OPSETS.get(domain)
 
-    def _latest(self, domain: str) -> int:
-        return LATEST_OPSETS.get(domain) or (self.domains[domain].latest_opset if domain in self.domains else 1)
-
-    def _opset_for(self, op: str, domain: str, opset: int | None) -> int:
-        """As `resolve_opset`, but it finds a custom operator's latest version without going through all operators."""
-        if opset is not None:
-            return checked_opset(opset, domain)
-        chosen = OPSETS.get().get(domain) or self.domains.default_opset(domain) or LATEST_OPSETS.get(domain)
-        return chosen or max([found.since for found in versions_of(domain, op, self._operators)], default=1)
+    def _newest_version(self, op: str, domain: str) -> int:
+        """A custom operator's, which is quicker to find than its domain's latest opset."""
+        return max([found.since for found in versions_of(domain, op, self._operators)], default=1)
 
     def signature(self, op: str, *, domain: str = "", opset: int | None = None) -> Signature:
         """What the operator takes and gives at that opset. Print it."""
-        domain = canonical_domain(domain)
-        return resolve(domain, op, self._opset_for(op, domain, opset), self._operators)[1]
+        _check_call(op, (), None, None)
+        domain = checked_domain(domain)
+        opset = self._chosen_opset(domain, opset) or self._newest_version(op, domain)
+        return resolve(domain, op, opset, self._operators)[1]
 
     def dispatch(
         self,
@@ -109,23 +115,22 @@ class EagerContext:
             attributes: By their names in the spec. A subgraph is a Python function.
             outputs: How many outputs to compute. By default, those that the operator always gives.
         """
-        if type(inputs) not in (list, tuple) or type(op) is not str or not _is_count(outputs):
-            raise _malformed(op, inputs, outputs)
-        domain = domain and canonical_domain(domain)
-        opset = self._opset_for(op, domain, opset)
-        frozen = _frozen(attributes) if attributes else ()
-        arrays, described = [], []
-        for x in inputs:
-            array = x.data if type(x) is Tensor and x.memory is HOST else plain_array(x, "" if domain else op, inputs)
-            if array is None:
-                break
-            arrays.append(array)
-            described.append((array.dtype, array.shape))
-        else:
-            if arrays and (op != "Split" or outputs) and not (attributes and any(map(_is_body, attributes.values()))):
-                key = _new_key(KernelCacheKey, (op, domain, opset, frozen, tuple(described), outputs, CPU))
-                return self._run_on_host(self._prepared(key, arrays, attributes, HOST).kernel, arrays)
-        return self._dispatch_any(KernelCacheKey(op, domain, opset, frozen, (), outputs, CPU), inputs, attributes or {})
+        _check_call(op, inputs, attributes, outputs)
+        if domain != "":
+            domain = checked_domain(domain)
+        opset = self._chosen_opset(domain, opset) or self._newest_version(op, domain)
+        attributes = attributes or {}
+        frozen = frozen_attributes(attributes) if attributes else ()
+        has_bodies = attributes and any(map(is_body, attributes.values()))
+        if not has_bodies and MEMORY.get() is HOST and (found := host_arrays(inputs)):
+            arrays, described = found
+            count = split_count(arrays, attributes) if op == "Split" and outputs is None else outputs
+            key = _new_key(KernelCacheKey, (op, domain, opset, frozen, described, count, CPU))
+            prepared = self._prepared(key, arrays, attributes, HOST)
+            if prepared.literals is not None:
+                return self._run_on_host(prepared.kernel, prepared.literals, arrays)
+        key = KernelCacheKey(op, domain, opset, frozen, (), outputs, CPU)
+        return self._dispatch_any(key, inputs, attributes)
 
     def infer(
         self,
@@ -138,19 +143,18 @@ class EagerContext:
         outputs: int | None = None,
     ) -> Any:
         """The `TensorSpec` of what `dispatch` would give, or a tuple of them. An input may be a `TensorSpec` too."""
-        if type(inputs) not in (list, tuple) or type(op) is not str or not _is_count(outputs):
-            raise _malformed(op, inputs, outputs)
-        domain = canonical_domain(domain)
-        opset = self._opset_for(op, domain, opset)
-        signature = self.signature(op, domain=domain, opset=opset)
+        _check_call(op, inputs, attributes, outputs)
+        domain = checked_domain(domain)
+        opset = self._chosen_opset(domain, opset) or self._newest_version(op, domain)
+        signature = resolve(domain, op, opset, self._operators)[1]
         try:
             operands, given = to_operands(signature, inputs), to_attributes(signature, attributes or {})
-            count = outputs or _own_count(signature, operands, given)
+            count = output_count(signature, operands, given, outputs)
             kernel = Kernel(domain, op, opset, given, count, operators=self._operators)
             specs = infer_outputs(kernel, opset, given, operands)
         except Exception as error:
             raise explained(error, signature, inputs)  # noqa: B904 (it sets the cause)
-        return specs[0] if len(specs) == 1 else tuple(specs)
+        return _one_or_tuple(specs)
 
     def _dispatch_any(self, key: KernelCacheKey, inputs: Sequence[Any], attributes: Mapping[str, Any]) -> Any:
         """The way of all calls but those on plain host arrays."""
@@ -161,26 +165,28 @@ class EagerContext:
                 raise InvalidInputError("a TensorSpec has no content to compute with.\nPass it to infer().")
             memory, count = common_memory(operands), key.output_count
             if count is None and key.operator == "Split":
-                count = _own_count(signature, operands, attributes)
+                count = split_count(operands, attributes)
         except RefrtError as error:
             raise explained(error, signature, inputs)  # noqa: B904
         key = key._replace(inputs=tuple(map(_described, operands)), output_count=count, device=memory.device)
         literal = [is_literal(x) for x in inputs]
-        if any(map(_is_body, attributes.values())):
+        if any(map(is_body, attributes.values())):
             return self._run_with_bodies(key, signature, operands, literal, attributes)
         prepared = self._prepared(key, operands, attributes, memory)
         try:
             results = self._run(prepared, operands, literal)
         except Exception as error:
             raise explained(error, signature, operands)  # noqa: B904
-        if MEMORY.get() is not HOST and all(is_new or x is None for is_new, x in zip(literal, inputs, strict=True)):
+        if MEMORY.get() is not HOST and all(x is None or is_literal(x) for x in inputs):
             results = [_placed(y, MEMORY.get()) for y in results]
-        return results[0] if len(results) == 1 else tuple(results)
+        return _one_or_tuple(results)
 
     @staticmethod
     @np.errstate(all="ignore")
-    def _run_on_host(kernel: Kernel, arrays: Sequence[Value]) -> Any:
+    def _run_on_host(kernel: Kernel, literals: Sequence[tuple[int, DType]], arrays: list[Any]) -> Any:
         try:
+            for position, dtype in literals:
+                arrays[position] = fitted(arrays[position], dtype)
             results = kernel(*arrays)
         except Exception as error:
             raise explained(error, kernel.signature, arrays)  # noqa: B904
@@ -188,10 +194,11 @@ class EagerContext:
 
     @np.errstate(all="ignore")
     def _run(self, prepared: _Prepared, operands: Sequence[Any], literal: Sequence[bool], **bodies: Any) -> list[Any]:
-        if (bound := prepared.on_device) is None:
+        if (device_kernel := prepared.on_device) is None:
             values = [x.data if isinstance(x, Tensor) else x for x in operands]
             return [to_result(y) for y in prepared.kernel(*values, **bodies)]
-        return [to_result(y, bound.memory) for y in self._mover.run(bound, operands, literal, **bodies)]
+        results = self._mover.run(device_kernel, operands, literal, **bodies)
+        return [to_result(y, device_kernel.memory) for y in results]
 
     def _run_with_bodies(
         self,
@@ -203,9 +210,10 @@ class EagerContext:
     ) -> Any:
         """Such kernels are not cached: they would keep the functions alive, and all that those refer to."""
         extra = int(key.operator == "Loop")  # The condition is a result of the body, but no output.
-        guess = key.output_count or _own_count(signature, operands, attributes)
-        functions = {name: value for name, value in attributes.items() if _is_body(value)}
-        bodies = Bodies(functions, guess + extra, key.output_count is not None or len(signature.output_counts) == 1)
+        guess = output_count(signature, operands, attributes, key.output_count)
+        functions = {name: value for name, value in attributes.items() if is_body(value)}
+        settled = key.output_count is not None or len(signature.output_counts) == 1
+        bodies = Bodies(functions, guess + extra, settled)
         while True:
             counted = key._replace(output_count=max(bodies.result_count - extra, 1))
             prepared = self._prepare(counted, operands, attributes, common_memory(operands))
@@ -218,11 +226,11 @@ class EagerContext:
             except Exception as error:
                 failure = explained(error, signature, operands)
             else:
-                return results[0] if len(results) == 1 else tuple(results)
-            raise failure
+                return _one_or_tuple(results)
+            raise failure  # Outside the handlers, so that a caller's error is not chained to ours.
 
     def _prepared(
-        self, key: KernelCacheKey, inputs: Sequence[Any], attributes: Mapping[str, Any] | None, memory: Memory
+        self, key: KernelCacheKey, inputs: Sequence[Any], attributes: Mapping[str, Any], memory: Memory
     ) -> _Prepared:
         prepared: _Prepared | None = self.cache.get(key)
         if prepared is not None:
@@ -231,7 +239,7 @@ class EagerContext:
             if prepared.kernel.operator is resolve(key.domain, key.operator, key.opset, self._operators)[0]:
                 return prepared
             self.cache.discard(key)  # The operator was defined anew, as when a notebook's cell is run again.
-        made: _Prepared = self.cache.put(key, self._prepare(key, inputs, attributes or {}, memory))
+        made: _Prepared = self.cache.put(key, self._prepare(key, inputs, attributes, memory))
         return made
 
     def _prepare(
@@ -241,36 +249,37 @@ class EagerContext:
         try:
             given = to_attributes(signature, attributes)
             check_presence(signature, [x is not None for x in inputs])
-            count = key.output_count or _own_count(signature, inputs, given)
+            count = output_count(signature, inputs, given, key.output_count)
             kernel = Kernel(key.domain, key.operator, key.opset, given, count, operators=self._operators)
         except Exception as error:
             raise explained(error, signature, inputs)  # noqa: B904
-        has_bodies = any(map(_is_body, given.values()))
+        has_bodies = any(map(is_body, given.values()))
         on_device = None if memory is HOST else DeviceKernel(kernel, memory, inputs, has_bodies)
-        return _Prepared(kernel, on_device, is_builtin(operator) and self._operators is GLOBAL)
+        builtin = is_builtin(operator) and self._operators is GLOBAL
+        return _Prepared(kernel, on_device, _marked_literals(signature, key, inputs), builtin)
 
 
-def _is_count(outputs: object) -> bool:
-    return outputs is None or (type(outputs) is int and outputs > 0)
-
-
-def _is_body(value: object) -> bool:
-    return callable(value) and not isinstance(value, type)
-
-
-def _frozen(attributes: Mapping[str, Any]) -> tuple[tuple[str, Hashable], ...]:
-    try:
-        return frozen_attributes(attributes)
-    except (AttributeError, TypeError) as error:
-        raise InvalidInputError("attributes must be a dict from names to values.") from error
-
-
-def _malformed(op: object, inputs: object, outputs: object) -> InvalidInputError:
+def _check_call(op: object, inputs: object, attributes: object, outputs: object) -> None:
     if type(op) is not str:
-        return InvalidInputError(f'an operator is named by a string such as "Add", not by a {type(op).__name__}.')
-    if not _is_count(outputs):
-        return InvalidInputError(f"outputs is a number from 1 on, not {quoted(repr(outputs))[1:-1]}.")
-    return InvalidInputError(f"the inputs of {quoted(op)} must be a list, not a {type(inputs).__name__}.\nWrite [x].")
+        raise InvalidInputError(f'an operator is named by a string such as "Add", not by a {type(op).__name__}.')
+    if type(inputs) is not list and type(inputs) is not tuple:
+        raise InvalidInputError(
+            f"the inputs of {quoted(op)} must be a list, not a {type(inputs).__name__}.\nWrite [x]."
+        )
+    if not (attributes is None or type(attributes) is dict or isinstance(attributes, Mapping)):
+        raise InvalidInputError(f"attributes must be a dict from names to values, not a {type(attributes).__name__}.")
+    if not (outputs is None or (type(outputs) is int and outputs > 0)):
+        raise InvalidInputError(f"outputs is a number from 1 on, not {quoted(repr(outputs))[1:-1]}.")
+
+
+def _marked_literals(
+    signature: Signature, key: KernelCacheKey, inputs: Sequence[Any]
+) -> list[tuple[int, DType]] | None:
+    literals = [at for at, entry in enumerate(key.inputs) if isinstance(entry, tuple) and entry[2:] == (LITERAL,)]
+    try:
+        return literal_dtypes(signature, [getattr(x, "dtype", None) for x in inputs], literals)
+    except InvalidInputError:  # Such a list stands for a sequence.
+        return None
 
 
 def _described(x: Any) -> Hashable:
@@ -279,32 +288,16 @@ def _described(x: Any) -> Hashable:
     return None if x is None else (type(x).__name__, getattr(x, "dtype", None))
 
 
+def _one_or_tuple(results: Sequence[Any]) -> Any:
+    return results[0] if len(results) == 1 else tuple(results)
+
+
 def _placed(y: Any, memory: Memory) -> Any:
     """A result that was made from no tensor is a new tensor, and goes where those go if its type can."""
     if isinstance(y, Tensor):
         with contextlib.suppress(InvalidInputError):
             return place(y.data, y.memory, memory)
     return y
-
-
-def _own_count(signature: Signature, inputs: Sequence[Any], attributes: Mapping[str, Any]) -> int:
-    """How many outputs the operator gives when the caller does not say."""
-    name, least = signature.name, max(signature.output_counts[0], 1)
-    if not signature.standard:  # A custom operator gives all that it declares; onnxruntime's have optional ones.
-        return least if signature.domain in ("", "com.microsoft") else len(signature.outputs)
-    if name == "Split":
-        sizes = inputs[1] if len(inputs) > 1 and inputs[1] is not None else attributes.get("split")
-        count = attributes.get("num_outputs") if sizes is None else next(iter(np.shape(sizes)), None)
-        if not isinstance(count, numbers.Integral):
-            raise InvalidInputError('the number of parts is open.\nGive "split", "num_outputs" or outputs=.')
-        return int(count)
-    if name in _OPTIMIZERS:
-        return max((len(inputs) - 2) // _OPTIMIZERS[name] * (_OPTIMIZERS[name] - 1), 1)
-    if name == "Loop":
-        return max(len(inputs) - 2, 1)
-    if name == "Scan" and isinstance(scanned := attributes.get("num_scan_inputs"), int):
-        return max(len(inputs) - scanned - (signature.version == 8), 1)
-    return least
 
 
 _ACTIVE: ContextVar[EagerContext | None] = ContextVar("refrt.eager.context", default=None)

@@ -2,11 +2,13 @@
 
 from typing import Any
 
+import numpy as np
 from numpy.typing import DTypeLike
 
 from refrt.eager._devices import memory_for, place
-from refrt.eager._operands import from_literal, is_literal
+from refrt.eager._literals import from_literal, is_literal
 from refrt.eager._scopes import MEMORY
+from refrt.errors import InvalidInputError
 from refrt.ops.cast import convert
 from refrt.values.allocator import checked_dtype
 from refrt.values.device import HOST, Device
@@ -25,7 +27,10 @@ def tensor(data: Any, dtype: DTypeLike | None = None, *, device: Device | str | 
     source = Tensor(from_literal(data) if wanted is None and is_literal(data) else data)
     target = (MEMORY.get() if source.memory is HOST else source.memory) if device is None else memory_for(device)
     if wanted is not None and wanted != source.dtype:
-        source = Tensor(convert(source.numpy(), wanted))
+        if source.dtype.kind == "c" and wanted.kind != "c":
+            raise InvalidInputError("complex numbers can only become other complex numbers.\nTake their real part.")
+        with np.errstate(all="ignore"):
+            source = Tensor(convert(source.numpy(), wanted))
     return place(source.data, source.memory, target)
 
 

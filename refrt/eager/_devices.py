@@ -1,7 +1,6 @@
 """Runs a kernel where its inputs are, and counts what has to move for that."""
 
 import importlib
-import re
 import sys
 import threading
 import warnings
@@ -21,7 +20,7 @@ from refrt.values.device import CPU, HOST, Device, Memory
 from refrt.values.memory import byte_size
 from refrt.values.tensor import Tensor
 
-Run = Callable[..., Sequence[Value]]
+_Run = Callable[..., Sequence[Value]]
 
 
 class CpuFallbackWarning(UserWarning):
@@ -46,10 +45,9 @@ def _cuda(index: int) -> Any:
 
 
 def memory_for(name: Device | str) -> Memory:
-    found = re.fullmatch(r"cpu|auto|(?:gpu|cuda)(?::[0-9]{1,6})?", str(name))
-    if found is None:
-        raise InvalidInputError(f'device cannot be {quoted(name)}.\nUse "cpu", "cuda", "cuda:1" or "auto".')
     preference = DevicePreference.parse(str(name))
+    if preference == DevicePreference.EXPLICIT:
+        raise InvalidInputError('device cannot be "explicit" here.\nUse "cpu", "cuda", "cuda:1" or "auto".')
     memory: Memory = _cuda(preference.index).memory if find_gpu(preference).found else HOST
     return memory
 
@@ -77,41 +75,41 @@ class Mover:
         with self._lock:
             return TransferStats(**self._counts)
 
-    def run(self, bound: "DeviceKernel", inputs: Sequence[Any], literal: Sequence[bool], **bodies: Any) -> list[Value]:
+    def run(self, target: "DeviceKernel", inputs: Sequence[Any], literal: Sequence[bool], **bodies: Any) -> list[Value]:
         """`literal` marks the inputs that were written as Python's numbers, which even a strict context sends along."""
-        if bound.run is None:
-            return self._run_on_host(bound, inputs, **bodies)
+        if target.run is None:
+            return self._run_on_host(target, inputs, **bodies)
         values = []
         for position, x in enumerate(inputs):
             if not isinstance(x, Tensor):
                 values.append(x)
-            elif bound.kernel.operator.on_host(position):
+            elif target.kernel.operator.on_host(position):
                 values.append(self._download(x))
             elif x.device == CPU:
                 if not literal[position]:
-                    self._permit(f"input {quoted(bound.kernel.signature.input(position).name)}", CPU, bound.device)
+                    self._permit(f"input {quoted(target.kernel.signature.input(position).name)}", CPU, target.device)
                     self._count("upload", x.data)
-                values.append(bound.memory.upload(x.data))
+                values.append(target.memory.upload(x.data))
             else:
                 values.append(x.data)
-        return list(bound.run(*values, **bodies))
+        return list(target.run(*values, **bodies))
 
-    def _run_on_host(self, bound: "DeviceKernel", inputs: Sequence[Any], **bodies: Any) -> list[Value]:
-        label = bound.kernel.signature.label
+    def _run_on_host(self, target: "DeviceKernel", inputs: Sequence[Any], **bodies: Any) -> list[Value]:
+        label = target.kernel.signature.label
         if self.strict:
-            raise UnsupportedError(f"it does not run on {bound.device}: {bound.refusal}.\nPass x.cpu() instead.")
+            raise UnsupportedError(f"it does not run on {target.device}: {target.refusal}.\nPass x.cpu() instead.")
         with self._lock:
             self._counts["fallbacks"] += 1
-            first = (label, bound.device) not in self._warned
-            self._warned.add((label, bound.device))
+            first = (label, target.device) not in self._warned
+            self._warned.add((label, target.device))
         if first:
-            message = f"{label} runs on the CPU, not on {bound.device}: {bound.refusal}."
+            message = f"{label} runs on the CPU, not on {target.device}: {target.refusal}."
             warnings.warn(message, CpuFallbackWarning, stacklevel=_callers_level())
-        results = bound.kernel(*[self._download(x) if isinstance(x, Tensor) else x for x in inputs], **bodies)
+        results = target.kernel(*[self._download(x) if isinstance(x, Tensor) else x for x in inputs], **bodies)
         for position, y in enumerate(results):
-            if isinstance(y, np.ndarray) and y.dtype in bound.held_types:
+            if isinstance(y, np.ndarray) and y.dtype in target.held_types:
                 self._count("upload", y)
-                results[position] = bound.memory.upload(y)
+                results[position] = target.memory.upload(y)
         return results
 
     def _download(self, x: Tensor) -> Value:
@@ -137,7 +135,7 @@ class DeviceKernel:
 
     def __init__(self, kernel: Kernel, memory: Memory, inputs: Sequence[Any], has_bodies: bool) -> None:
         self.kernel, self.memory, self.device = kernel, memory, memory.device
-        self.run: Run | None = None
+        self.run: _Run | None = None
         self.refusal: str | None = "only sessions run operators there"
         self.held_types: frozenset[dtypes.DType] = frozenset()
         if self.device.kind != "cuda":

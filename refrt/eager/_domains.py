@@ -1,11 +1,12 @@
 """The operator domains that a context knows, and the opset that each uses by default."""
 
-import numbers
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+import numpy as np
+
 from refrt.errors import InvalidInputError, UnsupportedError, listed, quoted, suggestion
-from refrt.ops.registry import LATEST_OPSETS, all_operators, canonical_domain
+from refrt.ops.registry import GLOBAL, LATEST_OPSETS, OperatorRegistry, all_operators, canonical_domain
 
 LATEST_ONNX_OPSET = LATEST_OPSETS[""]
 """The newest opset of ai.onnx that refrt implements."""
@@ -23,12 +24,13 @@ class DomainInfo:
 class DomainRegistry:
     """The standard domains, those of registered operators, and the defaults that you set for them."""
 
-    def __init__(self) -> None:
+    def __init__(self, operators: OperatorRegistry = GLOBAL) -> None:
+        self._operators = operators
         self._defaults: dict[str, int] = {}
 
     def register(self, name: str, default_opset: int | None) -> DomainInfo:
         """Set the default opset of a domain, or with None go back to its latest."""
-        name = canonical_domain(name)
+        name = checked_domain(name)
         if default_opset is None:
             self._defaults.pop(name, None)
         else:
@@ -40,25 +42,31 @@ class DomainRegistry:
 
     def __getitem__(self, name: str) -> DomainInfo:
         known = {info.name: info for info in self}
-        if (info := known.get(canonical_domain(name))) is None:
+        if (info := known.get(checked_domain(name))) is None:
             raise UnsupportedError(
                 f"there is no domain {quoted(name)}; there are {listed(known)}.{suggestion(name, known)}"
             )
         return info
 
     def __contains__(self, name: str) -> bool:
-        return any(info.name == canonical_domain(name) for info in self)
+        return any(info.name == checked_domain(name) for info in self)
 
     def __iter__(self) -> Iterator[DomainInfo]:
         latest = dict(self._defaults)
-        for operator in all_operators():
+        for operator in all_operators(self._operators):
             latest[operator.domain] = max(latest.get(operator.domain, 1), operator.since)
         for name, version in sorted((latest | LATEST_OPSETS).items()):
             yield DomainInfo(name, version, self._defaults.get(name))
 
 
+def checked_domain(name: object) -> str:
+    if not isinstance(name, str):
+        raise InvalidInputError(f'a domain is named by a string such as "ai.onnx.ml", not by a {type(name).__name__}.')
+    return canonical_domain(name)
+
+
 def checked_opset(version: object, domain: str) -> int:
-    if isinstance(version, bool) or not isinstance(version, numbers.Integral) or int(version) < 1:
+    if isinstance(version, bool) or not isinstance(version, int | np.integer) or int(version) < 1:
         raise InvalidInputError(f"an opset is a whole number from 1 on, not {quoted(repr(version))[1:-1]}.")
     if domain in LATEST_OPSETS and int(version) > LATEST_OPSETS[domain]:
         raise UnsupportedError(

@@ -5,6 +5,7 @@ import inspect
 import keyword
 import re
 from collections.abc import Callable, Sequence
+from inspect import Parameter
 from typing import Any
 
 from refrt.eager._context import current_context
@@ -24,23 +25,27 @@ _WORDS = {
     "SwiGLU": "Swiglu",
     "Col2Im": "Col2im",
     "TfIdf": "Tfidf",
+    "QMoE": "Qmoe",
+    "MoE": "Moe",
+    "CDist": "Cdist",
+    "QAttention": "Qattention",
+    "QEmbed": "Qembed",
+    "MRotary": "Mrotary",
 }
 """Where the capitals of a name do not mark its words."""
 
 _PREFIXES = {"com.microsoft": "ms_"}
 """That domain has operators of the same names as standard ones."""
 
-_Kind = inspect.Parameter
 
-
-def snake_case(name: str) -> str:
+def _snake_case(name: str) -> str:
     for written, word in _WORDS.items():
         name = name.replace(written, word)
     return re.sub(r"(?<=[a-z0-9])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z])", "_", name).lower()
 
 
 def python_name(name: str) -> str:
-    return snake_case(name) + "_" * keyword.iskeyword(snake_case(name))
+    return _snake_case(name) + "_" * keyword.iskeyword(_snake_case(name))
 
 
 @functools.cache
@@ -65,27 +70,32 @@ def history(domain: str, name: str) -> list[Signature]:
     return signatures
 
 
-def parameters(signatures: Sequence[Signature]) -> list[inspect.Parameter]:
+def parameters(signatures: Sequence[Signature]) -> list[Parameter]:
     """The newest version's inputs, and every version's attributes. Only what all of them need is required."""
     newest = signatures[0]
     fewest = min(signature.input_counts[0] for signature in signatures)
-    found: dict[str, inspect.Parameter] = {}
+    found: dict[str, Parameter] = {}
     required = True
     for position, parameter in enumerate(newest.inputs):
         name = python_name(parameter.name)
         required = required and position < fewest and not parameter.optional
         if parameter.variadic:
-            found[name] = _Kind(name, _Kind.VAR_POSITIONAL)
+            found[name] = Parameter(name, Parameter.VAR_POSITIONAL)
         else:
-            found[name] = _Kind(name, _Kind.POSITIONAL_OR_KEYWORD, default=_Kind.empty if required else None)
+            default = Parameter.empty if required else None
+            found[name] = Parameter(name, Parameter.POSITIONAL_OR_KEYWORD, default=default)
     for name in sorted({name for signature in signatures for name in signature.attributes} - HINT_ATTRIBUTES):
-        required = all(name in s.attributes and s.attributes[name].required for s in signatures)
-        default = newest.attributes[name].default if name in newest.attributes else None
-        found.setdefault(name, _Kind(name, _Kind.KEYWORD_ONLY, default=_Kind.empty if required else default))
-    found.setdefault("opset", _Kind("opset", _Kind.KEYWORD_ONLY, default=None))
+        found.setdefault(name, Parameter(name, Parameter.KEYWORD_ONLY, default=_attribute_default(name, signatures)))
+    found.setdefault("opset", Parameter("opset", Parameter.KEYWORD_ONLY, default=None))
     if any(len(signature.output_counts) > 1 for signature in signatures):
-        found["outputs"] = _Kind("outputs", _Kind.KEYWORD_ONLY, default=None)
+        found["outputs"] = Parameter("outputs", Parameter.KEYWORD_ONLY, default=None)
     return list(found.values())
+
+
+def _attribute_default(name: str, signatures: Sequence[Signature]) -> Any:
+    if all(name in signature.attributes and signature.attributes[name].required for signature in signatures):
+        return Parameter.empty
+    return signatures[0].attributes[name].default if name in signatures[0].attributes else None
 
 
 def build(function_name: str) -> Callable[..., Any]:

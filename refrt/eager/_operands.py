@@ -1,20 +1,21 @@
 """From what a caller passes, to the inputs and attributes that kernels take, and from their results back."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
-from numpy.typing import ArrayLike, DTypeLike
+from numpy.typing import ArrayLike
 
+from refrt.eager._cache import LITERAL
+from refrt.eager._literals import fitted, from_literal, is_literal, literal_dtypes, takes
+from refrt.eager._specs import TensorSpec
 from refrt.errors import InvalidInputError, InvalidModelError, RefrtError, quoted
 from refrt.ops.failures import located
 from refrt.ops.signature import Parameter, Signature
 from refrt.values import dtypes
 from refrt.values.allocator import checked_dtype
-from refrt.values.arrays import Array, Value, read_only
+from refrt.values.arrays import Value, read_only
 from refrt.values.device import HOST, Memory, memory_of
-from refrt.values.dtypes import DType
 from refrt.values.sequence import TensorSequence
 from refrt.values.tensor import Tensor
 
@@ -22,141 +23,77 @@ TensorLike: TypeAlias = Tensor | ArrayLike
 Operand: TypeAlias = TensorLike | Sequence[TensorLike] | Mapping[Any, Any]
 """A tensor, a sequence or a map."""
 
-_NATURAL = {"b": dtypes.BOOL, "i": dtypes.INT64, "f": dtypes.FLOAT32, "c": np.dtype(np.complex64)}
 TYPE_ATTRIBUTES = frozenset(
     {"to", "dtype", "output_dtype", "output_datatype", "stash_type", "precision", "softmax_precision"}
 )
+"""The integer attributes that name an element type."""
+
 _NUMERIC = frozenset(dtypes.ALL) - {dtypes.STRING}
-_OF_ONE_TYPE = frozenset(
-    {
-        "Add",
-        "Clip",
-        "Div",
-        "Equal",
-        "Greater",
-        "GreaterOrEqual",
-        "Less",
-        "LessOrEqual",
-        "Max",
-        "Min",
-        "Mod",
-        "Mul",
-        "Sub",
-    }
-)
+_NUMBERS = frozenset({bool, int, float})
+_LISTS = frozenset({list, tuple})
 
 
-@dataclass(frozen=True, init=False)
-class TensorSpec:
-    """A tensor without its content. None stands for what is not known, and a string names a size."""
+def host_arrays(inputs: Sequence[Any]) -> tuple[list[Any], tuple[Hashable, ...]] | None:
+    """The short way for the commonest inputs: tensors on the host, None, numbers and flat lists of numbers.
 
-    dtype: DType | None
-    shape: tuple[int | str | None, ...] | None
-
-    def __init__(self, dtype: DTypeLike | None, shape: Sequence[int | str | None] | None = None) -> None:
-        object.__setattr__(self, "dtype", None if dtype is None else checked_dtype(dtype))
-        object.__setattr__(self, "shape", None if shape is None else tuple(shape))
-
-    def __repr__(self) -> str:
-        element = "?" if self.dtype is None else dtypes.display_name(self.dtype)
-        sizes = "..." if self.shape is None else ", ".join("?" if size is None else str(size) for size in self.shape)
-        return f"TensorSpec({element}[{sizes}])"
-
-
-def is_literal(x: object) -> bool:
-    """Whether it is made of Python's numbers or strings, which have no element type of their own."""
-    if isinstance(x, list | tuple):
-        return all(map(is_literal, x))
-    return isinstance(x, int | float | complex | str) and not isinstance(x, np.generic)
-
-
-def from_literal(x: Any, dtype: DType | None = None) -> Array:
-    """Python's floats are float32 by default, and its integers int64. A number that does not fit is refused."""
-    given: Array = Tensor(x).data
-    if dtype is None:
-        return given.astype(_NATURAL.get(given.dtype.kind, given.dtype))
-    if given.size and not _can_hold(dtype, given):
-        raise InvalidInputError(
-            f"{quoted(repr(x))[1:-1]} is no {dtypes.display_name(dtype)}.\nCast the tensor beside it, or pass a tensor."
-        )
-    with np.errstate(over="ignore"):
-        return given.astype(dtype)
+    It gives their arrays, with the literals yet to be fitted, and what `KernelCacheKey.inputs` holds for them.
+    For any other input it gives None.
+    """
+    arrays: list[Any] = []
+    described: list[Hashable] = []
+    for x in inputs:
+        kind = type(x)
+        if kind is Tensor and x.memory is HOST:
+            x = x.data
+            described.append((x.dtype, x.shape))
+        elif kind in _NUMBERS or (kind in _LISTS and x and _NUMBERS.issuperset(map(type, x))):
+            x = np.array(x)
+            if x.dtype.hasobject:  # An integer of more than 64 bits.
+                return None
+            described.append((x.dtype, x.shape, LITERAL))
+        elif kind is np.ndarray and x.dtype in _NUMERIC:
+            described.append((x.dtype, x.shape))
+        elif x is None:
+            described.append(None)
+        else:
+            return None
+        arrays.append(x)
+    return arrays, tuple(described)
 
 
-def _can_hold(dtype: DType, given: Array) -> bool:
-    if dtypes.STRING in (dtype, given.dtype):
-        return bool(dtype == given.dtype)
-    if dtype.kind == "c" or given.dtype.kind == "c":
-        return dtype.kind == "c"
-    with np.errstate(invalid="ignore"):
-        return dtype in dtypes.FLOATS or given.astype(dtype).tolist() == given.tolist()
-
-
-def plain_array(x: object, op: str, inputs: Sequence[Any]) -> Array | None:
-    """A short cut through `to_operands` for a NumPy array, or a small number beside a tensor. None for all else."""
-    if type(x) is np.ndarray:
-        return x if x.dtype in _NUMERIC else None
-    if (type(x) is int or type(x) is float) and op in _OF_ONE_TYPE and len(inputs) > 1:
-        other = inputs[1] if inputs[0] is x else inputs[0]
-        if type(other) is Tensor:
-            dtype = other.data.dtype
-            if (dtype.kind == "f" and abs(x) < 2**15) or (dtype.kind in "iu" and type(x) is int and 0 <= x < 2**7):
-                return np.array(x, dtype)
-    return None
-
-
+@np.errstate(all="ignore")
 def to_operands(signature: Signature, inputs: Sequence[Any]) -> list[Any]:
-    """Tensors, sequences, maps and None. A Python number takes the type of the tensors that it must match."""
+    """Tensors, sequences, maps and None."""
     if not signature.inputs:
-        return list(inputs)
-    pairs = [(signature.input(position), x) for position, x in enumerate(inputs)]
-    operands = [None if _is_loose(parameter, x) else _typed(parameter, x) for parameter, x in pairs]
-    bound = {
-        parameter.variable: x.dtype
-        for (parameter, _), x in zip(pairs, operands, strict=True)
-        if isinstance(x, Tensor | TensorSpec) and x.dtype is not None and not parameter.mixed
-    }
-    loose = [position for position, (parameter, x) in enumerate(pairs) if _is_loose(parameter, x)]
-    # Floats go first, so that in Add(1, 2.5) the integer follows.
-    for position in sorted(loose, key=lambda at: Tensor(inputs[at]).dtype.kind != "f"):
-        parameter, x = pairs[position]
-        array = from_literal(x, bound.get(parameter.variable) or _suited(parameter, x))
-        operands[position] = Tensor(array, HOST)
-        if not parameter.mixed:
-            bound[parameter.variable] = array.dtype
+        return list(inputs)  # Their number is refused later.
+    operands = [_operand(signature.input(position), x) for position, x in enumerate(inputs)]
+    literals = [at for at, x in enumerate(inputs) if is_literal(x) and isinstance(operands[at], Tensor)]
+    given = [x.dtype if isinstance(x, Tensor | TensorSpec) else None for x in operands]
+    for position, dtype in literal_dtypes(signature, given, literals):
+        operands[position] = Tensor(fitted(operands[position].data, dtype), HOST)
     return operands
 
 
-def _is_loose(parameter: Parameter, x: object) -> bool:
-    return is_literal(x) and not _is_sequence(parameter, x)
-
-
-def _is_sequence(parameter: Parameter, x: object) -> bool:
-    if not isinstance(x, list | tuple) or (parameter.allowed is not None and not takes(parameter, "seq(")):
-        return False
-    if parameter.allowed is not None and not takes(parameter, "tensor("):
-        return True
-    return any(isinstance(item, Tensor | np.ndarray | dict) for item in x) or (not x and takes(parameter, "seq("))
-
-
-def takes(parameter: Parameter, kind: str) -> bool:
-    """Whether one of the parameter's types begins with `kind`, such as "seq(", be it optional or not."""
-    return any(name.removeprefix("optional(").startswith(kind) for name in parameter.allowed or ())
-
-
-def _suited(parameter: Parameter, x: Any) -> DType | None:
-    """The type for a literal that no tensor settles: its natural one if the parameter takes that."""
-    natural = from_literal(x).dtype
-    if parameter.allowed is None or takes(parameter, f"tensor({dtypes.schema_name(natural)})"):
-        return None
-    choices = (dtypes.INT64, dtypes.INT32, dtypes.FLOAT32, *dtypes.ALL)
-    return next((dtype for dtype in choices if takes(parameter, f"tensor({dtypes.schema_name(dtype)})")), None)
-
-
-def _typed(parameter: Parameter, x: Any) -> Any:
+def _operand(parameter: Parameter, x: Any) -> Any:
     if x is None or isinstance(x, Tensor | TensorSpec | TensorSequence | dict):
         return x
-    return to_sequence(x) if _is_sequence(parameter, x) else Tensor(x)
+    if not isinstance(x, list | tuple):
+        return Tensor(x)
+    if _is_sequence(parameter, x):
+        return to_sequence(x)
+    if any(getattr(item, "shape", ()) for item in x):  # NumPy would stack them, which is seldom what was meant.
+        remedy = "Pass each as an input of its own, as with *tensors." if parameter.variadic else "Join them first."
+        raise InvalidInputError(f"input {quoted(parameter.name)} cannot be a list of tensors.\n{remedy}")
+    return Tensor(x)
+
+
+def _is_sequence(parameter: Parameter, items: Sequence[Any]) -> bool:
+    """Where the parameter takes tensors and sequences alike, the list's content decides."""
+    if parameter.allowed is not None and not (takes(parameter, "seq(") and takes(parameter, "tensor(")):
+        return takes(parameter, "seq(")
+    if not items:
+        return takes(parameter, "seq(")
+    return any(isinstance(item, Tensor | np.ndarray | dict) for item in items)
 
 
 def to_sequence(items: Sequence[Any]) -> TensorSequence:

@@ -8,7 +8,7 @@ import numpy as np
 from refrt.eager._context import current_context
 from refrt.eager._devices import place
 from refrt.eager._domains import LATEST_ONNX_OPSET
-from refrt.eager._operands import from_literal, is_literal
+from refrt.eager._literals import from_literal, is_literal
 from refrt.errors import InvalidInputError, UnsupportedError
 from refrt.values import dtypes
 from refrt.values.device import HOST
@@ -57,7 +57,7 @@ def _dtype(*operands: Any) -> dtypes.DType:
 
 def _true_divide(a: Any, b: Any) -> Any:
     """Div truncates integers, so they are divided as float32."""
-    if _dtype(a, b) in dtypes.INTEGERS:
+    if all(is_literal(x) or Tensor(x).dtype in dtypes.INTEGERS for x in (a, b)):
         a, b = (x if is_literal(x) else _run("Cast", x, to=dtypes.FLOAT32) for x in (a, b))
     return _run("Div", a, b)
 
@@ -75,11 +75,22 @@ def _floor_divide(a: Any, b: Any) -> Any:
 def _power(base: Any, exponent: Any) -> Any:
     """Pow has a type variable for each operand, so nothing else would give a Python number the tensor's type."""
     dtype = _dtype(base, exponent)
-    if is_literal(base) and (dtype in dtypes.FLOATS or not isinstance(base, float)):
+    if is_literal(base) and (dtype in dtypes.FLOATS or from_literal(base).dtype.kind != "f"):
         base = place(from_literal(base, dtype), HOST, exponent.memory)
     elif is_literal(exponent) and dtype == dtypes.FLOAT64:
         exponent = place(from_literal(exponent, dtype), HOST, base.memory)
+    if not is_literal(base) and Tensor(base).dtype in dtypes.INTEGERS and (wide := _fraction_dtype(exponent)):
+        base = _run("Cast", base, to=wide)
     return _run("Pow", base, exponent)
+
+
+def _fraction_dtype(exponent: Any) -> dtypes.DType | None:
+    """The type of an integer's power, if that need not be whole. Pow would truncate it."""
+    if not is_literal(exponent):
+        dtype = Tensor(exponent).dtype
+        return dtype if dtype in dtypes.FLOATS else None
+    array = from_literal(exponent)
+    return dtypes.FLOAT32 if array.dtype.kind == "f" or (array.dtype.kind == "i" and (array < 0).any()) else None
 
 
 _COMPOSED: dict[str, Callable[[Any, Any], Any]] = {

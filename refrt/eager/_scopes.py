@@ -7,18 +7,17 @@ from types import MappingProxyType
 from typing import TypeVar
 
 from refrt.eager._devices import memory_for
-from refrt.eager._domains import checked_opset
-from refrt.ops.registry import canonical_domain
+from refrt.eager._domains import checked_domain, checked_opset
 from refrt.values.device import HOST, Device, Memory
 
-T = TypeVar("T")
+_T = TypeVar("_T")
 
 OPSETS: ContextVar[Mapping[str, int]] = ContextVar("refrt.eager.opsets", default=MappingProxyType({}))
 MEMORY: ContextVar[Memory] = ContextVar("refrt.eager.memory", default=HOST)
 
 
 @contextlib.contextmanager
-def scoped(variable: ContextVar[T], value: T) -> Iterator[None]:
+def scoped(variable: ContextVar[_T], value: _T) -> Iterator[None]:
     token = variable.set(value)
     try:
         yield
@@ -29,7 +28,7 @@ def scoped(variable: ContextVar[T], value: T) -> Iterator[None]:
 @contextlib.contextmanager
 def opset(version: int, domain: str = "") -> Iterator[None]:
     """Within the block, operators of `domain` mean what they do in a model that imports this opset."""
-    domain = canonical_domain(domain)
+    domain = checked_domain(domain)
     with scoped(OPSETS, {**OPSETS.get(), domain: checked_opset(version, domain)}):
         yield
 

@@ -273,7 +273,6 @@ def ms_attention(x: _In, weights: _In, bias: _Opt = ..., mask_index: _Opt = ...,
 def ms_bias_add(x: _In, bias: _In, skip: _In, *, opset: _Int = ...) -> Tensor: ...
 def ms_bias_gelu(x: _In, bias: _In, *, opset: _Int = ...) -> Tensor: ...
 def ms_bias_split_gelu(x: _In, bias: _In, *, opset: _Int = ...) -> Tensor: ...
-def ms_c_dist(a: _In, b: _In, *, metric: str = ..., opset: _Int = ...) -> Tensor: ...
 @overload
 def ms_causal_conv_with_state(x: _In, weight: _In, bias: _Opt = ..., past_state: _Opt = ..., *, activation: str = ...,
     channels_last: int = ..., dilation: int = ..., ndim: int = ..., state_window: int = ...,
@@ -282,6 +281,7 @@ def ms_causal_conv_with_state(x: _In, weight: _In, bias: _Opt = ..., past_state:
 def ms_causal_conv_with_state(x: _In, weight: _In, bias: _Opt = ..., past_state: _Opt = ..., *, activation: str = ...,
     channels_last: int = ..., dilation: int = ..., ndim: int = ..., state_window: int = ..., opset: _Int = ...,
     outputs: int) -> Any: ...
+def ms_cdist(a: _In, b: _In, *, metric: str = ..., opset: _Int = ...) -> Tensor: ...
 def ms_dequantize_linear(x: _In, scale: _In, zero_point: _Opt = ..., *, axis: int = ...,
     opset: _Int = ...) -> Tensor: ...
 @overload
@@ -361,9 +361,6 @@ def ms_linear_attention_gate(a: _In, dt_bias: _In, decay_scale: _In, b: _Opt = .
 @overload
 def ms_linear_attention_gate(a: _In, dt_bias: _In, decay_scale: _In, b: _Opt = ..., *, opset: _Int = ...,
     outputs: int) -> Any: ...
-def ms_m_rotary_embedding(x: _In, position_ids: _In, cos_cache: _In, sin_cache: _In, *, interleaved: int = ...,
-    is_packed_batching: int = ..., mrope_layout: int = ..., mrope_section: _Ints, num_heads: int = ...,
-    rotary_embedding_dim: int = ..., scale: float = ..., opset: _Int = ...) -> Tensor: ...
 def ms_matmul_bnb4(a: _In, b: _In, absmax: _In, *, K: int, N: int, block_size: int, quant_type: int,
     training_mode: int = ..., transB: int = ..., opset: _Int = ...) -> Tensor: ...
 def ms_matmul_integer_to_float(a: _In, b: _In, a_scale: _In, b_scale: _In, a_zero_point: _Opt = ...,
@@ -371,11 +368,14 @@ def ms_matmul_integer_to_float(a: _In, b: _In, a_scale: _In, b_scale: _In, a_zer
 def ms_matmul_nbits(a: _In, b: _In, scales: _In, zero_points: _Opt = ..., g_idx: _Opt = ..., bias: _Opt = ..., *,
     K: int, N: int, accuracy_level: int = ..., bits: int = ..., block_size: int, weight_prepacked: int = ...,
     opset: _Int = ...) -> Tensor: ...
-def ms_mo_e(x: _In, router_probs: _In, fc1_weights: _In, fc1_bias: _Opt = ..., fc2_weights: _Opt = ...,
+def ms_moe(x: _In, router_probs: _In, fc1_weights: _In, fc1_bias: _Opt = ..., fc2_weights: _Opt = ...,
     fc2_bias: _Opt = ..., fc3_weights: _Opt = ..., fc3_bias: _Opt = ..., *, activation_alpha: float = ...,
     activation_beta: float = ..., activation_type: str = ..., k: int = ..., normalize_routing_weights: int = ...,
     swiglu_fusion: int = ..., swiglu_limit: float = ..., swiglu_limit_after_activation: int = ...,
     use_sparse_mixer: int = ..., opset: _Int = ...) -> Tensor: ...
+def ms_mrotary_embedding(x: _In, position_ids: _In, cos_cache: _In, sin_cache: _In, *, interleaved: int = ...,
+    is_packed_batching: int = ..., mrope_layout: int = ..., mrope_section: _Ints, num_heads: int = ...,
+    rotary_embedding_dim: int = ..., scale: float = ..., opset: _Int = ...) -> Tensor: ...
 @overload
 def ms_multi_head_attention(query: _In, key: _Opt = ..., value: _Opt = ..., bias: _Opt = ...,
     key_padding_mask: _Opt = ..., attention_bias: _Opt = ..., past_key: _Opt = ..., past_value: _Opt = ...,
@@ -391,39 +391,30 @@ def ms_nhwc_conv(x: _In, w: _In, b: _Opt = ..., *, auto_pad: str = ..., dilation
 def ms_nhwc_max_pool(x: _In, *, auto_pad: str = ..., ceil_mode: int = ..., dilations: _Ints = ..., kernel_shape: _Ints,
     pads: _Ints = ..., strides: _Ints = ..., opset: _Int = ...) -> Tensor: ...
 @overload
-def ms_q_attention(x: _In, weights: _In, bias: _In, x_scale: _In, weight_scale: _In, mask_index: _Opt = ...,
+def ms_qattention(x: _In, weights: _In, bias: _In, x_scale: _In, weight_scale: _In, mask_index: _Opt = ...,
     x_zero_point: _Opt = ..., weight_zero_point: _Opt = ..., past: _Opt = ..., *, do_rotary: int = ...,
     mask_filter_value: float = ..., num_heads: int, past_present_share_buffer: int = ..., qkv_hidden_sizes: _Ints = ...,
     rotary_embedding_dim: int = ..., scale: float = ..., unidirectional: int = ..., opset: _Int = ...) -> Tensor: ...
 @overload
-def ms_q_attention(x: _In, weights: _In, bias: _In, x_scale: _In, weight_scale: _In, mask_index: _Opt = ...,
+def ms_qattention(x: _In, weights: _In, bias: _In, x_scale: _In, weight_scale: _In, mask_index: _Opt = ...,
     x_zero_point: _Opt = ..., weight_zero_point: _Opt = ..., past: _Opt = ..., *, do_rotary: int = ...,
     mask_filter_value: float = ..., num_heads: int, past_present_share_buffer: int = ..., qkv_hidden_sizes: _Ints = ...,
     rotary_embedding_dim: int = ..., scale: float = ..., unidirectional: int = ..., opset: _Int = ...,
     outputs: int) -> Any: ...
 @overload
-def ms_q_embed_layer_normalization(input_ids: _In, segment_ids: _Opt = ..., word_embedding: _Opt = ...,
+def ms_qembed_layer_normalization(input_ids: _In, segment_ids: _Opt = ..., word_embedding: _Opt = ...,
     position_embedding: _Opt = ..., segment_embedding: _Opt = ..., gamma: _Opt = ..., beta: _Opt = ...,
     mask: _Opt = ..., word_scale: _Opt = ..., position_scale: _Opt = ..., segment_scale: _Opt = ...,
     gamma_scale: _Opt = ..., beta_scale: _Opt = ..., word_zero_point: _Opt = ..., position_zero_point: _Opt = ...,
     segment_zero_point: _Opt = ..., gamma_zero_point: _Opt = ..., beta_zero_point: _Opt = ..., *, epsilon: float = ...,
     opset: _Int = ...) -> Tensor: ...
 @overload
-def ms_q_embed_layer_normalization(input_ids: _In, segment_ids: _Opt = ..., word_embedding: _Opt = ...,
+def ms_qembed_layer_normalization(input_ids: _In, segment_ids: _Opt = ..., word_embedding: _Opt = ...,
     position_embedding: _Opt = ..., segment_embedding: _Opt = ..., gamma: _Opt = ..., beta: _Opt = ...,
     mask: _Opt = ..., word_scale: _Opt = ..., position_scale: _Opt = ..., segment_scale: _Opt = ...,
     gamma_scale: _Opt = ..., beta_scale: _Opt = ..., word_zero_point: _Opt = ..., position_zero_point: _Opt = ...,
     segment_zero_point: _Opt = ..., gamma_zero_point: _Opt = ..., beta_zero_point: _Opt = ..., *, epsilon: float = ...,
     opset: _Int = ..., outputs: int) -> Any: ...
-def ms_q_mo_e(x: _In, router_probs: _In, fc1_weights: _In, fc1_scales: _In, fc1_bias: _Opt = ...,
-    fc2_weights: _Opt = ..., fc2_scales: _Opt = ..., fc2_bias: _Opt = ..., fc3_weights: _Opt = ...,
-    fc3_scales: _Opt = ..., fc3_bias: _Opt = ..., fc1_zero_points: _Opt = ..., fc2_zero_points: _Opt = ...,
-    fc3_zero_points: _Opt = ..., router_weights: _Opt = ..., *float_scales: _In, accuracy_level: int = ...,
-    activation_alpha: float = ..., activation_beta: float = ..., activation_type: str = ..., block_size: int = ...,
-    expert_weight_bits: int = ..., fc1_expert_weight_bits: int = ..., fc2_expert_weight_bits: int = ...,
-    fc3_expert_weight_bits: int = ..., k: int = ..., normalize_routing_weights: int = ..., quant_type: str = ...,
-    swiglu_fusion: int = ..., swiglu_limit: float = ..., swiglu_limit_after_activation: int = ...,
-    use_sparse_mixer: int = ..., weights_prepacked: int = ..., opset: _Int = ...) -> Tensor: ...
 def ms_qgemm(a: _In, a_scale: _In, a_zero_point: _In, b: _In, b_scale: _In, b_zero_point: _In, c: _Opt = ...,
     y_scale: _Opt = ..., y_zero_point: _Opt = ..., *, alpha: float = ..., transA: int = ..., transB: int = ...,
     opset: _Int = ...) -> Tensor: ...
@@ -450,6 +441,15 @@ def ms_qlinear_softmax(x: _In, x_scale: _In, x_zero_point: _Opt = ..., y_scale: 
     axis: int = ..., opset: _Int) -> Tensor: ...
 def ms_qlinear_where(condition: _In, x: _In, x_scale: _In, x_zero_point: _In, y: _In, y_scale: _In, y_zero_point: _In,
     z_scale: _In, z_zero_point: _In, *, opset: _Int = ...) -> Tensor: ...
+def ms_qmoe(x: _In, router_probs: _In, fc1_weights: _In, fc1_scales: _In, fc1_bias: _Opt = ..., fc2_weights: _Opt = ...,
+    fc2_scales: _Opt = ..., fc2_bias: _Opt = ..., fc3_weights: _Opt = ..., fc3_scales: _Opt = ..., fc3_bias: _Opt = ...,
+    fc1_zero_points: _Opt = ..., fc2_zero_points: _Opt = ..., fc3_zero_points: _Opt = ..., router_weights: _Opt = ...,
+    *float_scales: _In, accuracy_level: int = ..., activation_alpha: float = ..., activation_beta: float = ...,
+    activation_type: str = ..., block_size: int = ..., expert_weight_bits: int = ..., fc1_expert_weight_bits: int = ...,
+    fc2_expert_weight_bits: int = ..., fc3_expert_weight_bits: int = ..., k: int = ...,
+    normalize_routing_weights: int = ..., quant_type: str = ..., swiglu_fusion: int = ..., swiglu_limit: float = ...,
+    swiglu_limit_after_activation: int = ..., use_sparse_mixer: int = ..., weights_prepacked: int = ...,
+    opset: _Int = ...) -> Tensor: ...
 def ms_quantize_linear(x: _In, scale: _In, zero_point: _Opt = ..., *, axis: int = ..., opset: _Int = ...) -> Tensor: ...
 def ms_quick_gelu(x: _In, *, alpha: float = ..., opset: _Int = ...) -> Tensor: ...
 def ms_rotary_embedding(x: _In, position_ids: _In, cos_cache: _In, sin_cache: _In, *, interleaved: int = ...,

@@ -97,7 +97,10 @@ def test_threads_and_tasks_have_scopes_of_their_own():
         (lambda: ops.concat(X, X), '"axis" is missing', "Concat-13(inputs...: T, *, axis: int)"),
         (lambda: ops.relu(X, outputs=2), "gives 1 output", "Relu-14("),
         (lambda: ops.relu(X, x=X), "given twice", "Relu-14("),
-        (lambda: ops.relu(object()), "objects other than", "Relu-14("),
+        (lambda: ops.relu(object()), "only numbers or only strings", "Relu-14("),
+        (lambda: ops.concat([X, X], axis=0), "as with *tensors", "Concat-13("),
+        (lambda: ops.relu([eager.tensor(X)]), "cannot be a list of tensors", "Relu-14("),
+        (lambda: ops.sequence_length(1), "takes no tensor", "SequenceLength-11("),
         (lambda: ops.split(X), "number of parts", "Split-"),
     ],
 )
@@ -116,6 +119,15 @@ def test_a_bad_call_shows_the_signature(call, cause, signature):
         (lambda: eager.dispatch("Relu", X), "must be a list"),
         (lambda: eager.dispatch("Relu", [X], [1]), "must be a dict"),
         (lambda: eager.dispatch("Relu", [X], outputs=0), "from 1 on"),
+        (lambda: eager.dispatch("Relu", [X], domain=None), "a domain is named by a string"),
+        (lambda: ops.split(X, num_outputs=10**9), "at most 100,000"),
+        (lambda: ops.loop(1, None, 0, body=print, outputs=10**9), "at most 100,000"),
+        (lambda: eager.EagerContext(operators={}), "OperatorRegistry"),
+        (lambda: eager.EagerContext(strict="no"), "True or False"),
+        (lambda: TensorSpec("f4", "batch"), "list of sizes"),
+        (lambda: TensorSpec("f4", [-1]), "list of sizes"),
+        (lambda: eager.tensor(1j, "f4"), "real part"),
+        (lambda: eager.tensor([1]) / eager.tensor([1.0], "f8"), "one type"),
         (lambda: eager.tensor(X, device="tpu"), "device cannot be"),
         (lambda: eager.tensor(X)[5], "cannot be indexed"),
     ],
@@ -141,6 +153,38 @@ def test_the_cache_tells_attributes_apart_and_keeps_its_own_copy():
     ops.constant_of_shape([2], value=value)
     value[0] = 8
     assert [ops.constant_of_shape([2], value=v).tolist() for v in (value, np.array([7]))] == [[8, 8], [7, 7]]
+
+
+def test_the_cache_goes_by_the_content_of_a_foreign_tensor():
+    content = np.array([7])
+
+    class Foreign:
+        __dlpack__ = content.__dlpack__
+
+    value = Foreign()
+    ops.constant_of_shape([1], value=value)
+    content[0] = 8
+    assert ops.constant_of_shape([1], value=value).tolist() == [8]
+
+
+def test_cached_calls_with_literals_take_the_short_way_and_still_check_them(monkeypatch):
+    monkeypatch.setattr(eager.EagerContext, "_dispatch_any", lambda *_: pytest.fail("it took the long way"))
+    with eager.EagerContext().activate() as context:
+        for shape in ([4, 6], (6, 4)):
+            assert ops.reshape(X, shape).shape == tuple(shape)
+        for sizes in ([1, 3], [2, 2]):
+            assert [y.shape[2] for y in ops.split(X, sizes, axis=2)] == sizes
+        assert ops.clip(X, None, 1).numpy().max() == 1
+        assert ops.add(np.uint8([1]), [254]).tolist() == [255]
+        with pytest.raises(refrt.InvalidInputError, match=r"\[256\] is no uint8"):
+            ops.add(np.uint8([1]), [256])
+    assert (context.cache_stats.hits, context.cache_stats.misses) == (3, 4)
+
+
+@pytest.mark.filterwarnings("error")
+def test_numbers_too_large_for_a_float_type_become_infinite():
+    large = [eager.tensor(1e300), eager.tensor(1e300, "f2"), ops.add(X[0, 0, 0], 1e300), ops.sqrt([[1e300]])]
+    assert [y.item() for y in large] == [np.inf] * 4
 
 
 def test_python_numbers_follow_the_tensors_beside_them():
@@ -176,6 +220,13 @@ def test_the_remaining_python_operators():
         a + object()
 
 
+def test_a_power_of_integers_is_whole_only_for_whole_exponents():
+    x = eager.tensor([2, 4])
+    assert ((x**2).dtype, (x**-1).tolist()) == (np.int64, [0.5, 0.25])
+    assert (x**0.5).tolist() == pytest.approx([2**0.5, 2])
+    assert (x ** eager.tensor([0.5], "f8")).tolist() == [2**0.5, 2]
+
+
 def test_numpy_and_dlpack_share_memory_both_ways():
     for tensor in (eager.tensor(X), eager.from_dlpack(X), ops.transpose(X)):
         assert np.shares_memory(tensor.numpy(), X) and np.shares_memory(np.from_dlpack(tensor), X)
@@ -184,6 +235,7 @@ def test_numpy_and_dlpack_share_memory_both_ways():
 def test_sequences_optionals_and_maps():
     sequence = ops.sequence_insert(ops.sequence_empty(), X)
     assert ops.concat_from_sequence([*sequence, X], axis=0).shape == (4, 3, 4)
+    assert ops.sequence_length([1.0, 2.0]).item() == 2
     assert ops.optional_has_element(None).item() is False
     assert ops.zip_map([[0.25, 0.75]], classlabels_strings=["a", "b"]) == [{"a": 0.25, "b": 0.75}]
     assert [y.tolist() for y in ops.sequence_map([X[0, 0, :1], X[0, 0, :2]], body=lambda x: x * 0)] == [[0], [0, 0]]
@@ -226,6 +278,18 @@ def test_shapes_without_running():
         eager.infer("MatMul", [TensorSpec("f4", [2, 3]), TensorSpec("f4", [4, 5])])
     with pytest.raises(refrt.InvalidInputError, match="no content"):
         ops.relu(image)
+
+
+def test_shapes_follow_from_inputs_of_unknown_type():
+    assert eager.infer("Relu", [TensorSpec(None, [np.int64(2)])]) == TensorSpec(None, [2])
+    assert eager.infer("Add", [TensorSpec(None, [2, 1]), TensorSpec("i4", [3])]) == TensorSpec("i4", [2, 3])
+    assert eager.infer("Constant", [], {"sparse_value": X}) == TensorSpec("f4", X.shape)
+
+
+def test_a_call_that_exhausts_onnxs_inference_leaves_the_process_alone():
+    with pytest.raises(refrt.InvalidInputError, match="The signature is Expand"):  # It would make 2**31 axes.
+        eager.infer("Expand", [TensorSpec("f4", [2]), TensorSpec("i8", [2**31])], opset=8)
+    assert eager.infer("Relu", [X]).shape == X.shape
 
 
 ROW, SCALE, ZERO = np.ones(4, "f"), np.array(0.1, "f"), np.array(0, "u1")
@@ -275,6 +339,7 @@ def test_a_custom_operator_with_rules_can_be_defined_anew():
             return x * by, np.array(x.size)
 
         assert [y.tolist() for y in context.dispatch("Scale", [ROW], domain="mine")] == [[factor] * 4, 4]
+    assert context.resolve_opset("mine") == context.domains["mine"].latest_opset == 2
     assert context.infer("Scale", [ROW], domain="mine") == (TensorSpec("f4", [4]), TensorSpec("i8", []))
 
 
