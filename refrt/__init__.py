@@ -21,7 +21,13 @@ if TYPE_CHECKING:
     from refrt.session.calls.binding import DeviceBindingTransferStats, DeviceIoBinding
     from refrt.session.cancellation import CancellationToken, RunCancelledError
     from refrt.session.capture.captured_run import CapturedRun
-    from refrt.session.capture.seams import CaptureDecline, CaptureDeclineReport, CapturePathKind, SeamReason
+    from refrt.session.capture.seams import (
+        CaptureDecline,
+        CaptureDeclineReport,
+        CapturePathKind,
+        CaptureSegment,
+        SeamReason,
+    )
     from refrt.session.devices import DevicePreference
     from refrt.session.ep_context.api import (
         EpContextPlacement,
@@ -65,7 +71,13 @@ _HOMES = {
     "refrt.session.planning.placement": ("ExecutionProviderDecline", "NodePlacement"),
     "refrt.session.planning.resources": ("ControlFlowStats",),
     "refrt.session.profile": ("NodeTime", "PhaseTime", "Profile", "print_exec_phase_profile"),
-    "refrt.session.capture.seams": ("CaptureDecline", "CaptureDeclineReport", "CapturePathKind", "SeamReason"),
+    "refrt.session.capture.seams": (
+        "CaptureDecline",
+        "CaptureDeclineReport",
+        "CapturePathKind",
+        "CaptureSegment",
+        "SeamReason",
+    ),
     "refrt.session.session": ("InferenceSession", "SessionCounters"),
     "refrt.session.warmup": ("WarmupShape",),
     "refrt.values.allocator": ("Allocator", "DeviceAllocationCounts", "cpu_allocator"),
@@ -80,6 +92,7 @@ __all__ = [
     "CaptureDecline",
     "CaptureDeclineReport",
     "CapturePathKind",
+    "CaptureSegment",
     "CapturedRun",
     "ControlFlowStats",
     "DecodePrecision",

@@ -18,11 +18,11 @@ from refrt.errors import InvalidInputError, ProviderError, RefrtError, Unsupport
 from refrt.model.source import ModelLike
 from refrt.model.tensors import read_tensor
 from refrt.ops.registry import LATEST_OPSETS, canonical_domain
-from refrt.providers.protocol import ProviderSettings
-from refrt.providers.registry import create_provider
 from refrt.session.builder import load
+from refrt.session.devices import DevicePreference, find_gpu
 from refrt.session.session import InferenceSession
 from refrt.values import dtypes
+from refrt.values.tensor import Tensor
 
 __all__ = ["Backend", "BackendRep", "is_compatible", "prepare", "run_model", "run_node", "supports_device"]
 
@@ -38,15 +38,16 @@ class BackendRep(base.BackendRep):
     def run(self, inputs: Any, **kwargs: Any) -> tuple[Any, ...]:
         """Takes a list in graph order, a dict by name, or one array. Index the result by position or by name."""
         results = self.session.run(_by_name(inputs, [meta.name for meta in self.session.inputs]), **kwargs)
-        return base.namedtupledict("Outputs", list(results))(*results.values())
+        # A graph may list one value twice, and callers count on the positions.
+        names = list(results) if kwargs.get("outputs") else [n for n in self.session._output_names if n in results]
+        return base.namedtupledict("Outputs", names)(*(results[name] for name in names))
 
 
 class Backend(base.Backend):
     @classmethod
     def supports_device(cls, device: str) -> bool:
         try:
-            for name in _providers(device) or ():
-                create_provider(name, ProviderSettings()).close()
+            find_gpu(_preference(device))
         except RefrtError:
             return False
         return True
@@ -63,7 +64,10 @@ class Backend(base.Backend):
     @classmethod
     def prepare(cls, model: ModelLike, device: str = "CPU", **kwargs: Any) -> BackendRep:
         options = {name: value for name, value in kwargs.items() if name not in _RUNNER_KEYWORDS}
-        return BackendRep(load(model, **{"providers": _providers(device), **options}))
+        preference = _preference(device)
+        if preference == DevicePreference.CPU and options.get("providers") is not None:
+            preference = DevicePreference.EXPLICIT  # "CPU" is the interface's default, so it says less than the list.
+        return BackendRep(load(model, device=preference, **options))
 
     @classmethod
     def run_node(
@@ -73,12 +77,17 @@ class Backend(base.Backend):
 
         `outputs_info` is the interface's hint of the results' types and shapes, for backends that cannot infer them.
         """
+        if not isinstance(node, onnx.NodeProto):
+            raise InvalidInputError(f"run_node takes an onnx.NodeProto, not a {type(node).__name__}.")
         names = [name for name in node.input if name]
         if isinstance(inputs, list | tuple) and len(inputs) == len(node.input):
             inputs = [value for name, value in zip(node.input, inputs, strict=True) if name]
         feeds = _by_name(inputs, names)
         domain = canonical_domain(node.domain)
-        opsets = {"": LATEST_OPSETS[""], domain: kwargs.pop("opset_version", LATEST_OPSETS.get(domain, 1))}
+        opset = kwargs.pop("opset_version", LATEST_OPSETS.get(domain, 1))
+        if not isinstance(opset, int | np.integer) or not 0 < opset < 2**31:
+            raise InvalidInputError(f"opset_version is a whole number from 1 on, not {quoted(opset)}.")
+        opsets = {"": LATEST_OPSETS[""], domain: int(opset)}
         graph = helper.make_graph(
             [node],
             node.op_type,
@@ -89,10 +98,10 @@ class Backend(base.Backend):
         return cls.run_model(model, feeds, device, **kwargs)
 
 
-def _providers(device: str) -> list[str] | None:
-    if not re.fullmatch(r"CPU(:0)?|CUDA(:[0-9]+)?", device.upper()):
+def _preference(device: str) -> DevicePreference:
+    if not isinstance(device, str) or not re.fullmatch(r"CPU(:0)?|CUDA(:[0-9]{1,6})?", device.upper()):
         raise UnsupportedError(f"there is no device {quoted(device)}.\nGive CPU, CUDA or CUDA:N.")
-    return [device.lower()] if device.upper().startswith("CUDA") else None
+    return DevicePreference.parse(device.lower().removesuffix(":0"))
 
 
 def _by_name(inputs: Any, names: Sequence[str]) -> dict[str, Any]:
@@ -114,7 +123,7 @@ def _type_of(value: Any) -> onnx.TypeProto:
         key, item = next(iter(value.items()), (0, 0.0))
         item_type = _type_of(np.float32(item) if type(item) is float else item)
         return helper.make_map_type_proto(_type_of(key).tensor_type.elem_type, item_type)
-    dtype = np.asarray(value).dtype
+    dtype = (np.asarray(value) if isinstance(value, np.ndarray | bytes) else Tensor(value)).dtype
     return helper.make_tensor_type_proto(dtypes.to_code(dtypes.STRING if dtype.kind in "UST" else dtype), None)
 
 

@@ -46,6 +46,33 @@ def test_devices_and_compatibility():
     assert not backend.is_compatible(parse_model("g (float[2] x) => (y) { y = mine.Op(x) }", imports='"mine": 1'))
 
 
+def test_the_cpu_means_the_cpu(monkeypatch):
+    monkeypatch.setattr("refrt.session.devices._probe", lambda index: pytest.fail("it looked for a GPU"))
+    assert backend.prepare(MODEL, "CPU").session.providers == ("jit", "reference")
+
+
+def test_an_output_that_is_listed_twice_keeps_both_positions():
+    model = parse_model("g (float[2] x) => (float[2] y, float[2] y, float[2] z) { y = Relu(x) z = Neg(x) }")
+    assert [y.tolist() for y in backend.run_model(model, [B])] == [[10, 20], [10, 20], [-10, -20]]
+
+
+RELU = helper.make_node("Relu", ["x"], ["y"])
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda: backend.prepare(MODEL, 5),
+        lambda: backend.run_node("Relu", [A]),
+        lambda: backend.run_node(RELU, [[[1.0], [1.0, 2.0]]]),
+        lambda: backend.run_node(RELU, [A], opset_version="13"),
+    ],
+)
+def test_bad_arguments_are_refused(call):
+    with pytest.raises(refrt.RefrtError):
+        call()
+
+
 def test_run_node_follows_the_opset():
     node, x = helper.make_node("Softmax", ["x"], ["y"], axis=0), np.zeros((2, 2), np.float32)
     assert backend.run_node(node, [x])[0][0, 0] == 0.5

@@ -5,7 +5,7 @@ import importlib
 from collections.abc import Callable
 from importlib.metadata import entry_points
 
-from refrt.errors import InvalidInputError, listed, quoted, suggestion
+from refrt.errors import InvalidInputError, ProviderError, listed, quoted, suggestion
 from refrt.providers.protocol import Provider, ProviderSettings
 
 Factory = Callable[[str, ProviderSettings], Provider]
@@ -45,7 +45,12 @@ def _installed_factory(kind: str) -> Factory:
         raise InvalidInputError(
             f"there is no provider {quoted(kind)}; there are {listed(known)}.{suggestion(kind, known)}"
         )
-    factory: Factory = installed[kind].load()
+    try:
+        factory: Factory = installed[kind].load()
+    except (ImportError, AttributeError) as error:
+        raise ProviderError(
+            f"the provider {quoted(kind)} is installed, but cannot be imported: {error}.\nInstall its package again."
+        ) from error
     return factory
 
 

@@ -3,6 +3,7 @@
 import importlib
 import importlib.util
 import re
+import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple
@@ -74,7 +75,9 @@ def find_gpu(device: DevicePreference) -> GpuSearch:
         )
     if not _is_present(device.index):
         return GpuSearch()
-    return GpuSearch(fault=f"GPU {device.index} is not used: {obstacle}")
+    fault = f"GPU {device.index} is not used: {obstacle}"
+    warnings.warn(f"{fault}.", RuntimeWarning, stacklevel=2)  # Its owner would not think to read the report.
+    return GpuSearch(fault=fault)
 
 
 def check_providers(device: DevicePreference, providers: Sequence[Provider]) -> None:
@@ -103,7 +106,4 @@ def _probe(index: int) -> str | None:
 
 
 def _is_present(index: int) -> bool:
-    try:
-        return (cuda := _cuda()) is not None and bool(cuda.availability.device_count() > index)
-    except ProviderError:
-        return False
+    return (cuda := _cuda()) is not None and bool(cuda.is_present(index))

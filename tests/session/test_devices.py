@@ -37,14 +37,15 @@ def test_auto_reports_a_broken_gpu_but_not_a_missing_one(monkeypatch):
     monkeypatch.setattr(devices, "_is_present", lambda index: False)
     assert refrt.load(chain()).fallback_report is None
     monkeypatch.setattr(devices, "_is_present", lambda index: True)
-    session = refrt.load(chain())
+    with pytest.warns(RuntimeWarning, match="GPU 0 is not used"):
+        session = refrt.load(chain())
     assert [decline.node for decline in session.fallback_report.declines] == ["a", "b", "y"]
     assert str(session.fallback_report).splitlines() == [
         "3 of 3 nodes run outside cuda.",
         '  Relu "a" and 2 more ("Neg", "Add"), declined by cuda: GPU 0 is not used: it gives a wrong answer',
     ]
     assert session.run({"x": floats(-1, 2)})["y"].tolist() == [-1, 0]
-    with pytest.raises(UnsupportedError, match="wrong answer"):
+    with pytest.warns(RuntimeWarning), pytest.raises(UnsupportedError, match="wrong answer"):
         refrt.load(chain(), strict=True)
     for options in ({"device": "cpu"}, {"providers": ["jit"]}, {"precision": "float64"}):
         assert refrt.load(chain(), **options).fallback_report is None

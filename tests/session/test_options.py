@@ -1,5 +1,6 @@
 import dataclasses
 import inspect
+from importlib import metadata
 
 import numpy as np
 import onnx
@@ -72,6 +73,13 @@ def test_load_the_builder_and_the_options_agree():
 def test_bad_options_are_refused(options, message):
     with pytest.raises(InvalidInputError, match=message):
         refrt.load(chain(), **options)
+
+
+def test_an_installed_provider_that_cannot_be_imported_is_reported(monkeypatch):
+    broken = metadata.EntryPoint("broken", "no_such_module:create_provider", "refrt.providers")
+    monkeypatch.setattr("refrt.providers.registry.entry_points", lambda group: metadata.EntryPoints([broken]))
+    with pytest.raises(refrt.ProviderError, match="no_such_module"):
+        refrt.load(chain(), providers=["broken"])
 
 
 def test_the_builder_parses_text_and_checks_at_once():
