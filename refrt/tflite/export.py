@@ -1,13 +1,14 @@
 """Turns recorded nodes into an `onnx_ir` graph: dead ones are dropped, and every value gets a name of its own."""
 
-from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
 import onnx_ir as ir
 
 from refrt.model import tensors
-from refrt.tflite.graph import OPSET, Body, Node, Term
+from refrt.model.names import Names
+from refrt.tflite.graph import Body, Node, Term
+from refrt.tflite.inference import OPSET
 from refrt.values import dtypes
 
 
@@ -36,8 +37,7 @@ def _tensor(term: Term, name: str | None) -> ir.TensorProtocol:
 class _Exporter:
     def __init__(self, reserved: Iterable[str]) -> None:
         self.initializers: list[ir.Value] = []
-        self._taken = set(reserved)
-        self._uses: Counter[str] = Counter()
+        self._names = Names(reserved)
         self._live: set[Term | None] = set()
         self._values: dict[Term, ir.Value] = {}
 
@@ -69,8 +69,8 @@ class _Exporter:
         return ir.Graph(sources, results, nodes=nodes, name=name)
 
     def _subgraph(self, body: Body, name: str) -> ir.Graph:
-        inputs = {self._fresh(term.name or f"{name}_input"): term for term in body.inputs}
-        return self.graph(body, name, inputs, [self._fresh(f"{name}_output") for _ in body.outputs])
+        inputs = {self._names.fresh(term.name or f"{name}_input"): term for term in body.inputs}
+        return self.graph(body, name, inputs, [self._names.fresh(f"{name}_output") for _ in body.outputs])
 
     def _node(self, node: Node) -> ir.Node:
         inputs = [None if term is None else self._value(term) for term in node.inputs]
@@ -78,12 +78,12 @@ class _Exporter:
             key: self._subgraph(value, key) if isinstance(value, Body) else value
             for key, value in node.attributes.items()
         }
-        outputs = [self._declare(term, self._fresh(term.name or node.op_type)) for term in node.outputs]
+        outputs = [self._declare(term, self._names.fresh(term.name or node.op_type)) for term in node.outputs]
         return ir.node(node.op_type, inputs, attributes, outputs=outputs, name=outputs[0].name)
 
     def _value(self, term: Term) -> ir.Value:
         if term not in self._values:
-            value = self._declare(term, self._fresh(term.name or "constant"))
+            value = self._declare(term, self._names.fresh(term.name or "constant"))
             value.const_value = _tensor(term, value.name)
             self.initializers.append(value)
         return self._values[term]
@@ -91,14 +91,6 @@ class _Exporter:
     def _declare(self, term: Term, name: str) -> ir.Value:
         self._values[term] = _typed(term, name)
         return self._values[term]
-
-    def _fresh(self, wanted: str) -> str:
-        name = wanted
-        while name in self._taken:
-            self._uses[wanted] += 1
-            name = f"{wanted}_{self._uses[wanted]}"
-        self._taken.add(name)
-        return name
 
 
 def _typed(term: Term, name: str) -> ir.Value:

@@ -1,7 +1,6 @@
 """Records standard ONNX nodes as formulas. Types and shapes are inferred, constants folded, and equal nodes shared."""
 
 import contextlib
-import functools
 from collections import ChainMap
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -9,25 +8,19 @@ from typing import Any, TypeAlias
 
 import numpy as np
 import numpy.typing as npt
-import onnx
-from onnx import helper, numpy_helper
 
 from refrt import limits
-from refrt.errors import InvalidModelError, LimitError, RefrtError
-from refrt.ops.kernel import Kernel
+from refrt.errors import InvalidModelError, LimitError
+from refrt.tflite.inference import MAX_LIST_LENGTH, Folder, Shape, TensorType, infer_types
 from refrt.values import dtypes
 from refrt.values.arrays import Array
 from refrt.values.dtypes import DType
 
-OPSET = 21
-IR_VERSION = 10
+END = 1 << 62
+"""A slice bound beyond any axis."""
 
-Shape: TypeAlias = tuple[int | None, ...]
-Argument: TypeAlias = "Term | Array | Sequence[int] | float | None"
+_Argument: TypeAlias = "Term | Array | Sequence[int] | float | None"
 """A Python number takes the type of the node's first term. A list of integers is an int64 vector."""
-
-_SMALL = 64  # Constants of up to this many elements count as one when they are equal, and inform shape inference.
-_NEVER_FOLDED = frozenset({"DequantizeLinear", "RandomNormalLike", "RandomUniformLike"})
 
 # Types that a schema or onnxruntime lacks for an operator, and the wider type that carries them through it.
 _SHORT = {"int16": "int32", "uint16": "int32", "bool": "uint8"}
@@ -61,7 +54,7 @@ class Term:
     def rank(self) -> int:
         return len(self.shape)
 
-    def op(self, op_type: str, *others: Argument, **attributes: Any) -> "Term":
+    def op(self, op_type: str, *others: _Argument, **attributes: Any) -> "Term":
         return self.graph.op(op_type, self, *others, **attributes)
 
     def cast(self, dtype: npt.DTypeLike) -> "Term":
@@ -99,7 +92,7 @@ class Term:
     def squeeze(self, *axes: int) -> "Term":
         return self.op("Squeeze", axes) if axes else self
 
-    def narrow(self, axis: int, start: "Term | int", end: "Term | int" = 1 << 62) -> "Term":
+    def narrow(self, axis: int, start: "Term | int", end: "Term | int" = END) -> "Term":
         result = self.op("Slice", self.graph.vector(start), self.graph.vector(end), [axis])
         return result.refined(tuple(None if i == axis % self.rank else n for i, n in enumerate(self.shape)))
 
@@ -109,7 +102,7 @@ class Term:
     def entries(self) -> list["Term"]:
         """A short integer tensor's elements, each as an int64 vector of one."""
         flat = self.cast(np.int64).reshape(-1)
-        if (length := flat.shape[0]) is None or length > _SMALL:
+        if (length := flat.shape[0]) is None or length > MAX_LIST_LENGTH:
             raise InvalidModelError("a list of sizes or axes has an unknown length, or is too long.")
         return [flat.narrow(0, i, i + 1) for i in range(length)]
 
@@ -125,41 +118,41 @@ class Term:
             self.known_shape = tuple(b if a is None else a for a, b in zip(self.shape, shape, strict=True))
         return self
 
-    def where(self, chosen: Argument, otherwise: Argument) -> "Term":
+    def where(self, chosen: _Argument, otherwise: _Argument) -> "Term":
         return self.op("Where", chosen, otherwise)
 
-    def clip(self, low: Argument, high: Argument) -> "Term":
+    def clip(self, low: _Argument, high: _Argument) -> "Term":
         return self.op("Clip", low, high)
 
-    def __add__(self, other: Argument) -> "Term":
+    def __add__(self, other: _Argument) -> "Term":
         return self.op("Add", other)
 
-    def __sub__(self, other: Argument) -> "Term":
+    def __sub__(self, other: _Argument) -> "Term":
         return self.op("Sub", other)
 
-    def __rsub__(self, other: Argument) -> "Term":
+    def __rsub__(self, other: _Argument) -> "Term":
         return self.graph.op("Sub", other, self)
 
-    def __mul__(self, other: Argument) -> "Term":
+    def __mul__(self, other: _Argument) -> "Term":
         return self.op("Mul", other)
 
-    def __truediv__(self, other: Argument) -> "Term":
+    def __truediv__(self, other: _Argument) -> "Term":
         return self.op("Div", other)
 
-    def __rtruediv__(self, other: Argument) -> "Term":
+    def __rtruediv__(self, other: _Argument) -> "Term":
         return self.graph.op("Div", other, self)
 
-    def __mod__(self, other: Argument) -> "Term":
+    def __mod__(self, other: _Argument) -> "Term":
         """For integers. The result has the divisor's sign."""
         return self.op("Mod", other)
 
     def __neg__(self) -> "Term":
         return self.op("Neg")
 
-    def __lt__(self, other: Argument) -> "Term":
+    def __lt__(self, other: _Argument) -> "Term":
         return self.op("Less", other)
 
-    def __gt__(self, other: Argument) -> "Term":
+    def __gt__(self, other: _Argument) -> "Term":
         return self.op("Greater", other)
 
     def __and__(self, other: "Term") -> "Term":
@@ -189,14 +182,16 @@ class Body:
 class Graph:
     def __init__(self) -> None:
         self.main = self._body = Body()
+        self.folder = Folder()
         self._shared: ChainMap[Hashable, Sequence[Term]] = ChainMap()
+        """The outputs of each node that the present body can see, by all that decides them."""
         self._constants: dict[Hashable, Term] = {}
         self._work = 0
 
     def constant(self, value: npt.ArrayLike, dtype: npt.DTypeLike | None = None) -> Term:
         array = np.asarray(value, dtype)
         term = Term(self, array.dtype, array.shape, array)
-        if array.size > _SMALL or array.dtype == dtypes.STRING:
+        if array.size > MAX_LIST_LENGTH or array.dtype == dtypes.STRING:
             return term
         return self._constants.setdefault((array.dtype, array.shape, array.tobytes()), term)
 
@@ -216,10 +211,10 @@ class Graph:
     def full(self, shape: Term, value: float, dtype: npt.DTypeLike) -> Term:
         return self.constant(value, dtype).op("Expand", shape)
 
-    def op(self, op_type: str, *arguments: Argument, **attributes: Any) -> Term:
+    def op(self, op_type: str, *arguments: _Argument, **attributes: Any) -> Term:
         return self.ops(op_type, 1, *arguments, **attributes)[0]
 
-    def ops(self, op_type: str, count: int, *arguments: Argument, **attributes: Any) -> Sequence[Term]:
+    def ops(self, op_type: str, count: int, *arguments: _Argument, **attributes: Any) -> Sequence[Term]:
         """The `count` outputs of a node."""
         typed = arguments[1:] if op_type == "Where" else arguments
         dtype = next(x.dtype for x in typed if isinstance(x, Term | np.ndarray))
@@ -230,18 +225,15 @@ class Graph:
         if key in self._shared:
             return self._shared[key]
         self.spend()
-        types = _infer(op_type, count, inputs, attributes)
-        outputs = self._folded(op_type, count, inputs, attributes) or self.emit(op_type, inputs, types, **attributes)
+        types = infer_types(op_type, count, inputs, attributes)
+        folded = self.folder.fold(op_type, count, inputs, attributes)
+        outputs = list(map(self.constant, folded)) if folded else self.emit(op_type, inputs, types, **attributes)
         if "Random" not in op_type:
             self._shared[key] = outputs
         return outputs
 
     def emit(
-        self,
-        op_type: str,
-        inputs: Sequence[Term | None],
-        types: Sequence[tuple[DType, Shape | None]],
-        **attributes: Any,
+        self, op_type: str, inputs: Sequence[Term | None], types: Sequence[TensorType], **attributes: Any
     ) -> list[Term]:
         """A node as it is given, with outputs of the given types."""
         outputs = [Term(self, dtype, shape) for dtype, shape in types]
@@ -249,6 +241,7 @@ class Graph:
         return outputs
 
     def spend(self) -> None:
+        """Count a node or an operator. Subgraphs are expanded at each call, so a small file may ask for many."""
         self._work += 1
         if self._work > limits.MAX_NODES:
             raise LimitError(
@@ -256,7 +249,7 @@ class Graph:
             )
 
     @contextlib.contextmanager
-    def body(self, *types: tuple[DType, Shape | None]) -> Iterator[Body]:
+    def body(self, *types: TensorType) -> Iterator[Body]:
         """Within the block, nodes go to a new body with inputs of the given types."""
         outer = self._body, self._shared
         self._body, self._shared = Body([Term(self, *kind) for kind in types]), self._shared.new_child()
@@ -297,7 +290,7 @@ class Graph:
         )
         return final, collected
 
-    def _term(self, argument: Argument, dtype: DType) -> Term | None:
+    def _term(self, argument: _Argument, dtype: DType) -> Term | None:
         if argument is None or isinstance(argument, Term):
             return argument
         if isinstance(argument, np.ndarray):
@@ -317,52 +310,3 @@ class Graph:
         carried = [x if x is None or x.dtype != dtype else x.cast(wide) for x in inputs[kept:]]
         first, *others = self.ops(op_type, count, *inputs[:kept], *carried, **attributes)
         return [first if op_type.startswith("Arg") else first.cast(dtype), *others]
-
-    def _folded(
-        self, op_type: str, count: int, inputs: Sequence[Term | None], attributes: dict[str, Any]
-    ) -> list[Term] | None:
-        if op_type in _NEVER_FOLDED or any(x is not None and x.constant is None for x in inputs):
-            return None
-        arrays = [None if x is None else x.constant for x in inputs]
-        allowance = limits.MAX_FOLDED_BYTES + sum(8 * array.size for array in arrays if array is not None)
-        try:
-            with np.errstate(all="ignore"), limits.tensor_size_cap(allowance):
-                results = Kernel("", op_type, OPSET, attributes, count)(*arrays)
-        except (RefrtError, ValueError, IndexError):  # If the node ever runs, it reports the failure.
-            return None
-        return [self.constant(result) for result in results]
-
-
-@functools.cache
-def _schema(op_type: str) -> onnx.defs.OpSchema:
-    return onnx.defs.get_schema(op_type, OPSET)
-
-
-def _infer(
-    op_type: str, count: int, inputs: Sequence[Term | None], attributes: dict[str, Any]
-) -> list[tuple[DType, Shape | None]]:
-    given = {f"x{i}": x for i, x in enumerate(inputs) if x is not None}
-    names, results = ["" if x is None else f"x{i}" for i, x in enumerate(inputs)], [f"y{i}" for i in range(count)]
-    types = {name: helper.make_tensor_type_proto(dtypes.to_code(x.dtype), x.known_shape) for name, x in given.items()}
-    data = {
-        name: numpy_helper.from_array(x.constant)
-        for name, x in given.items()
-        if x.constant is not None and x.constant.size <= _SMALL and x.dtype.kind in "if"
-    }
-    node = helper.make_node(op_type, names, results, **attributes)
-    try:
-        found = onnx.shape_inference.infer_node_outputs(
-            _schema(op_type), node, types, data, opset_imports=[helper.make_opsetid("", OPSET)], ir_version=IR_VERSION
-        )
-    except (onnx.shape_inference.InferenceError, onnx.checker.ValidationError, RuntimeError) as error:
-        operands = ", ".join(f"{x.dtype}{list(x.known_shape or ())}" for x in list(given.values())[:4])
-        reason = str(error).rpartition("Error]")[2].strip().partition("\n")[0][:200]
-        raise InvalidModelError(f"its operands do not fit {op_type}({operands}): {reason}") from error
-    return [_read_type(found[name].tensor_type) for name in results]
-
-
-def _read_type(proto: onnx.TypeProto.Tensor) -> tuple[DType, Shape | None]:
-    shape = tuple(size.dim_value if size.HasField("dim_value") else None for size in proto.shape.dim)
-    if any(size is not None and size < 0 for size in shape):
-        raise InvalidModelError(f"its result would have the shape {list(shape)}.")
-    return dtypes.from_code(proto.elem_type), shape if proto.HasField("shape") else None

@@ -7,14 +7,16 @@ from collections.abc import Iterable, Mapping, Sequence
 import numpy as np
 import onnx_ir as ir
 
+from refrt import limits
 from refrt._version import __version__
 from refrt.errors import InvalidInputError, InvalidModelError, UnsupportedError, listed, quoted, suggestion
 from refrt.model.source import read_file
 from refrt.tflite import interface
 from refrt.tflite.export import to_graph
-from refrt.tflite.graph import IR_VERSION, Shape, Term
+from refrt.tflite.graph import Term
+from refrt.tflite.inference import IR_VERSION, Shape
 from refrt.tflite.interface import LoweredModel, Port
-from refrt.tflite.operand import Operand, common_shape, expect
+from refrt.tflite.operand import Operand, expect
 from refrt.tflite.program import Program
 from refrt.tflite.reader import Model, Signature, Subgraph, Tensor, read_model
 from refrt.values.dtypes import DType
@@ -34,23 +36,25 @@ def lower(
         reference_rounding: Let quantized convolutions, products, sums and means round exactly as LiteRT's reference
             kernels do. It is slower, since it takes int64 arithmetic in place of QLinearConv and its like.
     """
-    if isinstance(model, bytes | bytearray | memoryview):
-        parsed = read_model(bytes(model))
-    elif isinstance(model, str | os.PathLike):
-        parsed = read_model(read_file(model), quoted(os.fspath(model)))
-    else:
-        raise InvalidInputError(f"a TFLite model is a path or bytes, not {type(model).__name__}.")
-    entry = _main_entry(parsed.subgraphs[0]) if signature is None else _signature_entry(parsed, signature)
-    # A variable that leaves a call with another shape than it entered must be lowered again, with a looser one.
-    shapes: dict[str, Shape | None] = {}
-    while True:
-        program = Program(parsed, shapes, reference_rounding)
-        with np.errstate(all="ignore"):
+    with limits.exhaustion_reported(), np.errstate(all="ignore"):
+        parsed = _read(model)
+        entry = _main_entry(parsed.subgraphs[0]) if signature is None else _signature_entry(parsed, signature)
+        # A variable that leaves a call with another shape than it entered must be lowered again, with a looser one.
+        shapes: dict[str, Shape | None] = {}
+        while True:
+            program = Program(parsed, shapes, reference_rounding)
             inputs, outputs = _trace(program, parsed.subgraphs[entry.subgraph], entry)
-        looser = {name: common_shape(term, program.read(name)) for name, term in program.state.items()}
-        if all(shape == program.state[name].known_shape for name, shape in looser.items()):
-            return _assemble(parsed, entry, program, inputs, outputs)
-        shapes |= looser
+            if not (loosened := program.loosened_shapes()):
+                return _assemble(parsed, entry, program, inputs, outputs)
+            shapes |= loosened
+
+
+def _read(model: object) -> Model:
+    if isinstance(model, bytes | bytearray | memoryview):
+        return read_model(bytes(model))
+    if isinstance(model, str | os.PathLike):
+        return read_model(read_file(model), quoted(os.fspath(model)))
+    raise InvalidInputError(f"a TFLite model is a path or bytes, not {type(model).__name__}.")
 
 
 def _main_entry(subgraph: Subgraph) -> Signature:
@@ -74,7 +78,7 @@ def _unused(name: str, taken: Iterable[str]) -> str:
 
 
 def _signature_entry(model: Model, key: str) -> Signature:
-    if key not in model.signatures:
+    if not isinstance(key, str) or key not in model.signatures:
         raise InvalidInputError(
             f"the model has no signature {quoted(key)}.{suggestion(key, model.signatures)}\n"
             f"Its signatures are {listed(model.signatures)}."
@@ -93,9 +97,8 @@ def _signature_entry(model: Model, key: str) -> Signature:
 
 def _trace(program: Program, subgraph: Subgraph, entry: Signature) -> tuple[dict[str, Term], dict[str, Term]]:
     terms = {index: _input(program, subgraph.tensors[index]) for index in subgraph.inputs}
-    if sorted(index for _, index in entry.inputs) != sorted(terms) or any(
-        index not in (*subgraph.outputs, *terms) for _, index in entry.outputs
-    ):
+    inputs_match = sorted(index for _, index in entry.inputs) == sorted(terms)
+    if not inputs_match or not {index for _, index in entry.outputs} <= {*subgraph.outputs, *terms}:
         raise InvalidModelError("the signature does not match its subgraph's inputs and outputs.\nConvert it again.")
     values = {index: Operand(term) for index, term in terms.items()}
     values |= program.run_main(entry.subgraph, [values[index] for index in subgraph.inputs])
@@ -138,8 +141,8 @@ def _assemble(
         producer_version=__version__,
         doc_string=model.description,
     )
-    ports = (_ports(side, subgraph.tensors) for side in (entry.inputs, entry.outputs))
-    result = LoweredModel(lowered, next(ports), next(ports), state, tuple(model.signatures))
+    input_ports, output_ports = _ports(entry.inputs, subgraph.tensors), _ports(entry.outputs, subgraph.tensors)
+    result = LoweredModel(lowered, input_ports, output_ports, state, tuple(model.signatures))
     lowered.metadata_props[interface.KEY] = interface.entry(result)
     return result
 

@@ -11,18 +11,19 @@ from dataclasses import dataclass
 from typing import TypeAlias, TypeVar
 
 from refrt.errors import InvalidModelError, UnsupportedError
-from refrt.tflite.graph import Shape, Term
+from refrt.tflite.graph import Term
+from refrt.tflite.inference import Shape
 from refrt.tflite.reader import Quantization
 from refrt.values.arrays import Array
 from refrt.values.dtypes import DType
 
-Layout: TypeAlias = tuple[int, ...]
+_Layout: TypeAlias = tuple[int, ...]
 """For each axis of the term, the tensor's axis that it holds."""
 
 _Item = TypeVar("_Item")
 
 
-def channels_first(rank: int) -> Layout:
+def channels_first(rank: int) -> _Layout:
     return (0, rank - 1, *range(1, rank - 1))
 
 
@@ -39,7 +40,7 @@ def checked_axis(axis: int, rank: int) -> int:
 @dataclass(frozen=True, eq=False)
 class Operand:
     stored: Term
-    order: Layout | None = None
+    order: _Layout | None = None
     """None for the tensor's own order."""
     quantization: Quantization | None = None
     imaginary: Term | None = None
@@ -47,6 +48,9 @@ class Operand:
     resource: str | None = None
     """For a handle, the variable that it stands for."""
     packed_bits: int = 0
+    """The width of an element in the file, where it is less than a byte."""
+    source: "Operand | None" = None
+    """For dequantized weights, their integers. Moving these instead keeps DequantizeLinear next to its reader."""
 
     @property
     def dtype(self) -> DType:
@@ -57,7 +61,7 @@ class Operand:
         return self.stored.rank
 
     @property
-    def layout(self) -> Layout:
+    def layout(self) -> _Layout:
         return self.order or tuple(range(self.rank))
 
     @property
@@ -127,7 +131,8 @@ class Operand:
             if quantization.block:
                 scale, zero_point = scale.transpose(permutation), zero_point.transpose(permutation)
             quantization = Quantization(scale, zero_point, permutation.index(quantization.axis), quantization.block)
-        return dataclasses.replace(result, quantization=quantization, packed_bits=self.packed_bits)
+        source = None if self.source is None else self.source.permuted(permutation)
+        return dataclasses.replace(result, quantization=quantization, packed_bits=self.packed_bits, source=source)
 
     def content(self, role: str) -> Array:
         """The value of an operand that ONNX needs to know before the graph runs."""
@@ -148,7 +153,7 @@ def laid_out(term: Term, layout: Sequence[int] | None) -> Operand:
     return Operand(term, None if layout is None or list(layout) == sorted(layout) else tuple(layout))
 
 
-def aligned(*operands: Operand) -> tuple[Layout | None, list[Term]]:
+def aligned(*operands: Operand) -> tuple[_Layout | None, list[Term]]:
     """Terms that broadcast against one another, in the order of the largest that has been rearranged."""
     if all(x.order is None for x in operands):
         return None, [x.stored for x in operands]

@@ -8,9 +8,11 @@ import numpy as np
 from refrt import limits
 from refrt.errors import InvalidModelError, LimitError, RefrtError, UnsupportedError, quoted, suggestion
 from refrt.tflite import schema
-from refrt.tflite.graph import Graph, Shape, Term
-from refrt.tflite.operand import Operand, expect
-from refrt.tflite.operators.registry import Call, Lowering, lowerings, variable_name
+from refrt.tflite.call import Call, variable_name
+from refrt.tflite.graph import Graph, Term
+from refrt.tflite.inference import Shape
+from refrt.tflite.operand import Operand, common_shape, expect
+from refrt.tflite.operators.registry import Lowering, lowerings
 from refrt.tflite.reader import Model, Operator, Tensor
 from refrt.values.arrays import Array
 
@@ -28,7 +30,9 @@ class Program:
     def __init__(self, model: Model, state_shapes: Mapping[str, Shape | None], reference_rounding: bool) -> None:
         self.graph = Graph()
         self.reference_rounding = reference_rounding
+        """Rescale in fixed point like LiteRT's reference kernels, even where ONNX has a quicker operator."""
         self.variables: dict[str, Term] = {}
+        """The present value of each variable that has been assigned in this call."""
         self.initial: dict[str, Term] = {}
         """Each variable's constant value before the first call."""
         self.state: dict[str, Term] = {}
@@ -66,7 +70,10 @@ class Program:
     def initialize(self, subgraph: int) -> None:
         """Run a subgraph that gives variables their first values. It runs now, so that no call has to."""
         outer, self.variables = self.variables, {}
+        folder = self.graph.folder
+        folded_weights, folder.folds_weights = folder.folds_weights, True
         self.run(subgraph, [])
+        folder.folds_weights = folded_weights
         assigned, self.variables = self.variables, outer
         for name, value in assigned.items():
             if value.constant is None:
@@ -81,9 +88,21 @@ class Program:
         if variable in self.variables:
             return self.variables[variable]
         if variable not in self.state:
-            first = self.initial[variable]
-            self.state[variable] = Term(self.graph, first.dtype, self._state_shapes.get(variable, first.shape))
+            self.state[variable] = Term(self.graph, self.initial[variable].dtype, self._assumed_shape(variable))
         return self.state[variable]
+
+    def loosened_shapes(self) -> dict[str, Shape | None]:
+        """For each variable that leaves the call with a shape that it was not assumed to have, one that fits both."""
+        loosened = {}
+        for variable, entering in self.state.items():
+            # Not the term's own shape, which the file's declarations may have narrowed again.
+            assumed = self._assumed_shape(variable)
+            if (shape := common_shape(Term(self.graph, entering.dtype, assumed), self.read(variable))) != assumed:
+                loosened[variable] = shape
+        return loosened
+
+    def _assumed_shape(self, variable: str) -> Shape | None:
+        return self._state_shapes.get(variable, self.initial[variable].shape)
 
     def _lower(self, call: Call, values: dict[int, Operand]) -> None:
         self.graph.spend()
@@ -143,7 +162,7 @@ def _lowering(operator: Operator) -> Lowering:
 def _by_parts(lowering: Lowering, call: Call, inputs: Sequence[Operand | None]) -> list[Operand]:
     if not lowering.moves:
         raise UnsupportedError("it is not implemented for complex tensors.")
-    real = lowering(call, [x and dataclasses.replace(x, imaginary=None) for x in inputs])
+    real = lowering(call, [None if x is None else dataclasses.replace(x, imaginary=None) for x in inputs])
     imaginary = lowering(call, [x if x is None or x.imaginary is None else Operand(x.imaginary) for x in inputs])
     return [Operand(a.term, imaginary=b.term) for a, b in zip(real, imaginary, strict=True)]
 
@@ -186,7 +205,8 @@ def _located(
 ) -> Exception:
     name = quoted(operator.name) if operator.is_custom else operator.name
     output = tensors[operator.outputs[0]].name if operator.outputs else ""
-    where = f"operator {position} ({name}) of subgraph {subgraph}{f', which writes {quoted(output)}' if output else ''}"
+    writes = f", which writes {quoted(output)}" if output else ""
+    where = f"operator {position} ({name}) of subgraph {subgraph}{writes}"
     if not isinstance(error, RefrtError):
         return InvalidModelError(f"{where}: its operands and options do not fit ({str(error)[:200]}).\n{_RECONVERT}")
     remedy = "" if "\n" in str(error) else f"\n{_AVOID if isinstance(error, UnsupportedError) else _RECONVERT}"

@@ -13,35 +13,60 @@ from refrt.values.arrays import Array
 from refrt.values.dtypes import DType
 
 
-def real(x: Operand, *, keep_packed: bool = False) -> Operand:
-    """The numbers that a tensor stands for. With `keep_packed`, a constant stays small, behind a DequantizeLinear."""
-    quantization, stored = x.quantization, x.stored
-    if quantization is None or not x.is_quantized:
+def real(x: Operand) -> Operand:
+    """The numbers that a tensor stands for. A constant's are computed now."""
+    if x.quantization is None or not x.is_quantized:
         return x
-    if stored.constant is not None and not keep_packed:
-        return Operand(stored.graph.constant(dequantize_array(x.content("data"), quantization)))
-    if x.packed_bits and stored.constant is not None:
-        narrow = dtypes.from_schema_name("int4" if x.dtype.kind == "i" else "uint4")
+    if x.stored.constant is not None:
+        return Operand(x.stored.graph.constant(dequantize_array(x.content("data"), x.quantization)))
+    return _dequantized(x, x.quantization)
+
+
+def real_weights(w: Operand) -> Term:
+    """As `real`, but a constant keeps its integers. DequantizeLinear comes last, where providers look for it."""
+    w = w.source or w
+    if w.quantization is None or not w.is_quantized:
+        return w.term
+    stored = w.term
+    if w.packed_bits and stored.constant is not None:
+        narrow = dtypes.from_schema_name("int4" if w.dtype.kind == "i" else "uint4")
         stored = stored.graph.constant(stored.constant.astype(narrow))
-    scale, zero_point = quantization.scale, zero_points(quantization, x.dtype).astype(stored.dtype)
+    return _dequantized(Operand(stored), w.quantization).stored
+
+
+def _dequantized(x: Operand, quantization: Quantization) -> Operand:
+    scale, zero_point = quantization.scale, zero_points(quantization, x.dtype)
     attributes = {} if quantization.axis is None else {"axis": x.axis(quantization.axis)}
     if quantization.block:
         scale, zero_point = scale.transpose(x.layout), zero_point.transpose(x.layout)
         attributes["block_size"] = quantization.block
-    return Operand(stored.op("DequantizeLinear", scale, zero_point, **attributes), x.order)
+    return Operand(x.stored.op("DequantizeLinear", scale, zero_point, **attributes), x.order)
+
+
+def real_rows(table: Operand, quantization: Quantization, indices: Term) -> Term:
+    """Some rows of a quantized table. Only those become floats."""
+    if quantization.block and quantization.axis == 0:  # Its rows have no scales of their own.
+        return real_weights(table).op("Gather", indices)
+    flat = indices.reshape(-1)
+    parameters = [flat.graph.constant(p) for p in (quantization.scale, zero_points(quantization, table.dtype))]
+    if quantization.block or quantization.axis == 0:
+        parameters = [p.op("Gather", flat) for p in parameters]
+    rows = table.term.op("Gather", flat)
+    rows = rows.op("DequantizeLinear", *parameters, axis=quantization.axis or 0, block_size=quantization.block)
+    return rows if indices.rank == 1 else rows.reshape(*indices.sizes(), *table.sizes()[1:])
 
 
 def dequantize_array(values: Array, quantization: Quantization) -> Array:
-    scale, zero_point = (spread(p, quantization, values.shape) for p in (quantization.scale, quantization.zero_point))
+    scale, zero_point = (_spread(p, quantization, values.shape) for p in (quantization.scale, quantization.zero_point))
     return np.asarray((values.astype(np.float32) - zero_point.astype(np.float32)) * scale)
 
 
-def spread(parameter: Array, quantization: Quantization, shape: tuple[int | None, ...]) -> Array:
+def _spread(parameter: Array, quantization: Quantization, shape: tuple[int, ...]) -> Array:
     """Scales or zero points, shaped to broadcast over their tensor."""
     if (axis := quantization.axis) is None:
         return parameter
     if quantization.block:
-        return parameter.take(np.arange(shape[axis] or 0) // quantization.block, axis)
+        return parameter.take(np.arange(shape[axis]) // quantization.block, axis)
     return parameter.reshape(-1, *[1] * (len(shape) - axis - 1))
 
 

@@ -65,8 +65,8 @@ _OPERATORS = """
 OPERATORS = tuple(_OPERATORS.split())
 """By code, from 0."""
 
-ACTIVATIONS = ("NONE", "RELU", "RELU_N1_TO_1", "RELU6", "TANH", "SIGN_BIT")
-PADDINGS = ("SAME", "VALID")
+_ACTIVATIONS = ("NONE", "RELU", "RELU_N1_TO_1", "RELU6", "TANH", "SIGN_BIT")
+_PADDINGS = ("SAME", "VALID")
 SECOND_UNION = 1000
 """Added to the tags of `builtin_options_2`, to tell them from those of `builtin_options`."""
 
@@ -128,5 +128,5 @@ _OPTIONS = (
     (SECOND_UNION + 21, "STABLEHLO_COMPOSITE", "_ subgraph:i"),
 )
 OPTIONS = {name: (tag, fields.split()) for tag, names, fields in _OPTIONS for name in names.split()}
-ENUMS = {"activation": ACTIVATIONS, "padding": PADDINGS}
+ENUMS = {"activation": _ACTIVATIONS, "padding": _PADDINGS}
 """The fields without a kind: one byte that stands for a name."""

@@ -82,6 +82,33 @@ def options(kind, **fields):
     return record(f"{kind}Options", **fields)
 
 
+class Chain:
+    """Writes a subgraph one operator at a time."""
+
+    def __init__(self, *inputs):
+        self.inputs, self.operators = list(inputs), []
+
+    def __call__(self, name, /, *inputs, settings=None, dtype=np.float32, shape=(), count=1, **details):
+        outputs = [result(dtype, shape, **details) for _ in range(count)]
+        self.operators.append(
+            Operator(name, [x if isinstance(x, Tensor) else constant(x) for x in inputs], outputs, settings)
+        )
+        return outputs[0] if count == 1 else outputs
+
+    def handle(self, name):
+        return self("VAR_HANDLE", settings=options("VarHandle", container="", sharedName=name), type="resource")
+
+    def giving(self, *outputs):
+        return Subgraph(self.operators, self.inputs, list(outputs))
+
+
+def setting(name, value):
+    """A subgraph that assigns a variable."""
+    chain = Chain()
+    chain("ASSIGN_VARIABLE", chain.handle(name), value, count=0)
+    return chain.giving()
+
+
 def build(*subgraphs, signatures=()):
     """A signature is a key, a subgraph's index, and the names of its inputs and of its outputs."""
     model = record("Model", version=3, operatorCodes=[], buffers=[record("Buffer")], signatureDefs=[])

@@ -128,6 +128,17 @@ def run(model, calls):
     return run_session(refrt.load(model, providers=["reference"]), calls)
 
 
+def agree(data, calls):
+    """With LiteRT, in refrt and, for the first call, in onnxruntime."""
+    expected, proto = run_litert(data, calls), to_proto(lower(data).model)
+    onnx.checker.check_model(proto, full_check=True)
+    converted = run_onnxruntime(proto, {port.name: x for port, x in zip(proto.graph.input, calls[0], strict=False)})
+    actual = [*run(data, calls), converted[: len(expected[0])]]
+    for ours, theirs in zip(actual, [*expected, expected[0]], strict=True):
+        for y, wanted in zip(ours, theirs, strict=True):
+            assert_close(y, wanted)
+
+
 def assert_close(actual, expected, steps=0):
     assert (actual.dtype, actual.shape) == (expected.dtype, expected.shape)
     if expected.dtype.kind == "f":

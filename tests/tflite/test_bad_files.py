@@ -2,6 +2,7 @@
 
 import contextlib
 import struct
+import tracemalloc
 
 import numpy as np
 import pytest
@@ -10,7 +11,20 @@ import refrt
 from refrt import limits
 from refrt.tflite import lower
 from tests.tflite import test_elementwise, test_layers, test_movement
-from tests.tflite.building import Operator, Subgraph, Tensor, build, constant, options, pack, result, schema, unpack
+from tests.tflite.building import (
+    Chain,
+    Operator,
+    Subgraph,
+    Tensor,
+    build,
+    constant,
+    options,
+    pack,
+    result,
+    schema,
+    setting,
+    unpack,
+)
 from tests.tflite.test_programs import accumulator, blocked_sparse
 
 X = np.float32([1, -2])
@@ -94,6 +108,34 @@ def test_subgraphs_cannot_recurse_or_expand_without_end(monkeypatch):
     monkeypatch.setattr(limits, "MAX_NODES", 500)
     with pytest.raises(refrt.LimitError, match="more than 500 nodes"):
         lower(build(*(composite(i + 1, times=2) for i in range(40)), last))
+
+
+def test_a_variable_that_outgrows_its_declared_rank_does_not_lower_for_ever():
+    main = Chain()
+    main("CALL_ONCE", settings=options("CallOnce", initSubgraphIndex=1), count=0)
+    handle = main.handle("v")
+    grown = main("EXPAND_DIMS", main("READ_VARIABLE", handle, shape=(2,)), 0, name="y")
+    main("ASSIGN_VARIABLE", handle, grown, count=0)
+    assert refrt.load(build(main.giving(grown), setting("v", X))).run({})["y"].tolist() == [[1, -2]]
+
+
+@pytest.mark.parametrize("as_first_value", [False, True])
+def test_a_small_file_cannot_fold_into_all_memory(monkeypatch, as_first_value):
+    monkeypatch.setattr(limits, "MAX_FOLDED_TOTAL_BYTES", 4 << 20)
+    chain, main = Chain(), Chain()
+    y = chain("TILE", [1.0], [1 << 18])
+    for _ in range(50):
+        y = chain("NEG", y)
+    chain("ASSIGN_VARIABLE", chain.handle("v"), y, count=0)
+    main("CALL_ONCE", settings=options("CallOnce", initSubgraphIndex=1), count=0)
+    data = build(main.giving(), chain.giving()) if as_first_value else build(chain.giving(y))
+    tracemalloc.start()
+    try:
+        with contextlib.suppress(refrt.UnsupportedError):
+            lower(data)
+        assert tracemalloc.get_traced_memory()[1] < 10 << 20
+    finally:
+        tracemalloc.stop()
 
 
 def test_aliased_offsets_cannot_multiply_the_work():

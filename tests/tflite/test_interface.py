@@ -137,7 +137,7 @@ def test_convert_loses_nothing_when_it_fails(tmp_path):
     source, target = tmp_path / "model.tflite", tmp_path / "model.onnx"
     source.write_bytes(data := build(unary("NEG")))
     target.write_text("kept")
-    for arguments, words in (((source, source), "is the model itself"), ((target, source), "not a TFLite model")):
+    for arguments, words in (((source, source), "would replace"), ((target, source), "not a TFLite model")):
         outcome = call("convert", *arguments)
         assert (outcome.status, words in outcome.err) == (2, True)
     assert (source.read_bytes(), target.read_text()) == (data, "kept")

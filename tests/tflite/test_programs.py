@@ -1,19 +1,15 @@
 """Models of several operators or subgraphs: control flow, state, complex numbers, weights and layouts."""
 
 import numpy as np
-import onnx
 import pytest
 from flatbuffers import flexbuffers
 
 import refrt
-from refrt.model.write import to_proto
 from refrt.tflite import lower
 from refrt.tflite.operators.registry import lowerings
-from tests.support import run_onnxruntime
 from tests.tflite import test_elementwise, test_layers, test_movement
-from tests.tflite.building import Operator, Subgraph, Tensor, build, constant, options, record, result
-from tests.tflite.cases import Cases, assert_close, run
-from tests.tflite.litert import run_litert
+from tests.tflite.building import Chain, Subgraph, Tensor, build, constant, options, record, setting
+from tests.tflite.cases import Cases, agree, assert_close, run
 
 cases = Cases()
 floats, weights = cases.floats, cases.weights
@@ -29,47 +25,10 @@ def test_every_operator_has_a_test():
     assert len(lowerings()) >= 110
 
 
-def agree(data, calls):
-    """With LiteRT, in refrt and, for the first call, in onnxruntime."""
-    expected, proto = run_litert(data, calls), to_proto(lower(data).model)
-    onnx.checker.check_model(proto, full_check=True)
-    converted = run_onnxruntime(proto, {port.name: x for port, x in zip(proto.graph.input, calls[0], strict=False)})
-    actual = [*run(data, calls), converted[: len(expected[0])]]
-    for ours, theirs in zip(actual, [*expected, expected[0]], strict=True):
-        for y, wanted in zip(ours, theirs, strict=True):
-            assert_close(y, wanted)
-
-
-class Chain:
-    """Writes a subgraph one operator at a time."""
-
-    def __init__(self, *inputs):
-        self.inputs, self.operators = list(inputs), []
-
-    def __call__(self, name, *inputs, settings=None, dtype=np.float32, shape=(), count=1, **details):
-        outputs = [result(dtype, shape, **details) for _ in range(count)]
-        self.operators.append(
-            Operator(name, [x if isinstance(x, Tensor) else constant(x) for x in inputs], outputs, settings)
-        )
-        return outputs[0] if count == 1 else outputs
-
-    def handle(self, name):
-        return self("VAR_HANDLE", settings=options("VarHandle", container="", sharedName=name), type="resource")
-
-    def giving(self, *outputs):
-        return Subgraph(self.operators, self.inputs, list(outputs))
-
-
 def single(name, *operands, **details):
     """A subgraph that applies one operator to its input."""
     chain = Chain(floats(3))
     return chain.giving(chain(name, chain.inputs[0], *operands, **details))
-
-
-def setting(name, value):
-    chain = Chain()
-    chain("ASSIGN_VARIABLE", chain.handle(name), value, count=0)
-    return chain.giving()
 
 
 @pytest.mark.parametrize("known", [None, False, True])
@@ -123,6 +82,15 @@ def test_variable_keeps_its_value_until_it_is_reset():
     firsts = [next(iter(session.run({"t0": ones}).values()))[0] for _ in range(3)]
     session.reset_state()
     assert [*firsts, next(iter(session.run({"t0": ones}).values()))[0]] == [2, 3, 4, 2]
+
+
+def test_a_large_first_value_may_be_computed():
+    main, first = Chain(), Chain()
+    ones = first("DEQUANTIZE", constant(np.full(100, 2, np.int8), scale=0.5))
+    first("ASSIGN_VARIABLE", first.handle("v"), first("MUL", first("FILL", [100, 100], -2.0), ones), count=0)
+    main("CALL_ONCE", settings=options("CallOnce", initSubgraphIndex=1), count=0)
+    ((y,),) = run(build(main.giving(main("READ_VARIABLE", main.handle("v"))), first.giving()), [[]])
+    assert_close(y, np.full((100, 100), -2, np.float32))
 
 
 def test_variable_may_change_its_shape():

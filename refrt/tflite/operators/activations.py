@@ -6,10 +6,11 @@ from collections.abc import Callable
 import numpy as np
 
 from refrt.tflite import lookup_tables, quantized
+from refrt.tflite.call import RANGES, Call, activate
 from refrt.tflite.graph import Term
 from refrt.tflite.lookup_tables import look_up
 from refrt.tflite.operand import Operand, aligned, channels_first, expect, laid_out
-from refrt.tflite.operators.registry import RANGES, Call, activate, lowers
+from refrt.tflite.operators.registry import lowers
 from refrt.tflite.quantized import real
 from refrt.values.arrays import Array
 

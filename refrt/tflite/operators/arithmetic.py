@@ -6,9 +6,10 @@ from collections.abc import Callable
 
 import numpy as np
 
+from refrt.tflite.call import Call
 from refrt.tflite.graph import Term
 from refrt.tflite.operand import Operand, aligned
-from refrt.tflite.operators.registry import Call, lowers, present
+from refrt.tflite.operators.registry import lowers, present
 from refrt.tflite.quantized import centered, real, rescale
 
 _DIRECT = {

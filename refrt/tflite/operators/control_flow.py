@@ -5,9 +5,11 @@ from collections.abc import Sequence
 import numpy as np
 
 from refrt.errors import InvalidModelError, UnsupportedError
-from refrt.tflite.graph import Body, Shape, Term
+from refrt.tflite.call import Call
+from refrt.tflite.graph import Body, Term
+from refrt.tflite.inference import Shape
 from refrt.tflite.operand import Operand, common_shape, expect
-from refrt.tflite.operators.registry import Call, Result, lowers, present
+from refrt.tflite.operators.registry import Result, lowers, present
 from refrt.values import dtypes
 
 

@@ -3,8 +3,10 @@
 import numpy as np
 
 from refrt.tflite import quantized
+from refrt.tflite.call import Call
+from refrt.tflite.inference import MAX_LIST_LENGTH
 from refrt.tflite.operand import Operand, expect
-from refrt.tflite.operators.registry import Call, lowers
+from refrt.tflite.operators.registry import lowers
 from refrt.tflite.quantized import real, round_away
 
 
@@ -26,6 +28,9 @@ def densify(call: Call, x: Operand) -> Operand:
 @lowers("DEQUANTIZE")
 def dequantize(call: Call, x: Operand) -> Operand:
     expect(x.is_quantized or x.dtype.kind not in "iu", "its input has no scale.")
+    are_weights = x.stored.constant is not None and x.stored.constant.size > MAX_LIST_LENGTH
+    if x.is_quantized and are_weights and call.dtype == np.float32 and not call.graph.folder.folds_weights:
+        return Operand(quantized.real_weights(x), source=x)
     y = real(x)
     return y.holding(y.stored.cast(call.dtype))
 

@@ -3,10 +3,11 @@
 import numpy as np
 
 from refrt.errors import InvalidModelError, UnsupportedError
+from refrt.tflite.call import Call
 from refrt.tflite.flatbuffer import flexbuffer_numbers
 from refrt.tflite.graph import Term
 from refrt.tflite.operand import Operand, expect
-from refrt.tflite.operators.registry import Call, lowers
+from refrt.tflite.operators.registry import lowers
 from refrt.tflite.quantized import real
 
 _REQUIRED = (

@@ -3,9 +3,10 @@
 import numpy as np
 
 from refrt.tflite import quantized
+from refrt.tflite.call import Call
 from refrt.tflite.graph import Term
 from refrt.tflite.operand import Operand, checked_axis, expect, laid_out
-from refrt.tflite.operators.registry import Call, Result, lowers
+from refrt.tflite.operators.registry import Result, lowers
 
 
 @lowers("GATHER", moves=True)
@@ -14,6 +15,8 @@ def gather(call: Call, x: Operand, indices: Operand) -> Result:
     positions = positions if positions.dtype == np.int32 else positions.cast(np.int64)
     batch = call.options.batch_dims + (indices.rank if call.options.batch_dims < 0 else 0)
     expect(0 <= batch <= min(axis, indices.rank), f"it has {call.options.batch_dims} batch axes before axis {axis}.")
+    if axis == 0 and x.source is not None and x.source.quantization is not None:
+        return quantized.real_rows(x.source, x.source.quantization, positions)
     if batch == 0 and indices.rank == 1:
         return x.holding(x.stored.op("Gather", positions, axis=x.axis(axis)))
     if batch == 0:
@@ -32,16 +35,10 @@ def gather_nd(call: Call, x: Operand, indices: Operand) -> Term:
 
 @lowers("EMBEDDING_LOOKUP")
 def embedding_lookup(call: Call, indices: Operand, table: Operand) -> Term:
-    """Of a quantized table, only the rows that are read become floats."""
-    rows, quantization = table.term.op("Gather", indices.term), table.quantization
-    if quantization is None or call.dtype == table.dtype:
-        return rows.cast(call.dtype)
-    expect(indices.rank == 1, "its indices must be a vector.")
-    parameters = [call.graph.constant(p) for p in (quantization.scale, quantized.zero_points(quantization, rows.dtype))]
-    if quantization.block or quantization.axis == 0:
-        parameters = [p.op("Gather", indices.term) for p in parameters]
-    y = rows.op("DequantizeLinear", *parameters, axis=quantization.axis or 0, block_size=quantization.block)
-    return y.cast(call.dtype)
+    table = table.source or table
+    if table.quantization is None or call.dtype == table.dtype:
+        return table.term.op("Gather", indices.term).cast(call.dtype)
+    return quantized.real_rows(table, table.quantization, indices.term).cast(call.dtype)
 
 
 @lowers("ONE_HOT")

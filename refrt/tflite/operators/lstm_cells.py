@@ -12,16 +12,16 @@ import numpy as np
 
 from refrt.errors import InvalidModelError, UnsupportedError
 from refrt.tflite import lookup_tables, quantized
+from refrt.tflite.call import Call, activate
 from refrt.tflite.graph import Term
 from refrt.tflite.lookup_tables import look_up
 from refrt.tflite.operand import Operand, expect
 from refrt.tflite.operators.products import float_product, integer_product
-from refrt.tflite.operators.registry import Call, activate
 from refrt.tflite.quantized import real, rescale
 
 
 @dataclass(frozen=True)
-class Gate:
+class _Gate:
     position: int
     weights: Operand
     recurrent: Operand
@@ -30,25 +30,25 @@ class Gate:
     norm: Operand | None
 
 
-class Cell:
+class _Cell:
     """Built from an LSTM's 17 weights and 4 normalization weights, in the order of its inputs."""
 
     def __init__(self, call: Call, weights: Sequence[Operand | None], norms: Sequence[Operand | None]) -> None:
         self.call, self.options = call, call.options
         weights = [None if w is None or 0 in w.shape else w for w in weights]  # Early files give absent ones no size.
         peepholes = [weights[8], weights[9], None, weights[10]]
-        self.gates: dict[str, Gate] = {}
+        self.gates: dict[str, _Gate] = {}
         for i, name in enumerate(("input", "forget", "cell", "output")):
             w, recurrent, bias = weights[i], weights[4 + i], weights[11 + i]
             if w is not None and recurrent is not None and bias is not None:
                 expect(w.rank == 2, f"the weights of its {name} gate must be a matrix.")
-                self.gates[name] = Gate(i, w.permuted((1, 0)), recurrent, peepholes[i], bias, norms[i])
+                self.gates[name] = _Gate(i, w.permuted((1, 0)), recurrent, peepholes[i], bias, norms[i])
             elif name != "input":
                 raise InvalidModelError(f"its {name} gate lacks weights.")
         self.projection, self.projection_bias = weights[15] and weights[15].permuted((1, 0)), weights[16]
 
 
-class FloatCell(Cell):
+class FloatCell(_Cell):
     def inflows(self, x: Operand) -> list[Term]:
         """What the input adds to each gate, for all steps at once."""
         sums = [(gate, self._product(x.term, gate.weights)) for gate in self.gates.values()]
@@ -71,7 +71,7 @@ class FloatCell(Cell):
             y = _limited(y, self.options.projection_clip)
         return [y, cell]
 
-    def _gate(self, gate: Gate, y: Term, hidden: Term, cell: Term) -> Term:
+    def _gate(self, gate: _Gate, y: Term, hidden: Term, cell: Term) -> Term:
         if getattr(self.options, "diagonal_recurrence", False):
             y += hidden * real(gate.recurrent).term
         else:
@@ -97,7 +97,7 @@ def _int16(x: Term) -> Term:
     return x.clip(-32768, 32767)
 
 
-class IntegerCell(Cell):
+class IntegerCell(_Cell):
     """int8 weights and activations, int16 gates and cell. Every rounding is TFLite's, since state amplifies them."""
 
     def __init__(
@@ -133,7 +133,7 @@ class IntegerCell(Cell):
         squashed = look_up(lookup_tables.cell_tanh(15 - self._cell_bits), cell).cast(np.int64)
         return [self._output(gate("output", cell) * squashed), cell.cast(np.int16)]
 
-    def _gate(self, gate: Gate, y: Term, hidden: Operand, cell: Term) -> Term:
+    def _gate(self, gate: _Gate, y: Term, hidden: Operand, cell: Term) -> Term:
         scale = self._gate_scale(gate)
         y = _int16(y + self._product(hidden, gate.recurrent.permuted((1, 0)), None, scale))
         if gate.peephole is not None:
@@ -154,7 +154,7 @@ class IntegerCell(Cell):
         y = quantized.saturate(steps + self._hidden.zero_point, np.int8)
         return _limited(y, _whole_steps(self.options.projection_clip, self._hidden.scale, 127))
 
-    def _gate_scale(self, gate: Gate) -> float:
+    def _gate_scale(self, gate: _Gate) -> float:
         found = self._intermediates[gate.position]
         return float(found.scale.flat[0]) if gate.norm is not None and found is not None else 2.0**-12
 

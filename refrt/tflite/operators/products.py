@@ -6,10 +6,11 @@ import numpy as np
 
 from refrt.errors import InvalidModelError, UnsupportedError
 from refrt.tflite import quantized
+from refrt.tflite.call import Call
 from refrt.tflite.graph import Term
 from refrt.tflite.operand import Operand, expect
-from refrt.tflite.operators.registry import Call, lowers
-from refrt.tflite.quantized import real
+from refrt.tflite.operators.registry import lowers
+from refrt.tflite.quantized import real_weights
 from refrt.tflite.reader import Quantization
 from refrt.values.arrays import Array
 
@@ -35,12 +36,11 @@ def hybrid_weights(w: Operand) -> Operand:
 def float_product(x: Term, w: Operand, *, asymmetric: bool) -> Term:
     """x @ w. If `w` is quantized, each row of `x` is quantized too, as it arrives."""
     if (quantization := w.quantization) is None:
-        return x.op("MatMul", w.term.cast(x.dtype))
+        return x.op("MatMul", real_weights(w).cast(x.dtype))
     w = hybrid_weights(w)
     if quantization.block or w.dtype != np.int8 or quantization.axis not in (None, w.rank - 1):
-        weights = Operand(w.term, None, w.quantization, packed_bits=w.packed_bits)
         rows = quantized.coarsened(x, [-1], asymmetric=asymmetric or bool(quantization.block))
-        return rows.op("MatMul", real(weights, keep_packed=True).stored)
+        return rows.op("MatMul", real_weights(w))
     levels, scale, zero_point = quantized.quantize_rows(x, [-1], asymmetric=asymmetric)
     sums = levels.cast(np.int8).op("MatMulInteger", w.term)
     if zero_point is not None:

@@ -6,13 +6,14 @@ import numpy as np
 
 from refrt.errors import UnsupportedError
 from refrt.tflite import quantized
+from refrt.tflite.call import Call, activate
 from refrt.tflite.graph import Term
 from refrt.tflite.operand import Operand, expect
 from refrt.tflite.operators.lstm_cells import FloatCell, IntegerCell
 from refrt.tflite.operators.products import float_product, integer_product
-from refrt.tflite.operators.registry import Call, Result, activate, lowers, present
+from refrt.tflite.operators.registry import Result, lowers, present
 
-Inputs = Sequence[Operand | None]
+_Inputs = Sequence[Operand | None]
 
 
 def _time_axis(call: Call, x: Operand) -> int:
@@ -26,7 +27,7 @@ def _sequence(x: Operand) -> Operand:
 
 
 def _run_lstm(
-    call: Call, inputs: Inputs, x: Operand, weights: int, state: int, norms: Inputs, *, reverse: bool = False
+    call: Call, inputs: _Inputs, x: Operand, weights: int, state: int, norms: _Inputs, *, reverse: bool = False
 ) -> Term:
     """`weights` and `state` are the positions among `inputs` at which those begin."""
     held, parameters = present(inputs[state : state + 2]), inputs[weights : weights + 17]
@@ -55,7 +56,7 @@ def _both_ways(call: Call, forward: Term, backward: Term) -> list[Term]:
     return [call.graph.concat([forward, backward], -1)] if call.options.merge_outputs else [forward, backward]
 
 
-def _backward_input(x: Operand, auxiliary: Inputs) -> Operand:
+def _backward_input(x: Operand, auxiliary: _Inputs) -> Operand:
     """An auxiliary input without weights is the backward output of the layer below."""
     if any(weights is not None and 0 not in weights.shape for weights in auxiliary[1:]):
         raise UnsupportedError("weights for an auxiliary input are not implemented.")
@@ -70,7 +71,7 @@ def bidirectional_lstm(call: Call, x: Operand, *others: Operand | None) -> list[
     return _both_ways(call, _run_lstm(call, inputs, x, 1, 35, norms), backward)
 
 
-def _run_rnn(call: Call, x: Operand, parameters: Inputs, state: int, *, reverse: bool = False) -> Term:
+def _run_rnn(call: Call, x: Operand, parameters: _Inputs, state: int, *, reverse: bool = False) -> Term:
     weights, recurrent, bias, hidden = present(parameters)
 
     def product(rows: Term, w: Operand) -> Term:

@@ -5,9 +5,10 @@ import math
 import numpy as np
 
 from refrt.tflite import quantized
+from refrt.tflite.call import Call
 from refrt.tflite.graph import Term
 from refrt.tflite.operand import Operand, checked_axis
-from refrt.tflite.operators.registry import Call, Result, lowers
+from refrt.tflite.operators.registry import Result, lowers
 from refrt.tflite.quantized import real
 
 _REDUCTIONS = {

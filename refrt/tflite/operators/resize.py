@@ -2,9 +2,10 @@
 
 import numpy as np
 
+from refrt.tflite.call import Call
 from refrt.tflite.graph import Term
 from refrt.tflite.operand import Operand, channels_first, expect, laid_out
-from refrt.tflite.operators.registry import Call, lowers
+from refrt.tflite.operators.registry import lowers
 from refrt.tflite.quantized import round_away, shift_down
 
 

@@ -7,9 +7,10 @@ import numpy as np
 
 from refrt.errors import UnsupportedError
 from refrt.tflite import quantized
+from refrt.tflite.call import Call
 from refrt.tflite.graph import Term
 from refrt.tflite.operand import Operand, aligned, channels_first, checked_axis, expect, laid_out
-from refrt.tflite.operators.registry import Call, Result, lowers, present
+from refrt.tflite.operators.registry import Result, lowers, present
 
 
 @lowers("SHAPE", takes_complex=True)

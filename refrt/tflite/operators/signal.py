@@ -3,9 +3,10 @@
 import numpy as np
 
 from refrt.errors import InvalidModelError
+from refrt.tflite.call import Call
 from refrt.tflite.graph import Term
 from refrt.tflite.operand import Operand, expect
-from refrt.tflite.operators.registry import Call, lowers
+from refrt.tflite.operators.registry import lowers
 
 
 @lowers("RFFT2D")

@@ -4,11 +4,10 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from refrt.tflite.graph import Term
+from refrt.tflite.call import Call
+from refrt.tflite.graph import END, Term
 from refrt.tflite.operand import Operand, checked_axis, expect
-from refrt.tflite.operators.registry import Call, Result, lowers
-
-_FAR = 1 << 62
+from refrt.tflite.operators.registry import Result, lowers
 
 
 def _sliced(x: Operand, ranges: Mapping[int, tuple[Term | int, Term | int, int]]) -> Operand:
@@ -31,7 +30,7 @@ def slice_of(call: Call, x: Operand, begin: Operand, size: Operand) -> Operand:
         if first is not None and whole is not None:
             expect(0 <= first <= whole - max(length or 0, 0), f"it reaches beyond axis {axis}, of size {whole}.")
         if first != 0 or length is None or length not in (-1, whole):
-            ranges[axis] = (start, (count < 0).where(_FAR, start + count), 1)
+            ranges[axis] = (start, (count < 0).where(END, start + count), 1)
     y = _sliced(x, ranges)
     y.stored.refined(tuple(None if (length := count.integer()) == -1 else length for count in x.by_axis(counts)))
     return y
@@ -61,10 +60,9 @@ def strided_slice(call: Call, x: Operand, begin: Operand, end: Operand, strides:
         elif not (open_start and open_end and step == 1):
             first = call.graph.vector(0 if step > 0 else -1) if open_start else start
             last = first + stop if options.offset else stop
-            last = call.graph.vector(_FAR if step > 0 else -_FAR) if open_end else last
-            if (
-                step < 0 and not open_start
-            ):  # From before the first element nothing is left, but ONNX would start at it.
+            last = call.graph.vector(END if step > 0 else -END) if open_end else last
+            if step < 0 and not open_start:
+                # From before the first element nothing is left, but ONNX would start at it.
                 last = (first + x.size(axis) < 0).where(0, last)
             ranges[axis] = (first, last, step)
         axis += 1
@@ -106,7 +104,7 @@ def unpack(call: Call, x: Operand) -> list[Operand]:
 
 @lowers("REVERSE_V2", moves=True)
 def reverse(call: Call, x: Operand, axes: Operand) -> Operand:
-    return _sliced(x, {checked_axis(axis, x.rank): (-1, -_FAR, -1) for axis in axes.integers("axes")})
+    return _sliced(x, {checked_axis(axis, x.rank): (-1, -END, -1) for axis in axes.integers("axes")})
 
 
 @lowers("REVERSE_SEQUENCE")

@@ -7,14 +7,16 @@ import numpy as np
 
 from refrt.errors import UnsupportedError
 from refrt.tflite import quantized
-from refrt.tflite.graph import Shape, Term
+from refrt.tflite.call import Call
+from refrt.tflite.graph import Term
+from refrt.tflite.inference import Shape
 from refrt.tflite.operand import Operand, channels_first, expect, laid_out
 from refrt.tflite.operators.products import finish_sums, hybrid_weights, sum_scale, weight_parameters
-from refrt.tflite.operators.registry import Call, lowers
-from refrt.tflite.quantized import real
+from refrt.tflite.operators.registry import lowers
+from refrt.tflite.quantized import real_weights
 from refrt.values.arrays import Array
 
-Attributes = dict[str, Any]
+_Attributes = dict[str, Any]
 
 
 def _steps(call: Call, kind: str, rank: int) -> list[int]:
@@ -29,9 +31,9 @@ def _kernel(sizes: Shape) -> list[int]:
     return [size or 0 for size in sizes]
 
 
-def _window(call: Call, x: Term, sizes: Shape) -> Attributes:
+def _window(call: Call, x: Term, sizes: Shape) -> _Attributes:
     kernel, strides, dilations = _kernel(sizes), _steps(call, "stride", x.rank), _steps(call, "dilation", x.rank)
-    attributes: Attributes = {"kernel_shape": kernel, "strides": strides}
+    attributes: _Attributes = {"kernel_shape": kernel, "strides": strides}
     if max(dilations) > 1:
         attributes["dilations"] = dilations
     if call.options.padding == "VALID":
@@ -65,24 +67,24 @@ def _convolve(call: Call, x: Operand, w: Operand, bias: Operand | None, group: i
             # Only the oldest hybrid kernel, for one scale, quantizes its input symmetrically.
             per_tensor = w.quantization is not None and w.quantization.axis is None
             image = quantized.coarsened(image, [1, 2, 3], asymmetric=not per_tensor or call.name != "CONV_2D")
-        filters, offsets = real(w).term.cast(image.dtype), None if bias is None else bias.term.cast(image.dtype)
+        filters, offsets = real_weights(w).cast(image.dtype), None if bias is None else bias.term.cast(image.dtype)
         return call.finish(laid_out(image.op("Conv", filters, offsets, **attributes), layout))
     w_scale, w_zero_point = weight_parameters(w, 0)
     if x.dtype == np.int16:
         sums = _int16_sums(image, w.term, w_zero_point, attributes)
         expect(x.zero_point == 0, "its int16 input must have the zero point 0.")
-        return _finish_sums(call, sums, x, w, bias)
+        return _biased_output(call, sums, x, w, bias)
     x_parameters = np.array(x.scale, np.float32), np.array(x.zero_point, x.dtype)
     if call.program.reference_rounding:
         sums = image.op("ConvInteger", w.term, x_parameters[1], w_zero_point, **attributes)
-        return _finish_sums(call, sums, x, w, bias)
+        return _biased_output(call, sums, x, w, bias)
     y_parameters = call.quantization.scale, quantized.zero_points(call.quantization, call.dtype)
     offsets = None if bias is None else bias.term
     y = image.op("QLinearConv", *x_parameters, w.term, w_scale, w_zero_point, *y_parameters, offsets, **attributes)
     return call.finish_levels(laid_out(y, layout))
 
 
-def _int16_sums(image: Term, filters: Term, zero_point: Array, attributes: Attributes) -> Term:
+def _int16_sums(image: Term, filters: Term, zero_point: Array, attributes: _Attributes) -> Term:
     """ConvInteger takes 8 bits, so the input's two bytes are convolved apart."""
     wide = image.cast(np.int32)
     low = wide % 256
@@ -93,7 +95,7 @@ def _int16_sums(image: Term, filters: Term, zero_point: Array, attributes: Attri
     return high_sums * 256 + low_sums
 
 
-def _finish_sums(call: Call, sums: Term, x: Operand, w: Operand, bias: Operand | None) -> Operand:
+def _biased_output(call: Call, sums: Term, x: Operand, w: Operand, bias: Operand | None) -> Operand:
     if bias is not None:
         sums += _per_channel(bias.term, sums.rank).cast(sums.dtype)
     scale = sum_scale(x, w, 0).reshape(-1, *[1] * (sums.rank - 2))
@@ -106,9 +108,8 @@ def conv_2d(call: Call, x: Operand, w: Operand, bias: Operand | None = None) -> 
     channels, per_group = x.shape[-1], w.shape[-1]
     if channels is None or per_group is None:
         return _convolve(call, x, w.permuted((0, 3, 1, 2)), bias, 1)
-    expect(
-        0 < per_group <= channels and channels % per_group == 0, f"{channels} channels meet filters for {per_group}."
-    )
+    divides = 0 < per_group <= channels and channels % per_group == 0
+    expect(divides, f"{channels} channels meet filters for {per_group}.")
     return _convolve(call, x, w.permuted((0, 3, 1, 2)), bias, channels // per_group)
 
 
@@ -130,33 +131,33 @@ def conv_3d(call: Call, x: Operand, w: Operand, bias: Operand | None = None) -> 
 @lowers("TRANSPOSE_CONV")
 def transpose_conv(call: Call, shape: Operand, w: Operand, x: Operand, bias: Operand | None = None) -> Operand:
     _check_filters(w, bias, 4)
-    return _spread(call, shape, w.permuted((0, 3, 1, 2)), x, bias)
+    return _convolve_transposed(call, shape, w.permuted((0, 3, 1, 2)), x, bias)
 
 
 @lowers("CONV_3D_TRANSPOSE")
 def conv_3d_transpose(call: Call, shape: Operand, w: Operand, x: Operand, bias: Operand | None = None) -> Operand:
     _check_filters(w, bias, 5, -2)
-    return _spread(call, shape, w.permuted((3, 4, 0, 1, 2)), x, bias)
+    return _convolve_transposed(call, shape, w.permuted((3, 4, 0, 1, 2)), x, bias)
 
 
-def _spread(call: Call, shape: Operand, w: Operand, x: Operand, bias: Operand | None) -> Operand:
-    """A transposed convolution. `w` has filters first and channels second."""
+def _convolve_transposed(call: Call, shape: Operand, w: Operand, x: Operand, bias: Operand | None) -> Operand:
+    """`w` has filters first and channels second."""
     layout, swapped = channels_first(w.rank), (1, 0, *range(2, w.rank))
     sizes = shape.term.entries()[1:-1]
     if not x.is_quantized:
         image = x.arranged(layout)
         if w.is_quantized:
             image = quantized.coarsened(image, [1, 2, 3], asymmetric=True)
-        offsets = None if bias is None else bias.term
-        return call.finish(laid_out(_transposed(call, image, real(w).arranged(swapped), offsets, sizes), layout))
+        filters, offsets = real_weights(w.permuted(swapped)), None if bias is None else bias.term
+        return call.finish(laid_out(_cropped_conv_transpose(call, image, filters, offsets, sizes), layout))
     # ONNX has no integer form. Sums of 8-bit products are exact in float32 up to 2**24.
     image = x.holding(quantized.centered(x, np.float32)).arranged(layout)
     filters = w.arranged(swapped).cast(np.float32) - float(weight_parameters(w, 0)[1])
-    sums = _transposed(call, image, filters, None, sizes)
-    return _finish_sums(call, sums.cast(np.int64 if x.dtype == np.int16 else np.int32), x, w, bias)
+    sums = _cropped_conv_transpose(call, image, filters, None, sizes)
+    return _biased_output(call, sums.cast(np.int64 if x.dtype == np.int16 else np.int32), x, w, bias)
 
 
-def _transposed(call: Call, image: Term, filters: Term, bias: Term | None, sizes: Sequence[Term]) -> Term:
+def _cropped_conv_transpose(call: Call, image: Term, filters: Term, bias: Term | None, sizes: Sequence[Term]) -> Term:
     """The full result, cut or extended to `sizes` as the padding of the forward convolution dictates."""
     strides, dilations = _steps(call, "stride", image.rank), _steps(call, "dilation", image.rank)
     attributes = {"kernel_shape": _kernel(filters.shape[2:]), "strides": strides, "dilations": dilations}
