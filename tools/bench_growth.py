@@ -17,8 +17,8 @@ import refrt
 from refrt._samples import digits
 
 PROVIDERS = {"reference": ["reference"], "default": None}
-WORST_RATIO = 16
-MOST_GROWTH = 16 << 20
+MAX_RATIO = 16
+MAX_GROWTH = 16 << 20
 X = {"x": np.ones((4, 8), np.float32)}
 
 
@@ -41,6 +41,15 @@ def fan(nodes):
     branch = "k{i} = Constant <value_floats = [{i}.0, 1.0, 1.0, 1.0, 1.0, 1.0, 1.0, 1.0]> () v{i} = Mul(x, k{i})"
     body = "\n".join(branch.format(i=i) for i in range(nodes // 2))
     return parse(f"g (float[n, 8] x) => (y) {{ {body} y = Sum({', '.join(f'v{i}' for i in range(nodes // 2))}) }}")
+
+
+def wide(nodes):
+    """Constants that are outputs, and one Concat whose inputs the passes replace one by one."""
+    count = nodes // 3
+    branch = "k{i} = Constant <value_float = {i}.0> () y{i} = Neg(k{i}) v{i} = Identity(x)"
+    body = "\n".join(branch.format(i=i) for i in range(count))
+    outputs, parts = (", ".join(f"{letter}{i}" for i in range(count)) for letter in "yv")
+    return parse(f"g (float[n, 8] x) => (z, {outputs}) {{ {body} z = Concat <axis = 0> ({parts}) }}")
 
 
 def loop(iterations):
@@ -70,7 +79,7 @@ def grows_linearly(build, size, provider):
     ratios = {phase: large[phase] / small[phase] for phase in small}
     shown = ", ".join(f"{phase} {large[phase]:.3g} s (x{ratio:.1f})" for phase, ratio in ratios.items())
     print(f"{build.__name__} of {size:,} to {10 * size:,} on {provider}: {shown}", flush=True)
-    return max(ratios.values()) <= WORST_RATIO
+    return max(ratios.values()) <= MAX_RATIO
 
 
 def resident_bytes():
@@ -92,7 +101,7 @@ def stays_flat(runs, provider):
             sessions[1].run({"pixels": values[: rows * 64].reshape(rows, 1, 8, 8)})
     growth = resident_bytes() - before
     print(f"{runs:,} runs over changing shapes on {provider}: memory grew by {growth / 1e6:.1f} MB", flush=True)
-    return growth <= MOST_GROWTH
+    return growth <= MAX_GROWTH
 
 
 def main():
@@ -102,7 +111,8 @@ def main():
     parser.add_argument("--runs", type=int, default=100_000, help="0 leaves out the check of memory, which needs Linux")
     parser.add_argument("--provider", choices=PROVIDERS, help="by default, both")
     arguments = parser.parse_args()
-    sizes, verdicts = {chain: arguments.nodes, fan: arguments.nodes, loop: arguments.iterations}, []
+    sizes = dict.fromkeys([chain, fan, wide], arguments.nodes) | {loop: arguments.iterations}
+    verdicts = []
     for provider in [arguments.provider] if arguments.provider else PROVIDERS:
         verdicts += [stays_flat(arguments.runs, provider)] if arguments.runs else []
         verdicts += [grows_linearly(build, size, provider) for build, size in sizes.items() if size]

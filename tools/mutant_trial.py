@@ -16,22 +16,24 @@ from refrt import limits
 from refrt._samples import generate_feeds
 
 ADDRESS_SPACE = 6 << 30
-LARGEST_TENSOR = 32 << 20
+MAX_TENSOR_BYTES = 32 << 20
 PROCESSOR_SECONDS = 15
+MAX_MESSAGE_LENGTH = 2000
 RUN_SECONDS = 2  # A loop may rightly never end.
 
 
 def attempt(data, feeds):
     """The outcome, "ran", "refused" or the name of a fault, and the fault's details."""
     resource.setrlimit(resource.RLIMIT_AS, (ADDRESS_SPACE, ADDRESS_SPACE))
-    limits.MAX_TENSOR_BYTES = LARGEST_TENSOR
+    limits.MAX_TENSOR_BYTES = MAX_TENSOR_BYTES
     faulthandler.register(signal.SIGPROF, all_threads=False, chain=True)
     signal.setitimer(signal.ITIMER_PROF, PROCESSOR_SECONDS)
     try:
         take_side_road(data, feeds)
         return compare(data, feeds)
     except Exception as error:
-        frame = [frame for frame in traceback.extract_tb(error.__traceback__) if "refrt" in frame.filename][-1]
+        frames = traceback.extract_tb(error.__traceback__)
+        frame = next((frame for frame in reversed(frames) if "refrt" in frame.filename), frames[-1])
         return f"raw {type(error).__name__} in {Path(frame.filename).name}:{frame.name}", traceback.format_exc()
     finally:
         signal.setitimer(signal.ITIMER_PROF, 0)
@@ -55,7 +57,7 @@ def compare(data, feeds):
     try:
         found, providers = run(data, feeds)
     except refrt.RefrtError as error:
-        return ("a long message", str(error)) if len(str(error)) > 2000 else ("refused", "")
+        return ("a long message", str(error)) if len(str(error)) > MAX_MESSAGE_LENGTH else ("refused", "")
     if providers <= {"reference"}:
         return "ran", ""
     try:

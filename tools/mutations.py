@@ -9,8 +9,8 @@ import numpy as np
 import onnx
 from onnx import AttributeProto, TensorProto, helper, numpy_helper
 
-EDGES = [0, 0, 1, -1, -1, 2, -2, 3, 5, 7, 64, 65, -100, 1 << 16, 2**31 - 1, 2**31, -(2**31), 1 << 40, 2**63 - 1]
-EDGES += [-(2**63)]
+EDGES = [0, 0, 1, -1, -1, 2, -2, 3, 5, 7, 64, 65, -100, 1 << 16, 2**31 - 1, 2**31, -(2**31)]
+EDGES += [1 << 40, 2**63 - 1, -(2**63)]
 FLOATS = [0.0, -0.0, -1.0, 0.5, 1e-40, 1e10, 3e38, float("inf"), float("-inf"), float("nan")]
 WORDS = [b"", b"\xff\xfe", b"SAME_UPPER", b"SAME_LOWER", b"VALID", b"reflect", b"linear", b"tanh", b"ij,jk", b"...->"]
 OPERATORS = sorted({schema.name for schema in onnx.defs.get_all_schemas() if not schema.domain})

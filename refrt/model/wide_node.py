@@ -12,7 +12,7 @@ class WideNode(ir.Node):
     It has no public way to replace several at once, which is why this class keeps the IR's books itself.
     """
 
-    def replace_input_with(self, index: int, value: ir.Value | None) -> None:
+    def replace_input_with(self, index: int, value: ir.Value | None) -> None:  # type: ignore[override]
         inputs = self._inputs if isinstance(self._inputs, list) else list(self._inputs)
         old, inputs[index] = inputs[index], value
         self._inputs = inputs  # type: ignore[assignment]

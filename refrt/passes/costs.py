@@ -15,13 +15,15 @@ from refrt.values import dtypes
 READS_ONLY_THE_SHAPE = ("Shape", "Size")
 _BROADCAST_EACH_INPUT = ("Max", "Mean", "Min", "Sum")
 # The standard operators that may take more steps than they read and write, and have no formula of their own below.
-QUADRATIC = frozenset(
+_QUADRATIC = frozenset(
     {"AveragePool", "Col2Im", "GridSample", "LpPool", "LRN", "MaxPool", "MaxRoiPool", "NonMaxSuppression", "RoiAlign"}
     | {"CausalConvWithState", "ConvInteger", "ConvTranspose", "DeformConv", "QLinearConv"}
     | {"Det", "GroupedMatMul", "MatMulInteger", "QLinearMatMul"}
     | {"Attention", "GRU", "LinearAttention", "LSTM", "RNN"}
     | {"DFT", "STFT", "TfIdfVectorizer"}
 )
+# What those and Resize may fill on the way, however small their results. Attributes alone decide it.
+_SCRATCH_BYTES = 32 << 20
 
 
 class Cost(NamedTuple):
@@ -42,8 +44,11 @@ def cost_of(node: ir.Node, operator: Operator) -> Cost:
     has_strings = any(
         value is not None and value.dtype == ir.DataType.STRING for value in (*node.inputs, *node.outputs)
     )
-    if node.domain or node.op_type in QUADRATIC or has_strings:
-        return Cost(read * read, max(read, 1))
+    if node.domain or node.op_type in _QUADRATIC or has_strings:
+        window = math.prod(node.attributes.get_ints("kernel_shape", ()))
+        return Cost(_SCRATCH_BYTES + read * read, max(read, window, 1))
+    if node.op_type in ("Resize", "Upsample"):
+        return Cost(_SCRATCH_BYTES + read)
     if node.op_type == "Einsum":
         return Cost(read + math.prod(map(_element_count, inputs)))
     if node.op_type in ("Conv", "Gemm", "MatMul"):

@@ -10,8 +10,7 @@ import refrt
 from refrt import InvalidInputError, LimitError, limits
 from refrt.model import graphs
 from refrt.model.source import open_model
-from refrt.passes import pipeline
-from refrt.passes.costs import QUADRATIC
+from refrt.passes import costs, pipeline
 from refrt.passes.nodes import Semantics
 from tests.support import parse_model
 
@@ -132,6 +131,7 @@ def operators_left(nodes, **constants):
         ("Gemm <transA = 1> (a, a)", [4000, 4000]),
         ("Conv <pads = [500, 500, 500, 500]> (a, a)", [1, 1, 1000, 1000]),
         ("ConvTranspose(a, a)", [1, 1, 1000, 1000]),
+        ("MaxPool <kernel_shape = [999, 999], pads = [998, 998, 998, 998]> (a)", [1, 1, 1, 1]),
         ("Det(a)", [4000, 4000]),
         ('Einsum <equation = "ij,jk,kl,li,ik,jl->"> (a, a, a, a, a, a)', [500, 500]),
         ("Cast <to = 8> (a)", [10**7]),
@@ -177,4 +177,4 @@ def test_small_results_count_against_the_room_too(monkeypatch):
 
 
 def test_each_quadratic_operator_exists():
-    assert {schema.name for schema in onnx.defs.get_all_schemas()} >= QUADRATIC
+    assert {schema.name for schema in onnx.defs.get_all_schemas()} >= costs._QUADRATIC

@@ -214,6 +214,12 @@ def test_inside_a_function_names_are_the_functions_own():
     assert session.run({"a": np.array(2.0), "b": np.array(5.0)})["z"] == 10
 
 
+def test_an_inner_value_can_be_fetched_beside_a_gradient():
+    gradient = 'da = ai.onnx.preview.training.Gradient<xs=["a"], y="y">(a)'
+    session = load(f"g (double a) => (da) {{ p = Neg(a) y = Mul(p, a) {gradient} }}")
+    assert session.run({"a": np.array(3.0)}, ["p", "da"]) == {"p": -3, "da": -6}
+
+
 def test_an_unknown_attribute_is_refused():
     with pytest.raises(refrt.InvalidModelError, match='no attribute "x"'):
         load('g (double a) => (da) { y = Neg(a) da = ai.onnx.preview.training.Gradient<xs=["a"], y="y", x=1>(a) }')
