@@ -1,13 +1,21 @@
-"""Holds each call of an operator to its Python signature, so that a slip gets the same kind of error as any other."""
+"""Checks the form of a call, so that a slip in it gets the same kind of error as any other."""
 
 import functools
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any, get_args
 
 import numpy as np
 
 from refrt.errors import InvalidInputError, listed, quoted, suggestion
+
+
+def one_of(what: str, value: object, choices: Collection[str]) -> str:
+    if not isinstance(value, str) or value not in choices:
+        raise InvalidInputError(
+            f"{what} is {quoted(value)}, but must be one of {listed(choices)}.{suggestion(value, choices)}"
+        )
+    return value
 
 
 def with_checked_arguments(method: Callable[..., Any]) -> Callable[..., Any]:

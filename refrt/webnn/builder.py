@@ -30,6 +30,12 @@ from refrt.webnn.tensor import MLTensor, own_tensor
 from refrt.webnn.tflite import TFLiteOperands, lower_into
 
 
+def _natural_type(value: object) -> str:
+    """An array's own type if WebNN has it. Any other is then refused as not being float32."""
+    own = getattr(getattr(value, "dtype", None), "name", None)
+    return str(own) if own in DATA_TYPES else "float32"
+
+
 class MLGraphBuilder(AllOperators):
     """Builds one graph. An operator takes the spec's arguments by position, and its options as keywords.
 
@@ -75,8 +81,7 @@ class MLGraphBuilder(AllOperators):
         elif isinstance(value, str):
             array = cast_number("constant: the value", shape, data_type_name(value))
         else:
-            own = getattr(getattr(value, "dtype", None), "name", None)
-            name = data_type_name(data_type if data_type is not None else own if own in DATA_TYPES else "float32")
+            name = _natural_type(value) if data_type is None else data_type_name(data_type)
             if shape is None:
                 array = as_array("constant: the value", value, name)
             else:
@@ -100,8 +105,12 @@ class MLGraphBuilder(AllOperators):
         """
         return lower_into(self._recording, model, inputs or {}, signature, output_shapes or {})
 
-    def build(self, outputs: Mapping[str, MLOperand] | MLOperand) -> MLGraph:
-        """The graph that computes `outputs`, which ends the builder's work. One bare operand is named "output"."""
+    def build(self, outputs: Mapping[str, MLOperand] | MLOperand, *, compile: bool = True) -> MLGraph:
+        """The graph that computes `outputs`, which ends the builder's work. One bare operand is named "output".
+
+        Args:
+            compile: False puts the compile off until the graph runs, for one that may only be saved or hashed.
+        """
         self._recording.require_open()
         named = {"output": outputs} if isinstance(outputs, MLOperand) else outputs
         if not isinstance(named, Mapping) or not named:
@@ -112,6 +121,7 @@ class MLGraphBuilder(AllOperators):
                 raise InvalidInputError(f"{what} is an input or a constant.\nPass it through identity() first.")
         model = self._recording.finish(named)
         inputs = {str(value.name): self._recording.inputs[str(value.name)].descriptor for value in model.graph.inputs}
-        return MLGraph(
-            self.context, model, Ports(inputs, {name: operand.descriptor for name, operand in named.items()})
-        )
+        graph = MLGraph(self.context, model, Ports(inputs, {name: y.descriptor for name, y in named.items()}))
+        if compile:
+            graph._compile_ahead()
+        return graph

@@ -10,7 +10,7 @@ from refrt.errors import InvalidInputError, quoted
 from refrt.serving.leases import DEFAULT_BYTES, DEFAULT_ENTRIES, LeaseCache
 from refrt.serving.slots import require_count
 from refrt.webnn.descriptors import Shape, whole_numbers
-from refrt.webnn.graph import MLGraph, Program
+from refrt.webnn.graph import MLGraph, Program, require_graph
 from refrt.webnn.ports import Inputs, Outputs
 from refrt.webnn.recording import check_name
 
@@ -45,8 +45,7 @@ class ProgramKey:
 
     @classmethod
     def of(cls, graph: MLGraph, pool_size: int = 1) -> "ProgramKey":
-        if not isinstance(graph, MLGraph):
-            raise InvalidInputError(f"the graph is {type(graph).__name__}.\nPass the MLGraph from a builder's build().")
+        require_graph("the graph", graph)
         return cls(graph.digest, graph.context.device, _shapes(graph), pool_size)
 
     def __str__(self) -> str:
@@ -89,11 +88,7 @@ def _request(key: ProgramKey, compiler: Callable[[], MLGraph]) -> Callable[[], t
 
 
 def _compile(key: ProgramKey, compiler: Callable[[], MLGraph]) -> tuple[Program, int]:
-    graph = compiler()
-    if not isinstance(graph, MLGraph):
-        raise InvalidInputError(
-            f"the compiler gave {type(graph).__name__}.\nReturn the MLGraph from a builder's build()."
-        )
+    graph = require_graph("what the compiler gave", compiler())
     if _shapes(graph) != dict(key.input_shapes):
         raise InvalidInputError(
             f"the key's inputs are {quoted(dict(key.input_shapes))}, but the graph's are {quoted(_shapes(graph))}.\n"

@@ -8,9 +8,9 @@ from typing import TypeAlias
 import numpy as np
 import onnx_ir as ir
 
-from refrt.errors import InvalidInputError, RefrtError, listed, quoted, suggestion
+from refrt.errors import InvalidInputError, RefrtError, quoted
 from refrt.values.arrays import Array
-from refrt.webnn.arguments import with_checked_arguments
+from refrt.webnn.arguments import one_of, with_checked_arguments
 from refrt.webnn.descriptors import MAX_DIMENSION, MAX_RANK, MLOperandDescriptor, Shape, cast_number, whole_numbers
 from refrt.webnn.recording import MLOperand, Recording, constant_value, onnx_type
 from refrt.webnn.signatures import SIGNATURES, Rule
@@ -67,8 +67,9 @@ class Call:
             self.require(operand.data_type == wanted, f"{found}, but {rule.types} is {wanted}.\nCast one of them.")
         else:
             self.require(operand.data_type in rule.types, f"{found}, but must be {' or '.join(rule.types)}.\nCast it.")
-        least, most = rule.least_rank, rule.most_rank
-        ranks = f"{least}" if least == most else f"{least} or more" if most == MAX_RANK else f"{least} to {most}"
+        least, most = rule.min_rank, rule.max_rank
+        span = f"{least} or more" if most == MAX_RANK else f"{least} to {most}"
+        ranks = str(least) if least == most else span
         self.require(least <= len(operand.shape) <= most, f"{found}, but must have rank {ranks}.\nReshape it.")
 
     def require_shape(self, name: str, shape: Iterable[int]) -> None:
@@ -123,11 +124,8 @@ class Call:
         self.require(len(set(items)) == len(items), f"{name} is {list(items[:MAX_RANK])}, which names an axis twice.")
         return items
 
-    def choice(self, name: str, value: str, options: Collection[str]) -> str:
-        if not isinstance(value, str) or value not in options:
-            failure = f"{name} is {quoted(value)}, but must be one of {listed(options)}.{suggestion(value, options)}"
-            raise InvalidInputError(f"{self._place}: {failure}")
-        return value
+    def choice(self, name: str, value: str, choices: Collection[str]) -> str:
+        return one_of(f"{self._place}: {name}", value, choices)
 
     def number(self, name: str, value: float, data_type: str) -> Array:
         return cast_number(f"{self._place}: {name}", value, data_type)

@@ -25,7 +25,7 @@ from refrt.webnn.resources import Resource
 from refrt.webnn.samples import leading_operand, sample_call
 from refrt.webnn.signatures import SIGNATURES, allowed_types
 
-Cell = tuple[str, str]
+_Cell = tuple[str, str]
 """An operator and a data type."""
 
 
@@ -45,7 +45,7 @@ class Capabilities:
 
 @dataclass(frozen=True)
 class Support:
-    cells: Mapping[str | None, frozenset[Cell]]
+    cells: Mapping[str | None, frozenset[_Cell]]
     """What each provider takes, and under None what they take between them."""
     preferred_layout: str
     tensor_io: bool
@@ -67,7 +67,7 @@ class Support:
             for operand, rule in signature.items():
                 free = leader not in (operand, rule.types)
                 types = [each for each in allowed_types(signature, operand) if free or (name, each) in taken]
-                found[name][operand] = _tensor_limits(types, rule.least_rank, rule.most_rank)
+                found[name][operand] = _tensor_limits(types, rule.min_rank, rule.max_rank)
         return found
 
 
@@ -103,7 +103,7 @@ def probe(options: Options) -> Support:
         return Support(cells, convolving.preferred_layout, all(map(_copies_faithfully, providers)))
 
 
-def _sample_model(options: Options) -> tuple[ir.Model, dict[Cell, list[ir.Node]]]:
+def _sample_model(options: Options) -> tuple[ir.Model, dict[_Cell, list[ir.Node]]]:
     """All samples as one graph, prepared as a session would for its providers, and the nodes of each."""
     recording = Recording(Resource())
     builder, cells = AllOperators(recording), {}

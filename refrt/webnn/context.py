@@ -9,13 +9,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
-from refrt.errors import InvalidInputError, UnsupportedError, listed, quoted, suggestion
+from refrt.errors import InvalidInputError, UnsupportedError, quoted
 from refrt.session.devices import check_providers
 from refrt.session.options import Options, ProviderChoice
 from refrt.values.arrays import Array
+from refrt.webnn.arguments import one_of
 from refrt.webnn.capabilities import Capabilities, Support, open_providers, probe
 from refrt.webnn.descriptors import Data, DescriptorLike, ShapeOrDescriptor, describe, fill
-from refrt.webnn.graph import MLGraph
+from refrt.webnn.graph import MLGraph, require_graph
 from refrt.webnn.ports import Descriptors, Inputs, Outputs, check_names
 from refrt.webnn.resources import Resource
 from refrt.webnn.tensor import MLTensor, own_tensor
@@ -54,20 +55,13 @@ class ML:
         return MLContext(chosen, power_preference, device_type)
 
 
-def _one_of(name: str, value: str, options: Sequence[str]) -> None:
-    if value not in options:
-        raise InvalidInputError(
-            f"{name} is {quoted(value)}, but must be one of {listed(options)}.{suggestion(value, options)}"
-        )
-
-
 def _device(accelerated: bool | None, power_preference: str, device_type: str | None, explicit: bool) -> str:
-    _one_of("power_preference", power_preference, _POWER_PREFERENCES)
+    one_of("power_preference", power_preference, _POWER_PREFERENCES)
     if not isinstance(accelerated, bool | None):
         raise InvalidInputError(f"accelerated is {quoted(accelerated)}, but must be True or False.")
     if device_type is None:
         return "cpu" if accelerated is False or (power_preference == "low-power" and not explicit) else "auto"
-    _one_of("device_type", device_type, _DEVICE_TYPES)
+    one_of("device_type", device_type, _DEVICE_TYPES)
     if accelerated is False and device_type != "cpu":
         raise InvalidInputError(f"accelerated=False contradicts device_type={quoted(device_type)}.\nGive one of them.")
     return "auto" if device_type == "npu" else device_type
@@ -110,7 +104,14 @@ class MLContext(Resource):
         readable: bool = False,
         writable: bool = False,
     ) -> MLTensor:
-        """Zeros, float32 by default. The flags allow `read_tensor` and `write_tensor`; `dispatch` needs neither."""
+        """Zeros, float32 by default. The flags allow `read_tensor` and `write_tensor`; `dispatch` needs neither.
+
+        As in the spec, a descriptor that is a dict may hold the flags too.
+        """
+        if isinstance(shape, Mapping):
+            fields = dict(shape)
+            readable, writable = fields.pop("readable", readable), fields.pop("writable", writable)
+            shape = fields
         descriptor = describe(shape, data_type)
         return MLTensor(self, np.zeros(descriptor.shape, descriptor.data_type), readable=readable, writable=writable)
 
@@ -162,9 +163,7 @@ class MLContext(Resource):
 
     def _own(self, graph: MLGraph) -> MLGraph:
         self._require_open()
-        if not isinstance(graph, MLGraph):
-            raise InvalidInputError(f"the graph is {type(graph).__name__}.\nPass the MLGraph from a builder's build().")
-        if graph.context is not self:
+        if require_graph("the graph", graph).context is not self:
             raise InvalidInputError("the graph belongs to another context.\nRun it on the one that it was built for.")
         graph._require_open()
         return graph
@@ -182,7 +181,7 @@ class MLContext(Resource):
         """The operators that this context runs, or that one of its `providers` runs wholly by itself."""
         self._require_open()
         if provider is not None:
-            _one_of("provider", provider, self.providers)
+            one_of("provider", provider, self.providers)
         return self._support.operators(provider)
 
     def capabilities(self) -> Capabilities:
@@ -191,7 +190,7 @@ class MLContext(Resource):
             accelerated=self.accelerated,
             providers=self.providers,
             preferred_input_layout=self._support.preferred_layout,
-            has_op_support_limits=any(name in self.op_support_limits() for name in self.backend_operators()),
+            has_op_support_limits=bool(self.backend_operators()),
             has_tensor_io=self._support.tensor_io,
             operators=self.backend_operators(),
             operators_by_provider={name: self.backend_operators(name) for name in self.providers},
@@ -204,7 +203,7 @@ class MLContext(Resource):
 def _context_for(preference: str | None, options: Mapping[str, Any]) -> MLContext:
     if preference is None:
         return ML().create_context(**options)
-    _one_of("the preference", preference, (*_POWER_PREFERENCES, *_DEVICE_TYPES))
+    one_of("the preference", preference, (*_POWER_PREFERENCES, *_DEVICE_TYPES))
     keyword = "device_type" if preference in _DEVICE_TYPES else "power_preference"
     return ML().create_context(**{**options, keyword: preference})
 

@@ -118,6 +118,8 @@ def cast_number(what: str, value: object, data_type: str) -> Array:
 def as_array(what: str, data: Data, data_type: str) -> Array:
     """A copy of raw bytes, of an array of this very type, or of Python's numbers if they fit it."""
     try:
+        if isinstance(data, memoryview) and data.format != "B":  # A typed view is held to its type, as an array is.
+            data = np.asarray(data)
         if isinstance(data, bytes | bytearray | memoryview):
             return np.frombuffer(bytes(data), data_type)
         given = np.asarray(data)

@@ -12,9 +12,10 @@ from typing import TYPE_CHECKING, Self
 import onnx
 import onnx_ir as ir
 
-from refrt.errors import quoted
+from refrt.errors import InvalidInputError, quoted
 from refrt.model import write
 from refrt.serving.runner import Runner
+from refrt.serving.slots import require_count
 from refrt.session.session import InferenceSession
 from refrt.webnn.descriptors import fill
 from refrt.webnn.ports import Descriptors, Inputs, Outputs, Ports
@@ -26,7 +27,7 @@ if TYPE_CHECKING:
 
 
 class MLGraph(Resource):
-    """Made by a builder's `build`. It is compiled when it first runs, so saving or hashing it compiles nothing."""
+    """Made by a builder's `build`."""
 
     _kind = "graph"
 
@@ -35,6 +36,8 @@ class MLGraph(Resource):
         self._ports = ports
         self._model: ir.Model | None = model
         self._session: InferenceSession | None = None
+        self._unused_session: InferenceSession | None = None
+        """Compiled by `build`. It goes to whichever form of running asks first."""
         super().__init__(context)
 
     @property
@@ -64,7 +67,10 @@ class MLGraph(Resource):
 
     def compile_session(self) -> InferenceSession:
         """An ordinary session on the context's providers. It is the caller's, and outlives the graph."""
-        return InferenceSession(self._open_model(), self.context._options)
+        with self._lock:
+            model = self._open_model()
+            session, self._unused_session = self._unused_session, None
+        return InferenceSession(model, self.context._options) if session is None else session
 
     def compile_prepared(self) -> "PreparedExecution":
         return PreparedExecution(self)
@@ -79,6 +85,10 @@ class MLGraph(Resource):
         assert model is not None
         return model
 
+    def _compile_ahead(self) -> None:
+        with self._lock:
+            self._unused_session = self.compile_session()
+
     def _compiled(self) -> InferenceSession:
         with self._lock:
             self._require_open()
@@ -90,13 +100,21 @@ class MLGraph(Resource):
         return self._ports.results(inputs, self._compiled().run(self._ports.feeds(inputs)))
 
     def _release(self) -> None:
-        session, self._session, self._model = self._session, None, None
-        if session is not None:
-            session.close()
+        sessions = self._session, self._unused_session
+        self._session = self._unused_session = self._model = None
+        for session in sessions:
+            if session is not None:
+                session.close()
 
     def __repr__(self) -> str:
         inputs, outputs = ({name: str(d) for name, d in side.items()} for side in (self.inputs, self.outputs))
         return f"MLGraph({inputs} -> {outputs})"
+
+
+def require_graph(what: str, graph: object) -> MLGraph:
+    if not isinstance(graph, MLGraph):
+        raise InvalidInputError(f"{what} is {type(graph).__name__}, but must be the MLGraph from a builder's build().")
+    return graph
 
 
 class PreparedExecution(Resource):
@@ -141,6 +159,7 @@ class Program(Resource):
     _kind = "program"
 
     def __init__(self, graph: MLGraph, pool_size: int, owner: Resource | None) -> None:
+        require_count("pool_size", pool_size)
         self._ports = graph._ports
         self._runner = Runner(graph.compile_session(), pool_size)
         super().__init__(owner)

@@ -38,7 +38,7 @@ __all__ = [
     "transformer_encoder",
 ]
 
-Values: TypeAlias = ArrayLike | MLOperand
+_Values: TypeAlias = ArrayLike | MLOperand
 """An array, which becomes a constant of the input's type, or an operand."""
 
 
@@ -59,14 +59,14 @@ class _Weights:
 class Linear(_Weights):
     """x @ weight + bias, with `weight` as [in, out]."""
 
-    weight: Values
-    bias: Values
+    weight: _Values
+    bias: _Values
 
 
 @dataclass(frozen=True, eq=False)
 class LayerNorm(_Weights):
-    scale: Values
-    bias: Values
+    scale: _Values
+    bias: _Values
     epsilon: float = 1e-5
 
 
@@ -103,7 +103,7 @@ def _array(what: str, values: ArrayLike, kinds: str) -> Array:
     return array
 
 
-def _operand(builder: MLGraphBuilder, what: str, values: Values, data_type: str) -> MLOperand:
+def _operand(builder: MLGraphBuilder, what: str, values: _Values, data_type: str) -> MLOperand:
     if isinstance(values, MLOperand):
         return builder._recording.own(what, values)
     array = _array(what, values, "iufV")
@@ -146,17 +146,14 @@ def layer_norm(builder: MLGraphBuilder, x: MLOperand, weights: LayerNorm) -> MLO
     scale = _operand(builder, "layer_norm: the scale", weights.scale, x.data_type)
     bias = _operand(builder, "layer_norm: the bias", weights.bias, x.data_type)
     _expect("layer_norm: epsilon", weights.epsilon, numbers.Real)
-    # BERT's 1e-12 is 0 in float16, which would turn a constant row into NaN.
-    epsilon = (
-        max(weights.epsilon, float(np.finfo(x.data_type).smallest_subnormal))
-        if weights.epsilon > 0
-        else weights.epsilon
-    )
+    epsilon = weights.epsilon
+    if epsilon > 0:  # BERT's 1e-12 is 0 in float16, which would turn a constant row into NaN.
+        epsilon = max(epsilon, float(np.finfo(x.data_type).smallest_subnormal))
     return builder.layer_normalization(x, scale=scale, bias=bias, axes=[len(x.shape) - 1], epsilon=epsilon)
 
 
 def self_attention(
-    builder: MLGraphBuilder, x: MLOperand, weights: SelfAttention, mask: Values | None = None
+    builder: MLGraphBuilder, x: MLOperand, weights: SelfAttention, mask: _Values | None = None
 ) -> MLOperand:
     """For each head, softmax(Q @ Kᵀ / √(D / heads) + mask) @ V; then the output projection."""
     _check_input(builder, "self_attention", x, weights, SelfAttention)
@@ -191,7 +188,7 @@ def feed_forward(builder: MLGraphBuilder, x: MLOperand, weights: FeedForward) ->
 
 
 def transformer_encoder(
-    builder: MLGraphBuilder, x: MLOperand, layer: EncoderLayer, mask: Values | None = None
+    builder: MLGraphBuilder, x: MLOperand, layer: EncoderLayer, mask: _Values | None = None
 ) -> MLOperand:
     """Pre-norm: h = x + attention(norm(x)), and y = h + feed_forward(norm(h))."""
     _check_input(builder, "transformer_encoder", x, layer, EncoderLayer)
@@ -200,7 +197,7 @@ def transformer_encoder(
 
 
 def _shared_mask(
-    builder: MLGraphBuilder, x: MLOperand, layers: Sequence[EncoderLayer], mask: Values | None
+    builder: MLGraphBuilder, x: MLOperand, layers: Sequence[EncoderLayer], mask: _Values | None
 ) -> MLOperand | None:
     if not isinstance(layers, Sequence) or not layers:
         raise InvalidInputError("a stack needs a list of at least one layer.")
@@ -210,7 +207,7 @@ def _shared_mask(
 
 
 def encoder_stack(
-    builder: MLGraphBuilder, x: MLOperand, layers: Sequence[EncoderLayer], mask: Values | None = None
+    builder: MLGraphBuilder, x: MLOperand, layers: Sequence[EncoderLayer], mask: _Values | None = None
 ) -> MLOperand:
     """One `transformer_encoder` after another, with no final norm."""
     shared = _shared_mask(builder, x, layers, mask)
@@ -220,14 +217,13 @@ def encoder_stack(
 
 
 def bert_encoder_stack(
-    builder: MLGraphBuilder, x: MLOperand, layers: Sequence[EncoderLayer], mask: Values | None = None
+    builder: MLGraphBuilder, x: MLOperand, layers: Sequence[EncoderLayer], mask: _Values | None = None
 ) -> MLOperand:
     """Post-norm: in each layer, h = norm(x + attention(x)), and y = norm(h + feed_forward(h))."""
     shared = _shared_mask(builder, x, layers, mask)
     for layer in layers:
-        h = layer_norm(
-            builder, builder.add(x, self_attention(builder, x, layer.attention, shared)), layer.attention_norm
-        )
+        attended = self_attention(builder, x, layer.attention, shared)
+        h = layer_norm(builder, builder.add(x, attended), layer.attention_norm)
         x = layer_norm(builder, builder.add(h, feed_forward(builder, h, layer.feed_forward)), layer.feed_forward_norm)
     return x
 
@@ -239,7 +235,7 @@ def causal_mask(tokens: int) -> Array:
 
 
 def padding_mask(
-    builder: MLGraphBuilder, valid: Values, data_type: str = "float32", *, causal: bool = False
+    builder: MLGraphBuilder, valid: _Values, data_type: str = "float32", *, causal: bool = False
 ) -> MLOperand:
     """A mask from a tokenizer's `attention_mask`: [T] or [B, T], and 0 for padding. An operand is read at run time."""
     _expect("padding_mask: the builder", builder, MLGraphBuilder)
@@ -282,5 +278,6 @@ def bert_layers(
             LayerNorm(*pair(f"{name}.output.LayerNorm"), epsilon),
         )
 
-    numbers = {name.removeprefix(start).partition(".")[0] for name in tensors if name.startswith(start)}
-    return [layer(f"{start}{number}") for number in range(max(len(numbers), 1))]
+    count = len({name.removeprefix(start).partition(".")[0] for name in tensors if name.startswith(start)})
+    # With none, asking for the first one gives the error that suggests the right prefix.
+    return [layer(f"{start}{index}") for index in range(max(count, 1))]

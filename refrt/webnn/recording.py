@@ -1,6 +1,5 @@
 """The ONNX nodes that a builder has recorded, the operands that stand for their values, and the model they make."""
 
-import itertools
 from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
@@ -9,13 +8,12 @@ import onnx_ir as ir
 from refrt._version import __version__
 from refrt.errors import InvalidInputError, quoted
 from refrt.model import graphs, tensors
+from refrt.model.names import Names
+from refrt.tflite.inference import IR_VERSION, OPSET  # A graph may hold the nodes of a TFLite model.
 from refrt.values import dtypes
 from refrt.values.arrays import Array
 from refrt.webnn.descriptors import Described, MLOperandDescriptor
 from refrt.webnn.resources import Resource
-
-OPSET = 21
-_IR_VERSION = 10
 
 
 class MLOperand(Described):
@@ -24,14 +22,14 @@ class MLOperand(Described):
     def __init__(self, recording: "Recording", value: ir.Value, descriptor: MLOperandDescriptor) -> None:
         self.descriptor = descriptor
         self._recording = recording
-        self._value = declare(value, descriptor)
+        self._value = _declare(value, descriptor)
 
 
 def onnx_type(data_type: str) -> ir.DataType:
     return ir.DataType(dtypes.to_code(np.dtype(data_type)))
 
 
-def declare(value: ir.Value, descriptor: MLOperandDescriptor) -> ir.Value:
+def _declare(value: ir.Value, descriptor: MLOperandDescriptor) -> ir.Value:
     value.type, value.shape = ir.TensorType(onnx_type(descriptor.data_type)), ir.Shape(descriptor.shape)
     return value
 
@@ -92,32 +90,38 @@ class Recording:
         return outputs
 
     def finish(self, outputs: Mapping[str, MLOperand]) -> ir.Model:
-        """All that `outputs` depend on. ONNX has one name space, so an output named as an input gets a suffix."""
+        """The model of all that `outputs` depend on."""
         self._finished = True
         results: dict[ir.Value, str] = {}
         for name, operand in outputs.items():
             value = operand._value
             if value in results or value.producer() is None:
                 (value,) = self.add_node("Identity", [value], {}, 1, "identity")
-            results[declare(value, operand.descriptor)] = name
+            results[_declare(value, operand.descriptor)] = name
         nodes, used = _needed(self.nodes, list(results))
         inputs = [operand._value for operand in self.inputs.values() if operand._value in used]
         constants = [value for value in used if value.const_value is not None]
-
-        names = _Names([*(str(value.name) for value in inputs), *outputs])
-        fed = {value.name for value in inputs}
-        for value, name in results.items():
-            value.name = names.fresh(f"{name}_output") if name in fed else name
-        for value in (*constants, *_inner_values(nodes)):
-            if value not in results:
-                value.name = names.fresh(value.name or "value")
-        for node in (inner for outer in nodes for inner in _with_bodies(outer)):
-            node.name = node.outputs[0].name
+        _name_all(inputs, results, constants, nodes)
         self.nodes = []
         graph = ir.Graph(
             inputs, list(results), nodes=nodes, initializers=constants, opset_imports={"": OPSET}, name="webnn"
         )
-        return ir.Model(graph, ir_version=_IR_VERSION, producer_name="refrt.webnn", producer_version=__version__)
+        return ir.Model(graph, ir_version=IR_VERSION, producer_name="refrt.webnn", producer_version=__version__)
+
+
+def _name_all(
+    inputs: Sequence[ir.Value], results: Mapping[ir.Value, str], constants: Sequence[ir.Value], nodes: Sequence[ir.Node]
+) -> None:
+    """ONNX has one name space, so an output that is named like an input gets a suffix."""
+    fed = {str(value.name) for value in inputs}
+    names = Names([*fed, *results.values()])
+    for value, name in results.items():
+        value.name = names.fresh(f"{name}_output") if name in fed else name
+    for value in (*constants, *_inner_values(nodes)):
+        if value not in results:
+            value.name = names.fresh(value.name or "value")
+    for node in (inner for outer in nodes for inner in _with_bodies(outer)):
+        node.name = node.outputs[0].name
 
 
 def _with_bodies(node: ir.Node) -> Iterator[ir.Node]:
@@ -143,16 +147,3 @@ def _inner_values(nodes: Sequence[ir.Node]) -> Iterator[ir.Value]:
             yield from node.outputs
             for body in graphs.subgraphs(node).values():
                 yield from body.inputs
-
-
-class _Names:
-    def __init__(self, taken: Sequence[str]) -> None:
-        self._taken = set(taken)
-        self._numbers: dict[str, Iterator[int]] = {}
-
-    def fresh(self, wanted: str) -> str:
-        name = wanted
-        while name in self._taken:
-            name = f"{wanted}_{next(self._numbers.setdefault(wanted, itertools.count(1)))}"
-        self._taken.add(name)
-        return name

@@ -51,3 +51,5 @@ def test_a_descriptor_may_be_a_dictionary(key):
     graph = builder.build(builder.add(builder.input("x", descriptor), builder.constant(descriptor, [1, 2])))
     assert builder.context.compute(graph, np.int32([10, 20])).tolist() == [11, 22]
     assert builder.context.create_tensor(descriptor).descriptor == graph.outputs["output"]
+    tensor = builder.context.create_tensor({**descriptor, "readable": True})
+    assert (tensor.readable, tensor.writable) == (True, False)

@@ -173,6 +173,17 @@ def test_bad_context_options(convolver):
             webnn.ML().create_context(**options)
 
 
+def test_build_reports_a_refusal_unless_it_is_told_not_to_compile(convolver):
+    context = webnn.ML().create_context(providers=convolver, strict=True)
+    with pytest.raises(refrt.UnsupportedError, match="Mul"):
+        doubling(context)
+    builder = webnn.MLGraphBuilder(context)
+    graph = builder.build(builder.neg(builder.input("x", X.shape)), compile=False)
+    assert [node.op_type for node in graph.to_onnx().graph.node] == ["Neg"]
+    with pytest.raises(refrt.UnsupportedError, match="Neg"):
+        context.compute(graph, X)
+
+
 def test_capabilities_come_from_the_providers(convolver):
     found = webnn.probe_capabilities("npu", providers=convolver)
     assert (found.context_contract, found.accelerated, found.preferred_input_layout) == ("device_type", True, "nhwc")

@@ -65,6 +65,18 @@ def test_a_program_runs_async_within_its_pool():
     assert 1 <= program.peak_concurrency <= program.pool_size == 2
 
 
+def test_the_compile_of_build_serves_the_first_form_that_runs_and_no_other(monkeypatch):
+    graph, compiles, create = product(), [], refrt.InferenceSession
+    monkeypatch.setattr("refrt.webnn.graph.InferenceSession", lambda *given: compiles.append(given) or create(*given))
+    with pytest.raises(refrt.InvalidInputError, match="pool_size"):
+        graph.compile_program(0)
+    with graph.compile_program() as program:
+        assert_close(program.run(X), X @ W, 1e-4)
+    assert not compiles
+    assert_close(graph.context.compute(graph, X), X @ W, 1e-4)
+    assert len(compiles) == 1
+
+
 def test_the_key_follows_structure_weights_shapes_and_pool_size():
     other_weights = W.copy()
     other_weights[-1, -1] += 1

@@ -16,7 +16,7 @@ from refrt.webnn.recording import MLOperand
 from refrt.webnn.signatures import FLOATS
 
 
-class PoolOptions(TypedDict, total=False):
+class _PoolOptions(TypedDict, total=False):
     window_dimensions: Ints
     padding: Ints
     strides: Ints
@@ -110,15 +110,15 @@ class Pooling(Operators):
             value = call.node("Pad", value, before + after, zero, [2, 3])
         return image.leave(value, shape)
 
-    def average_pool2d(self, input: MLOperand, **options: Unpack[PoolOptions]) -> MLOperand:
+    def average_pool2d(self, input: MLOperand, **options: Unpack[_PoolOptions]) -> MLOperand:
         """The options are those of `max_pool2d`."""
         return self._pool2d("average_pool2d", "AveragePool", input, **options)
 
-    def l2_pool2d(self, input: MLOperand, **options: Unpack[PoolOptions]) -> MLOperand:
+    def l2_pool2d(self, input: MLOperand, **options: Unpack[_PoolOptions]) -> MLOperand:
         """The options are those of `max_pool2d`."""
         return self._pool2d("l2_pool2d", "LpPool", input, **options)
 
-    def max_pool2d(self, input: MLOperand, **options: Unpack[PoolOptions]) -> MLOperand:
+    def max_pool2d(self, input: MLOperand, **options: Unpack[_PoolOptions]) -> MLOperand:
         """Takes `window_dimensions` (by default the whole image), `padding`, `strides`, `dilations`, `layout`,
         `output_shape_rounding` ("floor" or "ceil"), `output_sizes`, which overrides the rounding, and `label`."""
         return self._pool2d("max_pool2d", "MaxPool", input, **options)

@@ -9,7 +9,7 @@ from refrt.webnn.call import Operators
 from refrt.webnn.descriptors import Shape, data_type_name
 from refrt.webnn.recording import MLOperand
 
-Axes = Sequence[int] | None
+_Axes = Sequence[int] | None
 
 
 def _reduced(shape: Shape, axes: Shape, keep: bool) -> list[int]:
@@ -19,7 +19,7 @@ def _reduced(shape: Shape, axes: Shape, keep: bool) -> list[int]:
 class Reductions(Operators):
     """Without `axes`, all axes are reduced. With an empty list, each element is reduced alone."""
 
-    def _reduce(self, name: str, op_type: str, input: MLOperand, axes: Axes, keep: bool, label: str) -> MLOperand:
+    def _reduce(self, name: str, op_type: str, input: MLOperand, axes: _Axes, keep: bool, label: str) -> MLOperand:
         call = self._begin(name, label, input)
         rank = len(input.shape)
         chosen = call.axes("axes", axes, rank, range(rank))
@@ -29,52 +29,52 @@ class Reductions(Operators):
         return call.result(value, _reduced(input.shape, chosen, keep))
 
     def reduce_l1(
-        self, input: MLOperand, *, axes: Axes = None, keep_dimensions: bool = False, label: str = ""
+        self, input: MLOperand, *, axes: _Axes = None, keep_dimensions: bool = False, label: str = ""
     ) -> MLOperand:
         return self._reduce("reduce_l1", "ReduceL1", input, axes, keep_dimensions, label)
 
     def reduce_l2(
-        self, input: MLOperand, *, axes: Axes = None, keep_dimensions: bool = False, label: str = ""
+        self, input: MLOperand, *, axes: _Axes = None, keep_dimensions: bool = False, label: str = ""
     ) -> MLOperand:
         return self._reduce("reduce_l2", "ReduceL2", input, axes, keep_dimensions, label)
 
     def reduce_log_sum(
-        self, input: MLOperand, *, axes: Axes = None, keep_dimensions: bool = False, label: str = ""
+        self, input: MLOperand, *, axes: _Axes = None, keep_dimensions: bool = False, label: str = ""
     ) -> MLOperand:
         return self._reduce("reduce_log_sum", "ReduceLogSum", input, axes, keep_dimensions, label)
 
     def reduce_log_sum_exp(
-        self, input: MLOperand, *, axes: Axes = None, keep_dimensions: bool = False, label: str = ""
+        self, input: MLOperand, *, axes: _Axes = None, keep_dimensions: bool = False, label: str = ""
     ) -> MLOperand:
         return self._reduce("reduce_log_sum_exp", "ReduceLogSumExp", input, axes, keep_dimensions, label)
 
     def reduce_max(
-        self, input: MLOperand, *, axes: Axes = None, keep_dimensions: bool = False, label: str = ""
+        self, input: MLOperand, *, axes: _Axes = None, keep_dimensions: bool = False, label: str = ""
     ) -> MLOperand:
         return self._reduce("reduce_max", "ReduceMax", input, axes, keep_dimensions, label)
 
     def reduce_mean(
-        self, input: MLOperand, *, axes: Axes = None, keep_dimensions: bool = False, label: str = ""
+        self, input: MLOperand, *, axes: _Axes = None, keep_dimensions: bool = False, label: str = ""
     ) -> MLOperand:
         return self._reduce("reduce_mean", "ReduceMean", input, axes, keep_dimensions, label)
 
     def reduce_min(
-        self, input: MLOperand, *, axes: Axes = None, keep_dimensions: bool = False, label: str = ""
+        self, input: MLOperand, *, axes: _Axes = None, keep_dimensions: bool = False, label: str = ""
     ) -> MLOperand:
         return self._reduce("reduce_min", "ReduceMin", input, axes, keep_dimensions, label)
 
     def reduce_product(
-        self, input: MLOperand, *, axes: Axes = None, keep_dimensions: bool = False, label: str = ""
+        self, input: MLOperand, *, axes: _Axes = None, keep_dimensions: bool = False, label: str = ""
     ) -> MLOperand:
         return self._reduce("reduce_product", "ReduceProd", input, axes, keep_dimensions, label)
 
     def reduce_sum(
-        self, input: MLOperand, *, axes: Axes = None, keep_dimensions: bool = False, label: str = ""
+        self, input: MLOperand, *, axes: _Axes = None, keep_dimensions: bool = False, label: str = ""
     ) -> MLOperand:
         return self._reduce("reduce_sum", "ReduceSum", input, axes, keep_dimensions, label)
 
     def reduce_sum_square(
-        self, input: MLOperand, *, axes: Axes = None, keep_dimensions: bool = False, label: str = ""
+        self, input: MLOperand, *, axes: _Axes = None, keep_dimensions: bool = False, label: str = ""
     ) -> MLOperand:
         return self._reduce("reduce_sum_square", "ReduceSumSquare", input, axes, keep_dimensions, label)
 

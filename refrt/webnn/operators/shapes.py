@@ -8,10 +8,11 @@ import numpy as np
 from refrt.webnn.call import Operators, replaced, value_of
 from refrt.webnn.descriptors import MAX_DIMENSION
 from refrt.webnn.recording import MLOperand
-from refrt.webnn.signatures import Rule
+from refrt.webnn.signatures import SIGNATURES, Rule
 
 _PAD_MODES = {"constant": "constant", "edge": "edge", "reflection": "reflect"}
-_MOST_PARTS = 8192
+_MAX_PARTS = 8192
+"""The spec's bound on the inputs of `concat` and the outputs of `split`."""
 
 
 class Shapes(Operators):
@@ -41,11 +42,11 @@ class Shapes(Operators):
     def concat(self, inputs: Sequence[MLOperand], axis: int, *, label: str = "") -> MLOperand:
         call = self._begin("concat", label)
         call.require(isinstance(inputs, Sequence) and inputs, "inputs must be a list of one or more operands.")
+        call.integer("the number of inputs", len(inputs), 1, _MAX_PARTS)
         first = inputs[0]
-        self._begin("concat", label, first)
+        call.admit("inputs[0]", first, SIGNATURES["concat"]["inputs"])
         rank = len(first.shape)
         axis = call.axis(axis, rank)
-        call.admit("inputs[0]", first, Rule((first.data_type,)))
         for index, operand in enumerate(inputs):
             call.admit(f"inputs[{index}]", operand, Rule("inputs[0]", rank, rank))
             call.require_shape(f"inputs[{index}]", replaced(first.shape, axis, operand.shape[axis]))
@@ -60,11 +61,12 @@ class Shapes(Operators):
         axis = call.axis(axis, len(input.shape))
         length = input.shape[axis]
         if isinstance(splits, int | np.integer):
-            count = call.integer("splits", splits, 1, _MOST_PARTS)
+            count = call.integer("splits", splits, 1, _MAX_PARTS)
             call.require(length % count == 0, f"axis {axis} has size {length}, which has no {count} equal parts.")
             sizes = (length // count,) * count
         else:
             sizes = call.integers("splits", splits, None, least=1)
+            call.integer("the number of splits", len(sizes), 1, _MAX_PARTS)
             call.require(sum(sizes) == length, f"splits add up to {sum(sizes)}, but axis {axis} has size {length}.")
         parts = call.nodes(len(sizes), "Split", input, sizes, axis=axis)
         return [call.result(part, replaced(input.shape, axis, size)) for part, size in zip(parts, sizes, strict=True)]

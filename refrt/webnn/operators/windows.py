@@ -10,7 +10,7 @@ from refrt.webnn.descriptors import Shape
 from refrt.webnn.recording import MLOperand
 
 Ints = Sequence[int] | None
-IMAGE_LAYOUTS = ("nchw", "nhwc")
+_IMAGE_LAYOUTS = ("nchw", "nhwc")
 
 
 @dataclass(frozen=True)
@@ -21,7 +21,7 @@ class Layout:
     order: Shape
 
     @staticmethod
-    def of(call: Call, name: str, given: str, options: Sequence[str] = IMAGE_LAYOUTS) -> "Layout":
+    def of(call: Call, name: str, given: str, options: Sequence[str] = _IMAGE_LAYOUTS) -> "Layout":
         """The first of `options` is ONNX's."""
         return Layout(call, tuple(map(call.choice(name, given, options).index, options[0])))
 
