@@ -42,12 +42,12 @@ def source_of(node: ir.Node) -> str | None:
     return text_attribute(node, "source") if is_context_node(node) else None
 
 
-def is_main(node: ir.Node) -> bool:
+def _is_main(node: ir.Node) -> bool:
     """Whether the node brings its own payload, rather than sharing another's."""
     return _flag(node, "main_context")
 
 
-def is_embedded(node: ir.Node) -> bool:
+def _is_embedded(node: ir.Node) -> bool:
     return _flag(node, "embed_mode")
 
 
@@ -57,10 +57,10 @@ def text_attribute(node: ir.Node, name: str) -> str:
 
 def main_node(node: ir.Node, model: ir.Model) -> ir.Node:
     """The node that holds this one's payload: itself, or a main node of its source, best of its partition name."""
-    if is_main(node):
+    if _is_main(node):
         return node
     source, partition = source_of(node), text_attribute(node, "partition_name")
-    mains = [other for other in model.graph.all_nodes() if source_of(other) == source and is_main(other)]
+    mains = [other for other in model.graph.all_nodes() if source_of(other) == source and _is_main(other)]
     if not mains:
         raise InvalidModelError(
             f"{graphs.describe_node(node)} shares the context of another node, but no node of the source "
@@ -71,10 +71,10 @@ def main_node(node: ir.Node, model: ir.Model) -> ir.Node:
 
 def payload_file(node: ir.Node, model_path: Path | None) -> Path | None:
     """The file that the node names, which is in the model's folder, or None if it names none."""
-    if is_embedded(node):
+    if _is_embedded(node):
         return None
     location = text_attribute(node, PAYLOAD)
-    if not location and not is_main(node):
+    if not location and not _is_main(node):
         return None
     try:
         return file_beside(model_path, location)

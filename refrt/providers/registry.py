@@ -8,14 +8,14 @@ from importlib.metadata import entry_points
 from refrt.errors import InvalidInputError, ProviderError, listed, quoted, suggestion
 from refrt.providers.protocol import Provider, ProviderSettings
 
-Factory = Callable[[str, ProviderSettings], Provider]
+_Factory = Callable[[str, ProviderSettings], Provider]
 """Takes what follows the colon in a name such as "plugin:PATH" or "cuda:1", and the settings."""
 
 _MODULES = {"reference": "refrt.providers.reference", "jit": "refrt.providers.jit", "cuda": "refrt.providers.cuda"}
-_registered: dict[str, Factory] = {}
+_registered: dict[str, _Factory] = {}
 
 
-def register_provider(name: str, factory: Factory | None) -> None:
+def register_provider(name: str, factory: _Factory | None) -> None:
     """Add a provider under `name` for this process, or with None take it away."""
     if factory is None:
         _registered.pop(name, None)
@@ -28,17 +28,17 @@ def create_provider(name: str, settings: ProviderSettings) -> Provider:
     return _factory(kind)(argument, settings)
 
 
-def _factory(kind: str) -> Factory:
+def _factory(kind: str) -> _Factory:
     if kind in _registered:
         return _registered[kind]
     if kind in _MODULES:
-        factory: Factory = importlib.import_module(_MODULES[kind]).create_provider
+        factory: _Factory = importlib.import_module(_MODULES[kind]).create_provider
         return factory
     return _installed_factory(kind)
 
 
 @functools.cache
-def _installed_factory(kind: str) -> Factory:
+def _installed_factory(kind: str) -> _Factory:
     installed = entry_points(group="refrt.providers")
     if kind not in installed.names:
         known = [*_MODULES, *_registered, *installed.names]
@@ -46,7 +46,7 @@ def _installed_factory(kind: str) -> Factory:
             f"there is no provider {quoted(kind)}; there are {listed(known)}.{suggestion(kind, known)}"
         )
     try:
-        factory: Factory = installed[kind].load()
+        factory: _Factory = installed[kind].load()
     except (ImportError, AttributeError) as error:
         raise ProviderError(
             f"the provider {quoted(kind)} is installed, but cannot be imported: {error}.\nInstall its package again."

@@ -177,9 +177,9 @@ class InferenceSession:
         fed = [meta for meta in self.inputs if meta.name not in bound_names]
         for shape in map(WarmupShape._of, shapes or [{}]):
             try:
-                self._warm(Request(shape._feeds(fed, 1), self._output_names, True, bound))
+                self._warm(Request(shape._feeds(fed, 1), self._output_names, by_default=True, bindings=bound))
             except InvalidInputError:  # Ones are valid masks and divisors, but zero is the index that always exists.
-                self._warm(Request(shape._feeds(fed, 0), self._output_names, True, bound))
+                self._warm(Request(shape._feeds(fed, 0), self._output_names, by_default=True, bindings=bound))
 
     def _warm(self, request: Request) -> None:
         with phase(self.profile, "warm up"), self._runner:
@@ -240,7 +240,7 @@ class InferenceSession:
         """Run like `run`, and record what can be recorded for `CapturedRun.replay`."""
         if self._stateful:
             raise InvalidInputError("a stateful model cannot be captured.\nCall run() instead.")
-        return CapturedRun(self, self._runner, self._runner.request(feeds, outputs, bindings))
+        return CapturedRun(self, self._runner.request(feeds, outputs, bindings))
 
     def allocator(self, device: Device | str | None = None) -> Allocator:
         """The allocator for one of the providers' devices; by default that of the first provider."""
@@ -313,7 +313,7 @@ class InferenceSession:
 
     @property
     def fallback_report(self) -> ExecutionProviderFallbackReport | None:
-        """The nodes that run outside the accelerators and plugins; None if there are no such nodes or providers."""
+        """The nodes that run outside the accelerators and plugins, a GPU that failed its check included; or None."""
         return self._plans.main.fallback
 
     @property

@@ -27,10 +27,6 @@ _UNRELATED_SIZES = ("?", "-1", "None", "*")
 """What exporters write in the place of a symbol for sizes that have nothing to do with one another."""
 
 
-class MissingFeedError(InvalidInputError):
-    """A required input has no feed."""
-
-
 def converted(meta: IoMeta, conversions: Conversions) -> IoMeta:
     if meta.dtype is None or meta.dtype not in conversions:
         return meta
@@ -60,7 +56,7 @@ class Interface:
             self.checker(name)
         for meta in self.required:
             if meta.name not in given and not self.checkers[meta.name].may_be_omitted:
-                raise MissingFeedError(f"input {quoted(meta.name)} is missing.\nFeed it {meta.description}.")
+                raise InvalidInputError(f"input {quoted(meta.name)} is missing.\nFeed it {meta.description}.")
 
     def widened(self, value: Value) -> Value:
         """A result in the session's own precision, even if its operator insists on another type."""

@@ -4,13 +4,12 @@ import dataclasses
 import itertools
 import threading
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from refrt.errors import UnsupportedError, quoted
 from refrt.model import graphs
 from refrt.session.calls.binding import DeviceIoBinding
 from refrt.session.calls.call import Call, Request
-from refrt.session.calls.runner import Runner
 from refrt.session.cancellation import CancellationToken, make_check
 from refrt.session.capture.relaunch import Relaunch
 from refrt.session.capture.seams import (
@@ -26,6 +25,9 @@ from refrt.session.execution.executor import Executor
 from refrt.session.profile import Profile
 from refrt.values.arrays import Value
 
+if TYPE_CHECKING:
+    from refrt.session.session import InferenceSession
+
 
 class CapturedRun:
     """The result of `InferenceSession.capture`. It serves one replay at a time.
@@ -34,9 +36,9 @@ class CapturedRun:
         outputs: The unbound outputs of the run that was captured.
     """
 
-    def __init__(self, session: object, runner: Runner, request: Request) -> None:
+    def __init__(self, session: "InferenceSession", request: Request) -> None:
         self._session = session  # Its providers are released when it is collected.
-        self._runner, self._request = runner, request
+        self._runner, self._request = session._runner, request
         self._lock = threading.Lock()
         self._stages: list[Stage] = []
         self._executors: tuple[Executor, Executor] | None = None

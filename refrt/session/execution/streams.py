@@ -24,7 +24,7 @@ class _QueuesDownloads(Protocol):
         """A host array that has the tensor's content once the stream has done all that is queued so far."""
 
 
-class RunStreams:
+class _RunStreams:
     """The streams of one run. They are made on first use, and later runs use them again."""
 
     def __init__(self) -> None:
@@ -67,14 +67,14 @@ class StreamPool:
     """The streams that no run of a session is using. Plans own none, so dropping a plan leaves nothing behind."""
 
     def __init__(self) -> None:
-        self._idle: list[RunStreams] = []
+        self._idle: list[_RunStreams] = []
 
     @contextlib.contextmanager
-    def borrow(self) -> Iterator[RunStreams]:
+    def borrow(self) -> Iterator[_RunStreams]:
         try:
             streams = self._idle.pop()
         except IndexError:
-            streams = RunStreams()
+            streams = _RunStreams()
         try:
             yield streams
         finally:
@@ -122,7 +122,7 @@ class StreamSchedule:
         self,
         slots: list[Value],
         context: RunContext,
-        run_streams: RunStreams,
+        run_streams: _RunStreams,
         run_step: Callable[[Step, list[Value], RunContext], None],
     ) -> None:
         """Queue all steps. The outputs are complete after `run_streams.finish()`."""

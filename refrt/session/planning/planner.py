@@ -94,10 +94,8 @@ class PlannedModel:
             infer_shapes(model)
 
     def _compile(self, graph: ir.Graph) -> Compiled:
-        settings = self._resources.settings
-        partitions, placements = place(
-            GraphContext(self.model, graph, self.path, self._plan_body), self._resources.providers
-        )
+        settings, context = self._resources.settings, GraphContext(self.model, graph, self.path, self._plan_body)
+        partitions, placements = place(context, self._resources.providers)
         self.placements += placements
         compiled = []
         for provider, partition in partitions:
