@@ -2,15 +2,21 @@
 
 import argparse
 import collections
+import contextlib
 import itertools
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
+import onnx_ir as ir
+
 import refrt
+from refrt._files import write_atomically
 from refrt.ops.registry import LATEST_OPSETS, all_operators
-from refrt.providers.protocol import ProviderSettings
-from refrt.providers.registry import create_provider
+from refrt.providers.cuda import support
+from refrt.providers.protocol import Claim, GraphContext
+from refrt.providers.reference import ReferenceProvider
+from refrt.providers.registry import register_provider
 from refrt.values import dtypes
 from refrt.values.dtypes import DType
 from refrt_conformance.cells.builder import build_model
@@ -41,20 +47,32 @@ operator without inputs, they are those of its output. A version lasts from the 
 
 `reference` runs every version and type in the standard. Another provider is listed for a type if it claims at least one
 of the [generated suite's](conformance.md) nodes of that type, alone and unoptimized. It may still decline a node for
-its attributes or operands; `reference` then runs it, and `session.placements` tells why. A provider that cannot start
-where this page is written has no column. [Semantics](semantics.md) has refrt's choices where the spec is silent.
+its attributes or operands; `reference` then runs it, and `session.placements` tells why. The
+[`cuda` provider](cuda.md) has not run on a GPU. [Semantics](semantics.md) has refrt's choices where the spec is
+silent.
 
 | Short name | Types |
 |---|---|
 """
 
 
-def can_start(provider: str) -> bool:
+class CudaWithoutGpu(ReferenceProvider):
+    """Claims what the `cuda` provider would, on any machine."""
+
+    name = "cuda"
+
+    def claim(self, nodes: Sequence[ir.Node], context: GraphContext) -> Claim:
+        taken, declined = support.offer(nodes, self._semantics)
+        return Claim([[node] for node in taken], declined)
+
+
+@contextlib.contextmanager
+def cuda_without_gpu() -> Iterator[None]:
+    register_provider("cuda", lambda argument, settings: CudaWithoutGpu(settings.semantics))
     try:
-        create_provider(provider, ProviderSettings()).close()
-    except refrt.RefrtError:
-        return False
-    return True
+        yield
+    finally:
+        register_provider("cuda", None)
 
 
 def claims(provider: str, cell: Cell) -> bool:
@@ -74,12 +92,12 @@ def type_list(types: Iterable[DType]) -> str:
     return ", ".join(groups + names) or "–"
 
 
-def operator_rows(cells: Sequence[Cell], providers: Sequence[str]) -> list[str]:
+def operator_rows(cells: Sequence[Cell]) -> list[str]:
     """The rows for the cells of one operator. Neighbouring versions that are alike share one."""
     columns = {}
     for version, group in itertools.groupby(cells, lambda cell: cell.version):
         offered = list(group)
-        taken = [[cell for cell in offered if claims(provider, cell)] for provider in providers]
+        taken = [[cell for cell in offered if claims(provider, cell)] for provider in PROVIDERS]
         columns[version] = [type_list(cell.dtype for cell in chosen) for chosen in (offered, *taken)]
     return [
         row([cells[0].operator, ", ".join(map(str, versions)), *alike])
@@ -91,14 +109,14 @@ def row(entries: Sequence[str]) -> str:
     return f"| {' | '.join(entries)} |"
 
 
-def standard_sections(providers: Sequence[str]) -> list[str]:
+def standard_sections() -> list[str]:
     lines = []
-    header = ["Operator", "Versions", *(f"`{name}`" for name in ("reference", *providers))]
+    header = ["Operator", "Versions", *(f"`{name}`" for name in ("reference", *PROVIDERS))]
     for domain, cells in itertools.groupby(all_cells(), lambda cell: cell.domain):
         lines += ["", f"## {domain or 'ai.onnx'}, to opset {LATEST_OPSETS[domain]}", ""]
         lines += [row(header), "|---" * len(header) + "|"]
         for _, group in itertools.groupby(cells, lambda cell: cell.operator):
-            lines += operator_rows(list(group), providers)
+            lines += operator_rows(list(group))
     return lines
 
 
@@ -115,18 +133,19 @@ def contrib_section() -> list[str]:
     ]
 
 
-def page(providers: Sequence[str]) -> str:
+def page() -> str:
     legend = [row([group, ", ".join(members)]) for group, members in GROUPS.items()]
-    return INTRODUCTION + "\n".join([*legend, *standard_sections(providers), *contrib_section()]) + "\n"
+    return INTRODUCTION + "\n".join([*legend, *standard_sections(), *contrib_section()]) + "\n"
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--check", action="store_true", help="exit with 1 if the page is out of date")
     check = parser.parse_args().check
-    text = page([provider for provider in PROVIDERS if can_start(provider)])
+    with cuda_without_gpu():
+        text = page()
     if not check:
-        PAGE.write_text(text, encoding="utf-8")
+        write_atomically(PAGE, text)
     elif PAGE.read_text(encoding="utf-8") != text:
         print(f"{PAGE.name} is out of date. Run tools/{Path(__file__).name}.", file=sys.stderr)
         return 1

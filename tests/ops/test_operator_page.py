@@ -18,6 +18,7 @@ def test_it_lists_every_operator_version():
 
 
 @pytest.mark.parametrize("operator", ["Conv", "Det", "Relu"])
-def test_it_says_what_the_jit_claims(operator):
-    rows = generator.operator_rows([cell for cell in all_cells() if cell.operator == operator], ["jit"])
+def test_it_says_what_the_providers_claim(operator):
+    with generator.cuda_without_gpu():
+        rows = generator.operator_rows([cell for cell in all_cells() if cell.operator == operator])
     assert [row for row in rows if row not in PAGE] == []

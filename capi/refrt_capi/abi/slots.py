@@ -19,12 +19,12 @@ from refrt_capi.abi import c, handles, table, trace
 from refrt_capi.abi.handles import Handle, SlotError, Status
 
 F = TypeVar("F", bound=Callable[..., Any])
-Reader = Callable[[Any], Any]
+_Reader = Callable[[Any], Any]
 
 _FAIL = table.CONSTANTS["ORT_FAIL"]
 _LAST_RESORT = Status(_FAIL, "the host failed while it reported a failure")
 
-_definitions: dict[str, tuple[Callable[..., Any], list[Reader | None]]] = {}
+_definitions: dict[str, tuple[Callable[..., Any], list[_Reader | None]]] = {}
 _callbacks: dict[str, Any] = {}
 
 
@@ -103,7 +103,7 @@ def _qualified(name: str) -> str:
     return next(f"{struct}.{name}" for struct, fields in table.FUNCTION_TABLES.items() if name in fields)
 
 
-def _reader(annotation: Any, place: str) -> Reader | None:
+def _reader(annotation: Any, place: str) -> _Reader | None:
     kind, *optional = typing.get_args(annotation) or [annotation]
     if kind is str:
         return c.read_text
@@ -147,7 +147,7 @@ def _callback(place: str, field: table.Field) -> Any:
     return c.ffi.callback(c.function_type(field), enter, onerror=fail, **fallback)
 
 
-def _shown(reader: Reader | None, raw: Any) -> str:
+def _shown(reader: _Reader | None, raw: Any) -> str:
     if reader is c.read_text:
         return repr(c.read_text(raw)[:200])
     if not isinstance(raw, int):

@@ -33,16 +33,10 @@ def violation(message: str) -> None:
     emit(f"! {message}")
 
 
-def print_line(line: str) -> None:
+def _print_line(line: str) -> None:
     with _lock:
         print(line, file=sys.stderr, flush=True)
 
 
-def print_calls() -> None:
-    """Log every call to standard error from now on."""
-    if print_line not in listeners:
-        listeners.append(print_line)
-
-
 if os.environ.get("REFRT_PLUGIN_TRACE", "") not in ("", "0"):
-    print_calls()
+    listeners.append(_print_line)

@@ -40,7 +40,7 @@ class Pool(ABC):
         """Whether the block was out."""
 
 
-class HostPool(Pool):
+class _HostPool(Pool):
     info = HOST_MEMORY
 
     def __init__(self) -> None:
@@ -105,7 +105,7 @@ class Allocator(Exported):
         self.pool = pool
 
 
-HOST_POOL = HostPool()
+HOST_POOL = _HostPool()
 
 
 @functools.cache

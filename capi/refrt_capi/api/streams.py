@@ -50,7 +50,7 @@ class NativeStream(_Releasable, Stream):
         return self.record.native_handle
 
     def create_notification(self) -> Notification:
-        return NativeNotification(self.native.get("CreateNotification"), self.record)
+        return _NativeNotification(self.native.get("CreateNotification"), self.record)
 
     def flush(self) -> None:
         self.native.call("Flush")
@@ -59,7 +59,7 @@ class NativeStream(_Releasable, Stream):
         self.native.call("OnSessionRunEnd")
 
 
-class NativeNotification(_Releasable, Notification):
+class _NativeNotification(_Releasable, Notification):
     def __init__(self, address: int, producer: SyncStream) -> None:
         super().__init__("OrtSyncNotificationImpl", address)
         self._producer = producer
@@ -119,7 +119,7 @@ class ExportedStream(Exported):
 
     def release(self) -> None:
         if handles.owned.get(self.handle) is self:
-            Stream_Release(self.handle)
+            _release_stream(self.handle)
 
     def __enter__(self) -> Self:
         return self
@@ -147,16 +147,16 @@ def export_stream(stream: Stream, *, owned: bool = True) -> ExportedStream:
     return ExportedStream(stream, owned).give()
 
 
-def Stream_Release(address: int) -> None:
+def _release_stream(address: int) -> None:
     handles.release(address, ExportedStream, "OrtSyncStreamImpl.Release")
 
 
-def Notification_Release(address: int) -> None:
+def _release_notification(address: int) -> None:
     handles.release(address, ExportedNotification, "OrtSyncNotificationImpl.Release")
 
 
-slot(Stream_Release, "OrtSyncStreamImpl.Release")
-slot(Notification_Release, "OrtSyncNotificationImpl.Release")
+slot(_release_stream, "OrtSyncStreamImpl.Release")
+slot(_release_notification, "OrtSyncNotificationImpl.Release")
 
 
 @slot_of("OrtSyncStreamImpl")

@@ -20,7 +20,7 @@ _KINDS = {
     MapType: CONSTANTS["ONNX_TYPE_MAP"],
 }
 
-Dimensions = Sequence[int | str | None]
+_Dimensions = Sequence[int | str | None]
 
 
 def element_code(element_type: ir.DataType) -> int:
@@ -29,14 +29,14 @@ def element_code(element_type: ir.DataType) -> int:
 
 
 class TensorTypeAndShapeInfo(Handle):
-    def __init__(self, code: int, shape: Dimensions | None) -> None:
+    def __init__(self, code: int, shape: _Dimensions | None) -> None:
         self.code, self.has_shape = code, shape is not None
         self.sizes = [size if isinstance(size, int) else -1 for size in shape or ()]
         self.symbols = [size if isinstance(size, str) else "" for size in shape or ()]
 
 
 class _Container(Handle):
-    def __init__(self, kind: Any, shape: Dimensions | None) -> None:
+    def __init__(self, kind: Any, shape: _Dimensions | None) -> None:
         self._element, self._shape = kind.elem_type, shape
         self.key_code = element_code(kind.key_type) if isinstance(kind, MapType) else 0
 
@@ -60,7 +60,7 @@ class MapTypeInfo(_Container):
 class TypeInfo(Handle):
     """Of the four views, the one that fits the type is set."""
 
-    def __init__(self, kind: Any, shape: Dimensions | None) -> None:
+    def __init__(self, kind: Any, shape: _Dimensions | None) -> None:
         self.kind = _KINDS.get(type(kind), UNKNOWN)
         self.tensor = TensorTypeAndShapeInfo(element_code(kind.dtype), shape) if self.kind == TENSOR else None
         self.sequence = SequenceTypeInfo(kind, shape) if isinstance(kind, ir.SequenceType) else None

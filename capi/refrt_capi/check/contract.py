@@ -27,7 +27,7 @@ _PROBES = ("t = Add(x, w) y = Relu(t)", "y = Add(x, w)", "y = Relu(x)", "y = Mat
 _WARM_UPS, _ROUNDS = 2, 4
 
 
-class NotApplicable(Exception):
+class _NotApplicable(Exception):
     """The plugin has nothing that this check could test."""
 
 
@@ -45,7 +45,7 @@ def run_check(subject: Subject, name: str) -> Outcome:
         load(subject)
         with contextlib.closing(subject.create()) as provider:
             outcome.findings.extend(CHECKS[name](subject, provider))
-    except NotApplicable as reason:
+    except _NotApplicable as reason:
         outcome.skipped = str(reason)
     except RefrtError as error:
         outcome.findings.append(str(error))
@@ -105,7 +105,7 @@ def _structs(subject: Subject, provider: PluginProvider) -> Iterator[str]:
 
 def _device_memory(provider: PluginProvider) -> PluginMemory:
     if provider.ep.memory is None:
-        raise NotApplicable("it works in host memory")
+        raise _NotApplicable("it works in host memory")
     return provider.ep.memory
 
 
@@ -138,7 +138,7 @@ def _transfer(subject: Subject, provider: PluginProvider) -> Iterator[str]:
 
 def _streams(subject: Subject, provider: PluginProvider) -> Iterator[str]:
     if not provider.stream_count:
-        raise NotApplicable("it has no streams")
+        raise _NotApplicable("it has no streams")
     return streams.check(provider, _device_memory(provider))
 
 
@@ -165,7 +165,7 @@ def _claimed_probe(subject: Subject) -> tuple[onnx.ModelProto, dict[str, np.ndar
         with refrt.load(model, providers=[subject.provider]) as session:
             if any(placement.provider.startswith("plugin:") for placement in session.placements):
                 return model, {"x": values}
-    raise NotApplicable("it claims none of Add, Relu, MatMul and Neg")
+    raise _NotApplicable("it claims none of Add, Relu, MatMul and Neg")
 
 
 def _growth(what: str, action: Callable[[], object], memory: PluginMemory | None) -> Iterator[str]:

@@ -17,6 +17,7 @@ R = TypeVar("R")
 
 _LINE = 256
 _PLACES = {">": 0, "<": _LINE}
+"""Where the mapped file keeps the call into the plugin, and the call from it."""
 
 
 @dataclass(frozen=True)

@@ -14,14 +14,14 @@ from refrt_capi.host.hardware import chosen_description
 from refrt_capi.host.library import Library
 
 
-class User(Protocol):
+class _User(Protocol):
     def close(self) -> None: ...
 
 
 lock = threading.RLock()
 _named: dict[str, Library] = {}
 _unnamed: dict[tuple[Path, str], Library] = {}
-_users: dict[Library, list[User]] = {}
+_users: dict[Library, list[_User]] = {}
 """Every open library, with the providers that need it to stay open."""
 
 
@@ -101,12 +101,12 @@ def library_for(target: str, hardware: str | None) -> Library:
         return _unnamed[key]
 
 
-def attach(library: Library, user: User) -> None:
+def attach(library: Library, user: _User) -> None:
     with lock:
         _users[library].append(user)
 
 
-def detach(library: Library, user: User) -> None:
+def detach(library: Library, user: _User) -> None:
     with lock:
         if user in _users.get(library, ()):
             _users[library].remove(user)

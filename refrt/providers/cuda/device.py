@@ -44,7 +44,7 @@ def on_device(index: int, stream: "Stream | None" = None) -> Iterator[Any]:
         raise failure from error
 
 
-class CudaMemory(Memory):
+class _CudaMemory(Memory):
     def __init__(self, index: int) -> None:
         self.device = Device("cuda", index)
 
@@ -72,7 +72,7 @@ class CudaMemory(Memory):
                 native.synchronize()
 
 
-memory_on = functools.cache(CudaMemory)
+memory_on = functools.cache(_CudaMemory)
 
 
 def upload(array: Array) -> Any:

@@ -25,7 +25,8 @@ _OFTEN_REFUSED = frozenset(
         *("Einsum", "GRU", "LSTM", "RNN", "AffineGrid", "CausalConvWithState", "ConvTranspose", "DeformConv"),
         *("ConvInteger", "MatMulInteger", "QLinearConv", "QLinearMatMul", "QGemm", "MatMulNBits"),
         *("DynamicQuantizeMatMul", "MatMulIntegerToFloat", "FusedConv", "FusedGemm", "FusedMatMul"),
-        *("Compress", "MaxRoiPool", "Resize", "RoiAlign", "Upsample"),
+        *("DynamicQuantizeLSTM", "GemmFastGelu", "MatMulBnb4", "NhwcConv", "QAttention", "TransposeMatMul"),
+        *("Compress", "ImageScaler", "MaxRoiPool", "MRotaryEmbedding", "Resize", "RoiAlign", "Upsample"),
     }
 )
 """These multiply through CuPy, or copy from the host, both of which CuPy refuses during a capture."""

@@ -11,7 +11,7 @@ from refrt.values.dtypes import DType
 
 WARP, THREADS, MAX_THREADS = 32, 256, 1024
 """The threads that run in step, those of an ordinary block, and those of the largest."""
-OPTIONS = ("--fmad=false",)
+_OPTIONS = ("--fmad=false",)
 """Else one node's product would reach the next one's sum unrounded, and `a * b - c` could miss 0 and change sign."""
 KERNELS: LruCache[str, Any] = LruCache(1024)
 """By source. CuPy compiles one on its first launch, and keeps the binary on disk."""
@@ -84,7 +84,7 @@ def make_kernel(parameters: list[str], body: str, max_threads: int = THREADS) ->
     """The compiler must know the largest block, or it may use more registers than such a block has."""
     heading = f'extern "C" __global__ void __launch_bounds__({max_threads}) refrt_kernel({", ".join(parameters)})'
     code = f"{_PRELUDE}\n{heading} {{\n{body}\n}}\n"
-    return KERNELS.get_or_build(code, lambda: cupy.RawKernel(code, "refrt_kernel", options=OPTIONS))
+    return KERNELS.get_or_build(code, lambda: cupy.RawKernel(code, "refrt_kernel", options=_OPTIONS))
 
 
 def blocks_for(count: int) -> tuple[int]:

@@ -11,15 +11,15 @@ from refrt.cli.commands.ep import display
 from refrt.cli.output import FINDING, JsonOption, console, plain, write_json
 from refrt.errors import InvalidInputError, ProviderError
 
-Library = Annotated[str, typer.Argument(metavar="LIB", help="The plugin's shared library.")]
-Hardware = Annotated[
+_Library = Annotated[str, typer.Argument(metavar="LIB", help="The plugin's shared library.")]
+_Hardware = Annotated[
     str | None, typer.Option(metavar="DEVICES", help="Show the plugin other hardware, as in cpu:0x8086,gpu.")
 ]
-Options = Annotated[
+_Options = Annotated[
     list[str] | None, typer.Option("--option", metavar="KEY=VALUE", help="An option of the plugin. Repeatable.")
 ]
-Trace = Annotated[bool, typer.Option("--trace", help="Log every call, in both directions, to standard error.")]
-Timeout = Annotated[float, typer.Option(metavar="SECONDS", help="The time that one step may take.")]
+_Trace = Annotated[bool, typer.Option("--trace", help="Log every call, in both directions, to standard error.")]
+_Timeout = Annotated[float, typer.Option(metavar="SECONDS", help="The time that one step may take.")]
 
 
 def register(app: typer.Typer) -> None:
@@ -30,11 +30,11 @@ def register(app: typer.Typer) -> None:
 
 
 def info(
-    library: Library,
-    hardware: Hardware = None,
-    plugin_options: Options = None,
-    trace: Trace = False,
-    timeout: Timeout = 120,
+    library: _Library,
+    hardware: _Hardware = None,
+    plugin_options: _Options = None,
+    trace: _Trace = False,
+    timeout: _Timeout = 120,
     json_file: JsonOption = None,
 ) -> None:
     """Show a plugin's factories, devices and kernels."""
@@ -52,7 +52,7 @@ def info(
 
 
 def check(
-    library: Library,
+    library: _Library,
     device: Annotated[int, typer.Option(min=0, metavar="N", help="Which of the devices that `ep info` lists.")] = 0,
     keywords: Annotated[
         list[str] | None,
@@ -64,10 +64,10 @@ def check(
         list[Path] | None, typer.Option("--cases", metavar="DIR", help="Cases in place of ONNX's own. Repeatable.")
     ] = None,
     contract_only: Annotated[bool, typer.Option("--contract-only", help="Run no conformance cases.")] = False,
-    hardware: Hardware = None,
-    plugin_options: Options = None,
-    trace: Trace = False,
-    timeout: Timeout = 120,
+    hardware: _Hardware = None,
+    plugin_options: _Options = None,
+    trace: _Trace = False,
+    timeout: _Timeout = 120,
     json_file: JsonOption = None,
 ) -> None:
     """Check that a plugin keeps the interface's contract, and run the conformance cases that it claims."""

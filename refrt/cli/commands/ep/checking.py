@@ -11,20 +11,20 @@ from refrt_conformance.case import Case
 from refrt_conformance.results import Status
 from refrt_conformance.runner import judge_case
 
-Entry = dict[str, Any]
+_Entry = dict[str, Any]
 """A check or a case, as the JSON report has it."""
 
 _NO_FAULT = (Status.PASS, Status.DECLINED, Status.UNSUPPORTED)
 
 
 class Checker:
-    def __init__(self, subject: Subject, timeout: float, on_check: Callable[[Entry], None]) -> None:
+    def __init__(self, subject: Subject, timeout: float, on_check: Callable[[_Entry], None]) -> None:
         self._subject, self._timeout, self._on_check = subject, timeout, on_check
-        self.checks: list[Entry] = []
-        self.cases: list[Entry] = []
+        self.checks: list[_Entry] = []
+        self.cases: list[_Entry] = []
 
     @property
-    def failed_cases(self) -> list[Entry]:
+    def failed_cases(self) -> list[_Entry]:
         return [case for case in self.cases if case["status"] not in _NO_FAULT]
 
     @property

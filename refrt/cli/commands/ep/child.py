@@ -44,9 +44,10 @@ class Child(Worker):
 
     def call(self, function: Callable[..., R], *arguments: Any) -> R:
         try:
-            return super().call(self._subject.watch, function, *arguments)
+            result: R = super().call(self._subject.watch, function, *arguments)
         except (Crashed, TimedOut) as error:
             raise Died(error, self._subject) from error
         finally:
             if lines := self._subject.take_trace():
                 remark(lines.removesuffix("\n"))
+        return result
