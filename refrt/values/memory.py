@@ -23,7 +23,7 @@ def owner(array: Array) -> Array:
 def location(data: Any) -> Hashable:
     """Equal for two tensors of one shape exactly when they are the same elements in memory."""
     if isinstance(data, np.ndarray):
-        address = data.__array_interface__["data"][0]
+        address = data.ctypes.data  # __array_interface__ interns its keys anew, which now and then allocates megabytes.
     elif hasattr(type(data), "__cuda_array_interface__"):
         address = data.__cuda_array_interface__["data"][0]
     else:
