@@ -184,10 +184,10 @@ class GroupQueryAttention:
             scores = self._softcap * namespace(q).tanh(scores / self._softcap)
         return scores if bias is None else scores + bias
 
-    def _visible(self, entry: _Entry, scores: Array) -> Array | bool:
-        if not self._causal:
-            return True
+    def _visible(self, entry: _Entry, scores: Array) -> Array:
         xp, (length, count) = namespace(scores), scores.shape[2:]
+        if not self._causal:
+            return xp.ones((), bool)
         age = entry.first_query + xp.arange(length)[:, None] - xp.arange(entry.end - count, entry.end)
         return (age >= 0) & (age < self._window) if self._window >= 0 else age >= 0
 
