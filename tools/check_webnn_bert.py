@@ -6,6 +6,7 @@ Exit 0: they agree. 1: they do not. 2: the model could not be fetched.
 It needs onnxruntime and huggingface_hub, and downloads 90 MB once.
 """
 
+import os
 import sys
 
 import models
@@ -44,6 +45,7 @@ def main() -> int:
     except Exception as error:
         print(f"MiniLM could not be fetched: {error}", file=sys.stderr)
         return 2
+    os.environ["ORT_DISABLE_TELEMETRY"] = "1"
     import onnxruntime
 
     weights = layers.bert_layers(checkpoint(model), HEADS)

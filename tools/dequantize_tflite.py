@@ -10,6 +10,7 @@ import flatbuffers
 import numpy as np
 from ai_edge_litert import schema_py_generated as schema
 
+from refrt._files import write_atomically
 from refrt.tflite.quantized import dequantize_array
 from refrt.tflite.reader import read_model
 
@@ -24,9 +25,8 @@ def dequantized(data):
                 continue
             tensor.type, tensor.quantization = schema.TensorType.FLOAT32, None
             if (content := source.content()) is not None:
-                model.buffers[tensor.buffer].data = (
-                    dequantize_array(content, source.quantization).ravel().view(np.uint8)
-                )
+                floats = dequantize_array(content, source.quantization)
+                model.buffers[tensor.buffer].data = floats.ravel().view(np.uint8)
         drop_conversions(subgraph, [operator.name for operator in parsed.operators])
     model.signatureDefs = model.metadata = None  # They describe the quantized tensors.
     builder = flatbuffers.Builder(4 * len(data))
@@ -50,4 +50,6 @@ if __name__ == "__main__":
     parser.add_argument("source", type=Path)
     parser.add_argument("target", type=Path)
     arguments = parser.parse_args()
-    arguments.target.write_bytes(dequantized(arguments.source.read_bytes()))
+    if arguments.target.exists() and arguments.target.samefile(arguments.source):
+        parser.error("the twin would replace the source")
+    write_atomically(arguments.target, dequantized(arguments.source.read_bytes()))
