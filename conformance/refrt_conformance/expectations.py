@@ -43,7 +43,7 @@ class Verdict(enum.StrEnum):
 
 
 @dataclass(frozen=True)
-class KnownGroup:
+class _KnownGroup:
     results: frozenset[Status]
     """With `pass` among them, the cases may go either way."""
     reason: str
@@ -58,7 +58,7 @@ class KnownGroup:
 class Judged:
     result: Result
     verdict: Verdict
-    known: KnownGroup | None = None
+    known: _KnownGroup | None = None
 
 
 def judge_alone(result: Result) -> Judged:
@@ -88,7 +88,7 @@ class Expectations:
         if (version := tables.pop("version", None)) != _VERSION:
             problem = "has no version" if version is None else f"has the version {one_line(repr(version))}"
             raise self._error(f"it {problem}", f"Begin it with `version = {_VERSION}`, which this refrt reads.")
-        self._groups: dict[str, list[KnownGroup]] = {}
+        self._groups: dict[str, list[_KnownGroup]] = {}
         self._sizes: dict[str, int] = {}
         for backend, table in tables.items():
             self._check_keys(table, ("corpus", "known"), f"[{quoted(backend)}]")
@@ -99,7 +99,7 @@ class Expectations:
             self._sizes[backend] = size
             self._groups[backend] = [self._group(g, f"group {n} of {quoted(backend)}") for n, g in enumerate(known, 1)]
 
-    def _group(self, entry: Any, place: str) -> KnownGroup:
+    def _group(self, entry: Any, place: str) -> _KnownGroup:
         self._check_keys(entry, ("result", "reason", "cases"), place)
         results, cases, reason = _strings(entry.get("result")), _strings(entry.get("cases")), entry.get("reason")
         if not results or not set(results) <= set(Status) or set(results) == {Status.PASS}:
@@ -109,7 +109,7 @@ class Expectations:
         if not isinstance(reason, str) or not reason.strip():
             raise self._error(f"{place} has no `reason`", "Say why its cases do not pass.")
         patterns = tuple(name for name in cases if _is_pattern(name))
-        return KnownGroup(frozenset(map(Status, results)), reason, frozenset(cases), patterns)
+        return _KnownGroup(frozenset(map(Status, results)), reason, frozenset(cases), patterns)
 
     def _check_keys(self, table: Any, known: tuple[str, ...], place: str) -> None:
         if not isinstance(table, dict):
@@ -142,7 +142,7 @@ class Expectations:
             problem = f"none of the {len(groups)} groups of {quoted(backend)} names a case of this suite"
             raise self._error(problem, "Choose the suite that they are for, or give --expect a new file.")
 
-    def known(self, backend: str, case: str) -> KnownGroup | None:
+    def known(self, backend: str, case: str) -> _KnownGroup | None:
         return next((group for group in self._groups.get(backend, ()) if group.holds(case)), None)
 
     def judge(self, result: Result) -> Judged:
@@ -184,7 +184,7 @@ class Expectations:
         _add_groups(last, [ran[name] for name in sorted(unclaimed & ran.keys())])
 
 
-def _revise(entry: Any, group: KnownGroup, ran: Mapping[str, Result], unclaimed: set[str]) -> None:
+def _revise(entry: Any, group: _KnownGroup, ran: Mapping[str, Result], unclaimed: set[str]) -> None:
     """Take from a group what no longer holds, and from `unclaimed` the cases that the group then names."""
     if isinstance(entry["cases"], str):
         entry["cases"] = [str(entry["cases"])]

@@ -17,7 +17,7 @@ from refrt.values.arrays import Array
 from refrt.webnn.signatures import SIGNATURES
 from refrt_conformance.case import Case, Content, DataSet, Suite, Tolerance
 
-Vector = Mapping[str, Any]
+_Vector = Mapping[str, Any]
 _SPECIAL_NUMBERS = {"NaN": math.nan, "Infinity": math.inf, "-Infinity": -math.inf}
 
 
@@ -32,7 +32,7 @@ def load(folder: Path) -> Suite:
     return Suite("webnn", cases, omitted)
 
 
-def read_vectors(folder: Path) -> dict[str, Vector]:
+def read_vectors(folder: Path) -> dict[str, _Vector]:
     """Every vector, under a name such as "webnn/abs/abs_float32_1D_tensor"."""
     if not folder.is_dir():
         raise InvalidInputError(
@@ -53,7 +53,7 @@ def read_vectors(folder: Path) -> dict[str, Vector]:
     return vectors
 
 
-def _first_type(vector: Vector) -> str:
+def _first_type(vector: _Vector) -> str:
     return str(next(iter(vector["graph"]["inputs"].values()))["descriptor"]["dataType"])
 
 
@@ -66,7 +66,7 @@ def _snake_case(name: str) -> str:
     return re.sub(r"(?<=[a-z0-9])(?=[A-Z])", "_", name.replace("NaN", "Nan")).lower()
 
 
-def build(vector: Vector, context: webnn.MLContext) -> tuple[webnn.MLGraph, DataSet]:
+def build(vector: _Vector, context: webnn.MLContext) -> tuple[webnn.MLGraph, DataSet]:
     """The vector's graph, its feeds, and the outputs that it expects."""
     builder, graph = webnn.MLGraphBuilder(context), vector["graph"]
     arrays = {name: _array(tensor) for name, tensor in graph["inputs"].items()}
@@ -78,27 +78,27 @@ def build(vector: Vector, context: webnn.MLContext) -> tuple[webnn.MLGraph, Data
     }
     for step in graph["operators"]:
         operands |= _apply(builder, step, operands)
-    built = builder.build({name: operands[name] for name in graph["expectedOutputs"]})
+    built = builder.build({name: operands[name] for name in graph["expectedOutputs"]}, compile=False)
     return built, DataSet(
         {name: arrays[name] for name in built.inputs}, list(map(_array, graph["expectedOutputs"].values()))
     )
 
 
-def tolerance(vector: Vector) -> Tolerance:
+def tolerance(vector: _Vector) -> Tolerance:
     metric, value = vector["tolerance"]["metric"], vector["tolerance"]["value"]
     if metric not in ("ULP", "ATOL"):
         raise InvalidInputError(f'the tolerance is in {quoted(metric)}, but must be in "ULP" or "ATOL".')
     return Tolerance(0, 0, int(value)) if metric == "ULP" else Tolerance(0, float(value))
 
 
-def _content(vector: Vector) -> Content:
+def _content(vector: _Vector) -> Content:
     with webnn.ML().create_context(providers=["reference"]) as context:
         graph, data = build(vector, context)
         return Content(graph.to_onnx(), [data], tolerance(vector))
 
 
 def _apply(
-    builder: webnn.MLGraphBuilder, step: Vector, operands: Mapping[str, webnn.MLOperand]
+    builder: webnn.MLGraphBuilder, step: _Vector, operands: Mapping[str, webnn.MLOperand]
 ) -> dict[str, webnn.MLOperand]:
     name = _snake_case(step["name"])
     if name not in SIGNATURES:  # The file must not choose any other method.
@@ -121,7 +121,7 @@ def _resolved(value: Any, operands: Mapping[str, webnn.MLOperand]) -> Any:
     return operands.get(value, _SPECIAL_NUMBERS.get(value, value)) if isinstance(value, str) else value
 
 
-def _array(tensor: Vector) -> Array:
+def _array(tensor: _Vector) -> Array:
     """A bare number fills the whole shape. Integers never pass through a float."""
     descriptor = webnn.MLOperandDescriptor(tensor["descriptor"]["shape"], tensor["descriptor"]["dataType"])
     with np.errstate(over="ignore"):

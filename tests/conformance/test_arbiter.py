@@ -7,7 +7,6 @@ from refrt_conformance.arbiter.open_questions import Openness
 from refrt_conformance.arbiter.trial import Arbiter, Observation, Trial
 from refrt_conformance.case import EXACT
 from refrt_conformance.comparison import mismatch
-from refrt_conformance.diff.search import minimize, shortest_prefix
 from refrt_conformance.results import Status
 from tests.conformance.fakes import REPORTED
 from tests.support import node_model, parse_model
@@ -114,11 +113,3 @@ IMAGE = np.ones((1, 1, 5), np.float32)
 def test_open_questions_depend_on_the_inputs(operator, inputs, attributes, openness):
     questions = of_node(operator, inputs, **attributes).questions
     assert [question.openness for question in questions.values()] == [openness] * bool(openness)
-
-
-def test_searches():
-    def holds(items):
-        return {3, 57, 58} <= set(items)
-
-    assert shortest_prefix(range(200), holds) == list(range(59))
-    assert minimize(range(200), holds) == [3, 57, 58]

@@ -9,11 +9,15 @@ from onnx import helper, numpy_helper
 from refrt._files import write_atomically
 from refrt_conformance import folders
 from refrt_conformance.arbiter.trial import Arbiter, Observation, Trial
-from refrt_conformance.diff.findings import Finding
+from refrt_conformance.diff.findings import Evidence
+from refrt_conformance.diff.narrow import narrow
 from refrt_conformance.diff.repro import write_repro
+from refrt_conformance.diff.search import minimize, shortest_prefix
 from refrt_conformance.diff.sizes import smaller_trials
+from refrt_conformance.diff.witness import Witness
 from refrt_conformance.results import Status
 from refrt_conformance.runner import judge_case
+from refrt_conformance.workers import Worker
 from tests.cli.calling import call
 from tests.conformance import fakes
 from tests.conformance.fakes import REPORTED, named, run_script
@@ -171,10 +175,13 @@ def test_a_fault_that_was_not_shrunk_does_not_blame_every_node(tmp_path):
     assert "It lies among these 7 nodes" in result.err
 
 
-def test_the_script_of_a_hang_ends(tmp_path):
+def test_a_hang_is_not_waited_for_again_and_its_script_ends(tmp_path):
     content = fakes.unary_content("Exp", np.exp)
     arbiter, hang = Arbiter(Trial(content.model, [content.data_sets[0].feeds])), Observation(Status.TIMEOUT)
-    write_repro(tmp_path, named(fakes.Moody), Finding(arbiter, hang, arbiter.fault(hang), None), timeout=0.5)
+    with Worker(120) as worker:
+        finding, _ = narrow(Witness(worker, named(fakes.Moody)), Evidence(arbiter, hang, arbiter.fault(hang)), 60)
+    assert not finding.is_shrunk
+    write_repro(tmp_path, named(fakes.Moody), finding, timeout=0.5)
     script = run_script(tmp_path)
     assert (script.returncode, "Timeout" in script.stderr) == (1, True)
 
@@ -228,3 +235,11 @@ def test_a_backend_that_refuses_the_model_is_exit_2(tmp_path):
     model = parse_model("g (float[2] x) => (float[2] y) { y = Ceil(x) }")
     result = diff(tmp_path, model, "--against", named(fakes.Moody))
     assert (result.status, "does not run this model" in result.err) == (2, True)
+
+
+def test_searches():
+    def holds(items):
+        return {3, 57, 58} <= set(items)
+
+    assert shortest_prefix(range(200), holds) == list(range(59))
+    assert minimize(range(200), holds) == [3, 57, 58]

@@ -5,7 +5,7 @@ import time
 from typing import Any
 
 from refrt_conformance.arbiter.envelope import MAX_LANES
-from refrt_conformance.arbiter.trial import Arbiter
+from refrt_conformance.arbiter.trial import Arbiter, FaultKind
 from refrt_conformance.diff.findings import Evidence, Finding
 from refrt_conformance.diff.pieces import Pieces
 from refrt_conformance.diff.search import minimize, shortest_prefix
@@ -21,7 +21,8 @@ def narrow(witness: Witness, whole: Evidence, seconds: float) -> tuple[Finding, 
     """The fault at its smallest after `seconds`, and the optimizers that must be off to mend the whole model."""
     optimizers = _guilty_optimizers(witness, whole.arbiter)
     shrinker = _Shrinker(witness, whole, optimizers, seconds)
-    small = shrinker.fewest_nodes()
+    is_too_slow = whole.fault.kind == FaultKind.TIMEOUT and witness.worker.timeout > seconds  # For even one test.
+    small = None if is_too_slow else shrinker.fewest_nodes()
     if small is None:
         return Finding(*whole, optimizers, is_shrunk=False), optimizers
     is_shrunk = shrinker.has_time
