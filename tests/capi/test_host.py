@@ -1,5 +1,6 @@
 """Sessions on the sample plugin."""
 
+import contextlib
 import ctypes
 import gc
 import logging
@@ -23,6 +24,16 @@ from tests.capi.plugins import W, X, model_of, runners
 
 MIXED = "a = Add(x, w) n = Neg(a) s = Sin(n) m = Mul(s, a) y = Relu(m)"
 MIXED_RESULT = np.maximum(np.sin(-(X + W)) * (X + W), 0)
+
+
+@contextlib.contextmanager
+def plugin_calls():
+    calls = []
+    trace.listeners.append(calls.append)
+    try:
+        yield calls
+    finally:
+        trace.listeners.remove(calls.append)
 
 
 @pytest.mark.parametrize("streams", [0, 1, 3])
@@ -109,16 +120,24 @@ def test_success_without_an_output_is_an_error(builder):
 def test_a_failed_compile_leaves_nothing_behind(builder):
     failing = 'free(programs);\n  return fail("it gives up");'
     library = builder.build("giving_up", "ep.c", "free(programs);\n  return status;", failing)
-    calls, held = [], set(handles.owned)
-    trace.listeners.append(calls.append)
-    try:
-        with pytest.raises(ProviderError, match="it gives up"):
-            config = refrt.EpContextDumpConfig(file_path=library.with_suffix(".onnx"))
-            refrt.load(model_of(MIXED), providers=[f"plugin:{library}"], ep_context=config)
-    finally:
-        trace.listeners.remove(calls.append)
+    held, config = set(handles.owned), refrt.EpContextDumpConfig(file_path=library.with_suffix(".onnx"))
+    with plugin_calls() as calls, pytest.raises(ProviderError, match="it gives up"):
+        refrt.load(model_of(MIXED), providers=[f"plugin:{library}"], ep_context=config)
     assert calls.count("> OrtEp.ReleaseNodeComputeInfos") == 1
     assert {type(handles.owned[number]).__name__ for number in set(handles.owned) - held} == {"MemoryInfo"}
+
+
+def test_a_scratch_buffer_that_the_plugin_frees_itself_is_not_freed_again(builder):
+    scratch = """const OrtValue* x; const OrtMemoryInfo* info; void* block;
+        api->KernelContext_GetInput(context, 0, &x); api->GetTensorMemoryInfo(x, &info);
+        TRY(api->KernelContext_GetScratchBuffer(context, info, 4096, &block)); device_free(block);"""
+    library = builder.build("scratching", "program.c", 'trace("Compute");', scratch)
+    with refrt.load(model_of("y = Relu(x)"), providers=[f"plugin:{library}"]) as session:
+        session.run({"x": X})
+        gc.collect()
+        with plugin_calls() as calls:
+            session.close()
+    assert "> OrtEpFactory.ReleaseEp" in calls and "> OrtAllocator.Free" not in calls
 
 
 def test_libraries_that_cannot_be_used(builder, tmp_path, sample):

@@ -35,6 +35,10 @@ class Pool(ABC):
     @abstractmethod
     def allocate(self, size: int, stream: Handle | None = None) -> int: ...
 
+    def lend(self, size: int, stream: Handle | None = None) -> int:
+        """A block that the plugin has asked for, and so must free itself."""
+        return self.allocate(size, stream) if size else 0
+
     @abstractmethod
     def free(self, address: int) -> bool:
         """Whether the block was out."""
@@ -61,7 +65,8 @@ class PluginPool(Pool):
     def __init__(self, native: Native, info: MemoryInfo) -> None:
         self.native, self.info = native, info
         self.closed = False
-        self._out: set[int] = set()
+        self._out: dict[int, bool] = {}
+        """For each block, whether the host owns it. A plugin may free its own without telling the host."""
         self._lock = threading.RLock()  # A finalizer may free while its thread allocates.
 
     def allocate(self, size: int, stream: Handle | None = None) -> int:
@@ -74,14 +79,20 @@ class PluginPool(Pool):
                 address = int(self.native.call("Alloc", size))
             if not address:
                 raise LimitError(f"the plugin cannot allocate {size:,} bytes of {self.info.name}.\nUse smaller inputs.")
-            self._out.add(address)
+            self._out[address] = True
+            return address
+
+    def lend(self, size: int, stream: Handle | None = None) -> int:
+        with self._lock:
+            if address := super().lend(size, stream):
+                self._out[address] = False
             return address
 
     def free(self, address: int) -> bool:
         with self._lock:
             if address not in self._out:
                 return self.closed
-            self._out.remove(address)
+            del self._out[address]
             self.native.call("Free", address)
             return True
 
@@ -90,11 +101,12 @@ class PluginPool(Pool):
         return handles.take(number, KeyValuePairs, "OrtAllocator.GetStats").entries if number else {}
 
     def close(self) -> None:
-        """Free what is still out, since the allocator is about to go."""
+        """Free what the host still has, since the allocator is about to go."""
         with self._lock:
             self.closed = True
-            for address in list(self._out):
-                self.free(address)
+            for address, is_ours in list(self._out.items()):
+                if is_ours:
+                    self.free(address)
 
 
 class Allocator(Exported):
@@ -146,7 +158,7 @@ def _allocate_copy(allocator: int, content: bytes) -> int:
 
 @slot_of("OrtAllocator")
 def Alloc(allocator: Allocator, size: int) -> int:
-    return allocator.pool.allocate(size) if size else 0
+    return allocator.pool.lend(size)
 
 
 @slot_of("OrtAllocator")
@@ -156,7 +168,7 @@ def Reserve(allocator: Allocator, size: int) -> int:
 
 @slot_of("OrtAllocator")
 def AllocOnStream(allocator: Allocator, size: int, stream: Handle | None) -> int:
-    return allocator.pool.allocate(size, stream) if size else 0
+    return allocator.pool.lend(size, stream)
 
 
 @slot_of("OrtAllocator")

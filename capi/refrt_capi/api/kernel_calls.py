@@ -97,7 +97,7 @@ def KernelContext_GetAllocator(context: KernelContext, info: MemoryInfo) -> Allo
 
 @slot
 def KernelContext_GetScratchBuffer(context: KernelContext, info: MemoryInfo, size: int) -> int:
-    return context.around.pool_for(info).allocate(size, context.stream) if size else 0
+    return context.around.pool_for(info).lend(size, context.stream)
 
 
 @slot
