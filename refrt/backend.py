@@ -16,8 +16,9 @@ from onnx.backend import base
 
 from refrt.errors import InvalidInputError, ProviderError, RefrtError, UnsupportedError, listed, quoted
 from refrt.model.source import ModelLike
+from refrt.model.structure import canonical_domain
 from refrt.model.tensors import read_tensor
-from refrt.ops.registry import LATEST_OPSETS, canonical_domain
+from refrt.ops.registry import LATEST_OPSETS
 from refrt.session.builder import load
 from refrt.session.devices import DevicePreference, find_gpu
 from refrt.session.session import InferenceSession

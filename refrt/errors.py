@@ -33,11 +33,15 @@ class LimitError(RefrtError):
     """A limit of size, memory, nesting or time was reached."""
 
 
-def quoted(text: object) -> str:
+def printable(text: object) -> str:
     """A user's name or text, made safe and short enough for one line of a message."""
     whole = str(text)
     shown = "".join(c if c.isprintable() else repr(c)[1:-1] for c in whole[:_MAX_QUOTED_LENGTH])
-    return f'"{shown}..."' if len(whole) > _MAX_QUOTED_LENGTH else f'"{shown}"'
+    return f"{shown}..." if len(whole) > _MAX_QUOTED_LENGTH else shown
+
+
+def quoted(text: object) -> str:
+    return f'"{printable(text)}"'
 
 
 def listed(names: Iterable[object], most: int = 8) -> str:

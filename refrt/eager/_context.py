@@ -19,7 +19,7 @@ from refrt.eager._operands import explained, host_arrays, to_attributes, to_oper
 from refrt.eager._output_counts import output_count, split_count
 from refrt.eager._scopes import MEMORY, OPSETS, scoped
 from refrt.eager._specs import TensorSpec
-from refrt.errors import InvalidInputError, RefrtError, quoted
+from refrt.errors import InvalidInputError, RefrtError, printable, quoted
 from refrt.ops.kernel import Kernel, check_presence
 from refrt.ops.registry import GLOBAL, LATEST_OPSETS, OperatorRegistry, is_builtin, versions_of
 from refrt.ops.signature import Signature, resolve
@@ -269,7 +269,7 @@ def _check_call(op: object, inputs: object, attributes: object, outputs: object)
     if not (attributes is None or type(attributes) is dict or isinstance(attributes, Mapping)):
         raise InvalidInputError(f"attributes must be a dict from names to values, not a {type(attributes).__name__}.")
     if not (outputs is None or (type(outputs) is int and outputs > 0)):
-        raise InvalidInputError(f"outputs is a number from 1 on, not {quoted(repr(outputs))[1:-1]}.")
+        raise InvalidInputError(f"outputs is a number from 1 on, not {printable(repr(outputs))}.")
 
 
 def _marked_literals(

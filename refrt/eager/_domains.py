@@ -5,8 +5,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from refrt.errors import InvalidInputError, UnsupportedError, listed, quoted, suggestion
-from refrt.ops.registry import GLOBAL, LATEST_OPSETS, OperatorRegistry, all_operators, canonical_domain
+from refrt.errors import InvalidInputError, UnsupportedError, listed, printable, quoted, suggestion
+from refrt.model.structure import canonical_domain
+from refrt.ops.registry import GLOBAL, LATEST_OPSETS, OperatorRegistry, all_operators
 
 LATEST_ONNX_OPSET = LATEST_OPSETS[""]
 """The newest opset of ai.onnx that refrt implements."""
@@ -67,7 +68,7 @@ def checked_domain(name: object) -> str:
 
 def checked_opset(version: object, domain: str) -> int:
     if isinstance(version, bool) or not isinstance(version, int | np.integer) or int(version) < 1:
-        raise InvalidInputError(f"an opset is a whole number from 1 on, not {quoted(repr(version))[1:-1]}.")
+        raise InvalidInputError(f"an opset is a whole number from 1 on, not {printable(repr(version))}.")
     if domain in LATEST_OPSETS and int(version) > LATEST_OPSETS[domain]:
         raise UnsupportedError(
             f"opset {version} of {quoted(domain or 'ai.onnx')} is newer than {LATEST_OPSETS[domain]}, the last that "

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from refrt.errors import InvalidInputError, quoted
+from refrt.errors import InvalidInputError, printable, quoted
 from refrt.ops.signature import Parameter, Signature
 from refrt.values import dtypes
 from refrt.values.arrays import Array
@@ -40,7 +40,7 @@ def fitted(given: Array, dtype: DType) -> Array:
     if kind in "biuf" and dtype != dtypes.STRING and (array := given.astype(dtype)).tolist() == given.tolist():
         return array
     raise InvalidInputError(
-        f"{quoted(repr(given.tolist()))[1:-1]} is no {dtypes.display_name(dtype)}.\n"
+        f"{printable(repr(given.tolist()))} is no {dtypes.display_name(dtype)}.\n"
         "Cast the tensor beside it, or pass a tensor."
     )
 

@@ -15,7 +15,7 @@ import onnx
 import onnx_ir as ir
 from onnx import AttributeProto, FunctionProto, GraphProto, ModelProto, NodeProto, ValueInfoProto
 
-from refrt.errors import InvalidModelError, RefrtError, UnsupportedError, quoted, suggestion
+from refrt.errors import InvalidModelError, RefrtError, UnsupportedError, printable, quoted, suggestion
 from refrt.model import graphs, structure, wide_node
 from refrt.model.attributes import read_attribute
 from refrt.model.tensors import TensorReader
@@ -285,4 +285,4 @@ def _label(node: NodeProto) -> str:
 
 
 def _place(node: NodeProto, scope: _Scope) -> str:
-    return f"node {quoted(_label(node))} ({quoted(node.op_type)[1:-1]}){scope.within}"
+    return f"node {quoted(_label(node))} ({printable(node.op_type)}){scope.within}"

@@ -6,7 +6,7 @@ from typing import Any
 
 import onnx_ir as ir
 
-from refrt.errors import quoted
+from refrt.errors import printable, quoted
 from refrt.model import tensors
 from refrt.values import dtypes
 from refrt.values.arrays import Array
@@ -92,7 +92,7 @@ def is_gradient(node: ir.Node) -> bool:
 def describe_node(node: ir.Node) -> str:
     """Where a node is, for a message."""
     within = node.graph.meta.get("within", "") if node.graph is not None else ""
-    return f"node {quoted(node_name(node))} ({quoted(operator_name(node))[1:-1]}, opset {node.version}){within}"
+    return f"node {quoted(node_name(node))} ({printable(operator_name(node))}, opset {node.version}){within}"
 
 
 def make_constant(value: ir.Value, tensor: ir.TensorProtocol, graph: ir.Graph) -> ir.Value:

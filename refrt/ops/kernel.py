@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, Protocol, cast
 
 import numpy as np
 
-from refrt.errors import InvalidInputError, InvalidModelError, listed, quoted, suggestion
+from refrt.errors import InvalidInputError, InvalidModelError, listed, printable, quoted, suggestion
 from refrt.ops.checks import STORAGE_FLOATS
 from refrt.ops.registry import GLOBAL, OperatorRegistry
 from refrt.ops.signature import HINT_ATTRIBUTES, UNBOUNDED, Attribute, Parameter, Signature, resolve
@@ -221,7 +221,7 @@ def _checked(attribute: Attribute, value: Any) -> Any:
             return convert(value)
     elif isinstance(value, tuple | list | np.ndarray) and all(isinstance(item, expected) for item in value):
         return tuple(map(convert, value))
-    shown = describe(value) if isinstance(value, np.ndarray) else quoted(repr(value))[1:-1]
+    shown = describe(value) if isinstance(value, np.ndarray) else printable(repr(value))
     raise InvalidModelError(f"its attribute {quoted(attribute.name)} must be of type {kind}, but is {shown}.")
 
 

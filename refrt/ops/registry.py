@@ -12,6 +12,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from refrt.errors import InvalidInputError, listed, quoted
+from refrt.model.structure import canonical_domain
 from refrt.values import dtypes
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -19,10 +20,6 @@ _TypeRule = DTypeLike | tuple[str, DTypeLike]
 
 LATEST_OPSETS = {"": 29, "ai.onnx.ml": 5, "ai.onnx.preview": 1, "ai.onnx.preview.training": 1}
 """The newest opset of each standard domain that the kernels were written for."""
-
-
-def canonical_domain(domain: str) -> str:
-    return "" if domain == "ai.onnx" else domain
 
 
 def qualified_name(domain: str, name: str) -> str:

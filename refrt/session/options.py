@@ -12,7 +12,7 @@ from typing import Any, Literal, TypeAlias
 
 import numpy as np
 
-from refrt.errors import InvalidInputError, listed, quoted, suggestion
+from refrt.errors import InvalidInputError, listed, printable, quoted, suggestion
 from refrt.ops.registry import GLOBAL, OperatorRegistry
 from refrt.passes import pipeline
 from refrt.passes.nodes import Semantics
@@ -141,7 +141,7 @@ def parse_option(name: str, text: str) -> Any:
 
 
 def _refusal(name: str, value: object, wanted: str) -> InvalidInputError:
-    return InvalidInputError(f"the option {name} cannot be {quoted(repr(value))[1:-1]}.\nGive {wanted}.")
+    return InvalidInputError(f"the option {name} cannot be {printable(repr(value))}.\nGive {wanted}.")
 
 
 def _one_of(*choices: Any) -> _Check:

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, TextIO
 
 from refrt._files import write_atomically
-from refrt.errors import InvalidInputError, quoted
+from refrt.errors import InvalidInputError, printable
 
 if TYPE_CHECKING:
     from refrt.session.session import InferenceSession
@@ -137,7 +137,7 @@ def _table(headings: list[str], rows: Sequence[tuple[list[str], int, float]], li
     cells = [[*headings, "calls", "total ms", "us/call", "share"]]
     for names, calls, seconds in rows[:limit]:
         figures = [f"{calls}", f"{seconds * 1e3:.3f}", f"{seconds * 1e6 / calls:.1f}", f"{seconds / total:.1%}"]
-        cells.append([*(quoted(name)[1:-1] for name in names), *figures])
+        cells.append([*(printable(name) for name in names), *figures])
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     specs = [f"{'<' if column < len(headings) else '>'}{width}" for column, width in enumerate(widths)]
     lines = ["  ".join(map(format, row, specs)) for row in cells]

@@ -6,8 +6,8 @@ import numpy as np
 import onnx
 
 from refrt import eager
+from refrt.model.structure import canonical_domain
 from refrt.model.tensors import read_tensor
-from refrt.ops.registry import canonical_domain
 from refrt_conformance import backend_suite, comparison, randomness
 
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import onnx_ir as ir
 
-from refrt.errors import quoted
+from refrt.errors import printable, quoted
 from refrt.model import graphs
 from refrt.session.execution.plan import Step
 
@@ -85,7 +85,7 @@ class CaptureDeclineReport:
         lines = [f"Nodes that are not recorded: {len(self.declines)}."]
         for key, count in groups.most_common(_MAX_SHOWN):
             first, more = examples[key], f" and {count - 1} more" * (count > 1)
-            lines.append(f"  {quoted(first.node)} ({quoted(first.operator)[1:-1]}){more}, {key[0]}: {key[1]}")
+            lines.append(f"  {quoted(first.node)} ({printable(first.operator)}){more}, {key[0]}: {key[1]}")
         if len(groups) > _MAX_SHOWN:
             lines.append(f"  and {len(groups) - _MAX_SHOWN} more kinds.")
         return "\n".join(lines)

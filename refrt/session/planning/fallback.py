@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from refrt.errors import listed, quoted
+from refrt.errors import listed, printable, quoted
 from refrt.providers.protocol import Provider
 from refrt.session.options import Options, Strictness
 from refrt.session.planning.placement import ExecutionProviderDecline, NodePlacement
@@ -29,7 +29,7 @@ class ExecutionProviderFallbackReport:
             groups[decline.provider, decline.reason].append(decline)
         lines = [f"{self.node_count} of {self.total_node_count} nodes run outside {', '.join(self.requested)}."]
         for first, *others in sorted(groups.values(), key=len, reverse=True)[:_MAX_SHOWN]:
-            nodes = f"{quoted(first.operator)[1:-1]} {quoted(first.node)}"
+            nodes = f"{printable(first.operator)} {quoted(first.node)}"
             if others:
                 nodes += f" and {len(others)} more ({listed(dict.fromkeys(other.operator for other in others))})"
             reason, _, _ = first.reason.partition("\n")

@@ -146,3 +146,9 @@ def test_lengths_in_a_batch_are_data_and_not_a_shape():
 
 def test_space_to_depth():
     check_node("SpaceToDepth", random(2, 3, 6, 9), blocksize=3, targets=TARGETS[:1])
+
+
+def test_a_tensor_beyond_the_limit_is_reported_with_its_node():
+    model, feeds = node_model("Expand", [random(1), np.array([2**30, 2**30])])
+    with pytest.raises(refrt.LimitError, match=r"^node .*Expand.*a tensor of shape"):
+        load(model).run(feeds)

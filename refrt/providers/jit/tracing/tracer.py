@@ -1,5 +1,6 @@
 """Follows a partition's nodes for one set of inputs, and makes a trace that holds for all that pass its guards."""
 
+import itertools
 import math
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
@@ -9,7 +10,9 @@ import numpy as np
 import onnx_ir as ir
 
 from refrt import limits
+from refrt.errors import LimitError
 from refrt.model import graphs
+from refrt.ops.failures import located
 from refrt.ops.kernel import Kernel
 from refrt.passes.nodes import Semantics
 from refrt.providers.jit.claims import is_dequantized_weight
@@ -62,7 +65,7 @@ class Tracer:
         self._named_sizes: dict[str, Dim] = {}
 
     def trace(self, region: Region, offers: Sequence[Offer | None]) -> tuple[list[Command], list[Output]]:
-        by_value = region.inputs_read_as_sizes()
+        by_value = set(region.inputs_read_as_sizes())
         for position, value in enumerate(region.inputs):
             need(self._arrays[position].dtype == graphs.dtype_of(value), "an input has another type than was inferred")
             if (producer := value.producer()) and is_dequantized_weight(producer):  # Another partition shares it.
@@ -71,9 +74,14 @@ class Tracer:
                 tensor = self._content(position) if position in by_value else Source(self._external(position, value))
             self._define(value, tensor, ("", ""))
         for node, kernel in region.nodes:
-            label = graphs.node_name(node), graphs.operator_name(node)
-            for value, result in zip(node.outputs, self._lower(node, kernel), strict=False):
-                self._define(value, result.cast(graphs.dtype_of(value) or result.dtype), label)
+            try:
+                self._follow(node, kernel)
+            except LimitError as error:
+                raise located(error, graphs.describe_node(node)) from error
+        outputs = self._schedule(region, offers)
+        return self._commands.commands, outputs
+
+    def _schedule(self, region: Region, offers: Sequence[Offer | None]) -> list[Output]:
         results = [self._values[value] for value in region.outputs]
         scheduler = Scheduler(self._commands, self._weights, list(self._tensors), results, self._fusions)
         targets = [
@@ -82,12 +90,12 @@ class Tracer:
         ]
         scheduler.run()
         outputs: list[Output] = []
+        fresh = itertools.count(len(self._arrays))
         for tensor, offer, target in zip(results, offers, targets, strict=True):
-            fresh = len(self._arrays) + sum(output.offer is None for output in outputs)
             self._commands.label = tensor.label or ("", "")
-            self._deliver(scheduler.view(tensor), target or _dense_view(Buffer(external=fresh), tensor))
+            self._deliver(scheduler.view(tensor), target or _dense_view(Buffer(external=next(fresh)), tensor))
             outputs.append(Output(tensor.dtype, tensor.shape, offer if target else None))
-        return self._commands.commands, outputs
+        return outputs
 
     # Inputs
 
@@ -109,9 +117,8 @@ class Tracer:
     def _size(self, source: str, size: int, declared: int | ir.SymbolicDim | None, is_first: bool) -> Dim:
         """A size stays symbolic unless it is declared, is 0, or is a 1 that is likely there to broadcast."""
         symbol = self.sizes.symbol(source, size)
-        if (
-            isinstance(declared, int) or size == 0 or (size == 1 and declared is None and not is_first)
-        ) and symbol == size:
+        is_fixed = isinstance(declared, int) or size == 0 or (size == 1 and declared is None and not is_first)
+        if is_fixed and symbol == size:
             return size
         need(symbol > 0, "a size is 0")
         name = declared.value if isinstance(declared, ir.SymbolicDim) else None
@@ -131,12 +138,18 @@ class Tracer:
 
     # Nodes
 
+    def _follow(self, node: ir.Node, kernel: Kernel) -> None:
+        label = graphs.node_name(node), graphs.operator_name(node)
+        for value, result in zip(node.outputs, self._lower(node, kernel), strict=False):
+            tensor = result.cast(graphs.dtype_of(value) or result.dtype)
+            tensor.is_shared |= value.is_graph_output() or sum(use.node.op_type != "Shape" for use in value.uses()) > 1
+            self._define(value, tensor, label)
+
     def _define(self, value: ir.Value, tensor: Tensor, label: tuple[str, str]) -> None:
         limits.check_tensor_size(map(hint, tensor.shape), tensor.dtype.itemsize)
         # As a guard too: a broadcast tensor takes no memory, but a kernel would range over it for days.
         need(product(tensor.shape) * tensor.dtype.itemsize <= limits.MAX_TENSOR_BYTES, "a tensor is too large")
         self._values[value] = tensor
-        tensor.is_shared |= value.is_graph_output() or sum(u.node.op_type != "Shape" for u in value.uses()) > 1
         pending = [(tensor, False)]
         while pending:
             current, expanded = pending.pop()
