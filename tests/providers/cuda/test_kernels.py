@@ -107,3 +107,10 @@ def test_gemm_before_a_chain_whether_its_bias_is_optional_or_not(cupy, opset):
 def test_remainders_that_cupy_would_round_are_exact(cupy, x, y, fmod):
     model, feeds = node_model("Mod", [x, y], opset=28, fmod=fmod)
     assert refrt.load(model, providers=["cuda"]).run(feeds)["y0"] == x % y
+
+
+@pytest.mark.parametrize("causal", [0, 1])
+def test_grouped_query_attention(cupy, causal):
+    inputs = [normal(1, 3, 16), normal(1, 3, 8), normal(1, 3, 8), None, None, np.int32([2]), np.array(3, np.int32)]
+    attributes = {"num_heads": 2, "kv_num_heads": 1, "causal": causal}
+    check(*node_model("GroupQueryAttention", inputs, opset=1, domain="com.microsoft", outputs=3, **attributes))
