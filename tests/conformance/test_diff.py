@@ -231,6 +231,22 @@ def test_a_quantized_model_raises_no_false_alarm_and_hides_no_fault(tmp_path):
     assert faulty.report["backends"][1]["nodes"] == [{"name": "product5", "operator": "MatMulInteger"}]
 
 
+def test_a_chaotic_model_raises_no_false_alarm_and_hides_no_fault(tmp_path):
+    steps = " ".join(f"m{i} = Mul(x{i}, gain) x{i + 1} = Sin(m{i})" for i in range(12))
+    model = parse_model(f"g (float[64] x) => (float[64] x12) {{ [first] x0 = Tanh(x) {steps} }}", gain=np.float32(99))
+    sound = diff(tmp_path, model)
+    assert (sound.status, sound.report["verdict"]) == (0, "rounding")
+    assert sound.report["outputs"][0]["allowed"] > 1
+    faulty = diff(tmp_path, model, "--against", named(fakes.WrongTanh))
+    assert faulty.report["backends"][1]["nodes"] == [{"name": "first", "operator": "Tanh"}]
+
+
+def test_an_output_that_rounding_can_make_nan_is_allowed_any_error():
+    graph = "g (float[2] x) => (float[2] y) { s = Add(x, big) d = Sub(s, big) y = Div(d, d) }"
+    arbiter = Arbiter(Trial(parse_model(graph, big=np.float32(1e9)), [{"x": np.float32([1, 1e6])}]))
+    assert arbiter.envelopes[0].spreads() == [np.inf]
+
+
 def test_a_backend_that_refuses_the_model_is_exit_2(tmp_path):
     model = parse_model("g (float[2] x) => (float[2] y) { y = Ceil(x) }")
     result = diff(tmp_path, model, "--against", named(fakes.Moody))

@@ -87,7 +87,9 @@ class Envelope:
         return [output.error(got) for output, got in zip(self._outputs, outputs, strict=False)]
 
     def spreads(self) -> list[float]:
-        """For each output, the relative L2 distance that is allowed. It is infinite if rounding decides the shape."""
+        """For each output, the relative L2 distance that is allowed. It is infinite if rounding decides the
+        shape, or whether an element is finite.
+        """
         return [output.spread() for output in self._outputs]
 
     def largest_allowance(self) -> float:
@@ -132,7 +134,7 @@ class _Output:
             return None
 
     def spread(self) -> float:
-        allowed = [np.nan_to_num(band.allowed(), posinf=0) for band in self.bands]
+        allowed = [band.allowed() for band in self.bands]
         return self._relative(allowed) if self._shape_is_settled else math.inf
 
     def _relative(self, distances: Sequence[Array]) -> float:

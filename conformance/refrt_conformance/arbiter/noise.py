@@ -154,18 +154,20 @@ class NoisyStep(ExactStep):
         if amplitude is None or not y.size:
             return result
         terms = getattr(inputs[0], "size", 1) / y.size if inputs else 1
-        size = np.abs(y)
+        size = np.asarray(np.abs(y))
         if name in _SATURATING:
-            size = size + (1 if dtype.itemsize > 2 else 2**-8)
+            size += 1 if dtype.itemsize > 2 else 2**-8
         elif name in _MIXING:
-            size = size + _typical(y)
+            size += _typical(y)
         # The error of a plain sum grows with the root of its length.
         growth = max(1.0, math.sqrt(terms) / 16) if dtype.itemsize > 2 else 1.0
-        size = amplitude * growth * size + float(_limits(dtype).smallest_subnormal) * (y != 0)
+        size *= amplitude * growth
+        np.add(size, float(_limits(dtype).smallest_subnormal), out=size, where=y != 0)
+        size *= self._draw(y.shape)
         settled = ~np.isfinite(y)
         if name in _BASIC and y.dtype.kind == "f" and dtype != dtypes.FLOAT64:
             settled |= y.astype(dtype).astype(np.float64) == y
-        return np.where(settled, y, y + size * self._draw(y.shape))
+        return np.where(settled, y, y + size)
 
     def _jittered(self, x: Array, amplitude: float) -> Array:
         return np.asarray(widened(x) * (1 + amplitude * self._draw(x.shape))) if amplitude else x
@@ -177,7 +179,7 @@ class NoisyStep(ExactStep):
 
     def _draw(self, shape: tuple[int, ...]) -> Array:
         """Uniform in [-1, 1]."""
-        return np.asarray(2 * self._random.random(shape) - 1)
+        return np.asarray(self._random.uniform(-1, 1, shape))
 
 
 def _is_inexact(value: Value) -> bool:

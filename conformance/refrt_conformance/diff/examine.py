@@ -20,6 +20,7 @@ from refrt_conformance.results import Status, one_line
 from refrt_conformance.workers import Worker
 
 _VISIBLE_ERROR = 1e-4
+_EMPTY_ALLOWANCE = 0.5  # A relative error so large that to stay within it shows nothing.
 _LANES_TO_REPORT = 2  # So that the report has an allowance even if no verdict needed one.
 
 
@@ -63,12 +64,18 @@ class Examiner:
     def _diagnose_by_stage(self, arbiter: Arbiter, observation: Observation) -> Diagnosis:
         """Each quantization amplifies the rounding before it, until a fault could hide in what that allows.
 
-        So a visible difference is checked again between one quantization and the next, on identical inputs.
+        So a visible difference is checked again between one quantization and the next, on identical inputs. A graph
+        that is as sensitive for another reason, as a vocoder's phases are, is checked in short stretches.
         """
         runs = zip(arbiter.envelopes, observation.outputs, strict=False)
-        differs = any((error or 0) > _VISIBLE_ERROR for envelope, outputs in runs for error in envelope.errors(outputs))
+        errors = [error for envelope, outputs in runs for error in envelope.errors(outputs)]
+        differs = any(error is None or error > _VISIBLE_ERROR for error in errors)  # None: the shapes differ.
+        if not differs or arbiter.trial.is_tflite:
+            return Diagnosis(self._backend, Verdict.ROUNDING)
         pieces = Pieces(arbiter)
-        stages = pieces.stages() if differs and not arbiter.trial.is_tflite else []
+        stages = pieces.stages()
+        if len(stages) <= 1 and any(s > _EMPTY_ALLOWANCE for envelope in arbiter.envelopes for s in envelope.spreads()):
+            stages = pieces.stretches()
         for stage in stages if len(stages) > 1 else ():
             found = self._witness.test_alone(pieces, stage)
             if found and (diagnosis := self._explain(*found, is_random=False)).finding is not None:

@@ -18,6 +18,7 @@ from refrt_conformance.arbiter.program import as_lists, trace, varying_values, w
 from refrt_conformance.arbiter.trial import Arbiter, Trial
 
 _QUANTIZERS = ("DynamicQuantize", "QGemm", "QLinear", "QuantizeLinear")
+_FEWEST_STRETCHES, _LONGEST_STRETCH = 16, 32
 
 
 class Pieces:
@@ -53,19 +54,31 @@ class Pieces:
         return [node for node in self.nodes if not needed.isdisjoint(node.outputs)]
 
     def stages(self) -> list[list[ir.Node]]:
-        """The graph, divided wherever it quantizes. A stage brings along the nodes that prepare its weights."""
+        """The graph, divided wherever it quantizes."""
         depths: dict[ir.Value, int] = {}
-        stages: dict[int, set[ir.Node]] = collections.defaultdict(set)
-        for node in self.nodes:
-            if not self._varying.isdisjoint(node.outputs):
-                depth = max((depths.get(value, 0) for value in graphs.operands(node)), default=0)
-                depths.update(dict.fromkeys(node.outputs, depth + node.op_type.startswith(_QUANTIZERS)))
-                stages[depth].add(node)
-        for stage in stages.values():
-            for node in reversed(self.nodes):
-                if any(use.node in stage for v in node.outputs if v not in self._varying for use in v.uses()):
-                    stage.add(node)
-        return [[node for node in self.nodes if node in stage] for _, stage in sorted(stages.items())]
+        stages: dict[int, list[ir.Node]] = collections.defaultdict(list)
+        for node in self._varying_nodes():
+            depth = max((depths.get(value, 0) for value in graphs.operands(node)), default=0)
+            depths.update(dict.fromkeys(node.outputs, depth + node.op_type.startswith(_QUANTIZERS)))
+            stages[depth].append(node)
+        return [self._with_preparation(stage) for _, stage in sorted(stages.items())]
+
+    def stretches(self) -> list[list[ir.Node]]:
+        """The graph in short runs of nodes, within which little rounding builds up."""
+        nodes = self._varying_nodes()
+        length = min(len(nodes) // _FEWEST_STRETCHES + 1, _LONGEST_STRETCH)
+        return [self._with_preparation(nodes[start : start + length]) for start in range(0, len(nodes), length)]
+
+    def _varying_nodes(self) -> list[ir.Node]:
+        return [node for node in self.nodes if not self._varying.isdisjoint(node.outputs)]
+
+    def _with_preparation(self, nodes: Sequence[ir.Node]) -> list[ir.Node]:
+        """These nodes and those that prepare their weights, in graph order."""
+        chosen = set(nodes)
+        for node in reversed(self.nodes):
+            if any(use.node in chosen for v in node.outputs if v not in self._varying for use in v.uses()):
+                chosen.add(node)
+        return [node for node in self.nodes if node in chosen]
 
     def cut(self, nodes: Sequence[ir.Node]) -> Trial:
         """A model of `nodes`. Its only outputs are values that left them before, so no fusion among them is lost."""
