@@ -266,8 +266,9 @@ def test_a_thousand_sessions_leak_nothing(library, tmp_path, request):
         exact = len(handles.owned), len(handles._live), len(os.listdir("/proc/self/fd"))
         return exact, len(os.listdir("/proc/self/task")), sys.getallocatedblocks(), mallinfo().in_use
 
-    before, after = holdings(50), holdings(1000)
+    before, *_, after = counts = [holdings(50), *(holdings(250) for _ in range(4))]
     assert after[0] == before[0]
     assert after[1] <= before[1]
     assert after[2] - before[2] < 1000
-    assert after[3] - before[3] < 32 * 1000  # The smallest block, once a cycle, would reach these bounds.
+    # The smallest block, once a cycle, would reach these bounds. One of Python's own tables may grow in any one round.
+    assert sorted(np.diff([count[3] for count in counts]))[-2] < 32 * 250

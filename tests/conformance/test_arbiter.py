@@ -113,3 +113,24 @@ IMAGE = np.ones((1, 1, 5), np.float32)
 def test_open_questions_depend_on_the_inputs(operator, inputs, attributes, openness):
     questions = of_node(operator, inputs, **attributes).questions
     assert [question.openness for question in questions.values()] == [openness] * bool(openness)
+
+
+@pytest.mark.parametrize(("gain", "strays", "is_fault"), [(99, 5, False), (99, 50, True), (1, 1, True)])
+def test_only_a_chaotic_output_may_have_a_few_strays(gain, strays, is_fault):
+    steps = " ".join(f"m{i} = Mul(x{i}, gain) x{i + 1} = Sin(m{i})" for i in range(8))
+    model = parse_model(f"g (float[1000] x0) => (float[1000] x8) {{ {steps} }}", gain=np.float32(gain))
+    (envelope,) = Arbiter(Trial(model, [{"x0": np.linspace(0.1, 1, 1000, dtype=np.float32)}])).envelopes
+    result = envelope.literal[0].copy()
+    result[:strays] = 100
+    assert bool(envelope.deviations([result])) == is_fault
+
+
+@pytest.mark.parametrize(("spoiled", "is_fault"), [(0, False), (500, True)])
+def test_an_element_next_to_a_pole_may_stray(spoiled, is_fault):
+    model = parse_model("g (float[1000] x) => (float[1000] y) { s = Sin(x)  y = Reciprocal(s) }")
+    x = np.linspace(1, 2, 1000, dtype=np.float32)
+    x[0] = np.pi + 1e-6
+    (envelope,) = Arbiter(Trial(model, [{"x": x}])).envelopes
+    result = envelope.literal[0].copy()
+    result[spoiled] = 1e20
+    assert bool(envelope.deviations([result])) == is_fault

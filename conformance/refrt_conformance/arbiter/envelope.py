@@ -29,6 +29,7 @@ from refrt_conformance.distance import gaps, l2_norm
 MAX_LANES = 24
 """Disturbed runs before a difference counts as a fault. Each has even odds to cross a threshold that rounding can."""
 _MARGIN = 4.0
+_MAX_STRAY_SHARE, _POLE_FACTOR = 0.01, 16
 
 
 @dataclass(frozen=True)
@@ -123,7 +124,7 @@ class _Output:
         except StructureError as error:
             return _Deviation(self._name, True, str(error))
         for band, (place, tensor, literal) in pairs:
-            if (wrong := band.outside(tensor)).any():
+            if (wrong := band.outside(tensor)).any() and not band.may_stray(wrong):
                 return _Deviation(self._name, False, f"{place}: {describe_wrong_elements(tensor, literal, wrong)}")
         return None
 
@@ -175,6 +176,18 @@ class _Band:
 
     def outside(self, tensor: Array) -> Array:
         return np.asarray(self.distance(tensor) > self.allowed())
+
+    def may_stray(self, wrong: Array) -> bool:
+        """Whether these few elements are ones for which a few runs cannot tell how far rounding may take them.
+
+        That is so where rounding decides most of the tensor altogether, and next to a pole, as of a division.
+        """
+        if not self._is_float or wrong.mean() > _MAX_STRAY_SHARE:
+            return False
+        allowed = self.allowed()
+        usual = np.median(allowed)
+        near_pole = allowed > np.maximum(self.magnitude, _POLE_FACTOR * usual)
+        return bool(usual > np.median(self.magnitude) > 0 or near_pole[wrong].all())
 
 
 def _tensors(value: Value) -> Iterator[Array]:
