@@ -66,7 +66,8 @@ def is_dequantized_weight(node: ir.Node | None) -> bool:
     """Whether the node is evaluated while tracing, whatever its types, so that its result can be packed."""
     return (
         node is not None
-        and (node.domain, node.op_type) == ("", "DequantizeLinear")
+        and node.op_type == "DequantizeLinear"
+        and node.domain in ("", "com.microsoft")
         and all(value is None or value.const_value is not None for value in node.inputs)
         and graphs.dtype_of(node.outputs[0]) in ANY
     )

@@ -5,7 +5,7 @@ import pytest
 
 import refrt
 from tests.providers.jit.twins import TARGETS, check, check_node, random
-from tests.support import node_model
+from tests.support import node_model, parse_model
 
 check_contrib = functools.partial(check_node, domain="com.microsoft", opset=1, targets=TARGETS[:1])
 
@@ -29,6 +29,11 @@ def test_fused_products():
     options = {"activation": "LeakyRelu", "activation_alpha": 0.2, "transB": 1}
     check_contrib("FusedGemm", random(3, 5), random(7, 5), random(7), constant=[1], **options)
     check_contrib("FusedMatMul", random(5, 2, 3), random(2, 7, 5), alpha=0.5, transA=1, transB=1, transBatchA=1)
+    check_contrib("TransposeMatMul", random(5, 3), random(5, 7), transA=1)
+
+
+def test_trilu():
+    check_contrib("Trilu", random(2, 4, 5), scalar(1, np.int64))
 
 
 @pytest.mark.parametrize("outputs", [1, 4])
@@ -62,6 +67,31 @@ def test_quantized_elementwise_operators():
     check_contrib("QLinearConcat", *out, x, *first, x[:, :2], *out, axis=1)
     check_contrib("QLinearGlobalAveragePool", x, *first, *out, channels_last=1)
     check_contrib("QLinearAveragePool", x, *first, *out, kernel_shape=[2, 2], channels_last=1)
+
+
+def test_quantization():
+    scales, zeros = abs(random(3)) / 100, random(3, dtype=np.uint16)
+    check_contrib("QuantizeLinear", random(2, 3, 5), scales, zeros)
+    check_contrib("DequantizeLinear", random(2, 3, 5, dtype=np.uint16), scales, zeros)
+
+
+@pytest.mark.parametrize("zero_point", [scalar(3, np.int8), scalar(200, np.uint8)])
+def test_dequantized_weights_are_constants_whatever_the_type_of_their_zero_point(zero_point):
+    graph = """g (uint8[1, 3, 5] levels) => (y) {
+        x = com.microsoft.DequantizeLinear(levels, scale)
+        w = com.microsoft.DequantizeLinear(w_levels, scale, zero)
+        y = Conv(x, w)
+    }"""
+    weights = {"w_levels": random(4, 3, 2, dtype=np.int8) // 2, "scale": scalar(0.1), "zero": zero_point}
+    model = parse_model(graph, imports='"com.microsoft": 1', **weights)
+    check(model, {"levels": random(1, 3, 5, dtype=np.uint8)}, targets=TARGETS[:1])
+
+
+@pytest.mark.parametrize("channels_last", [0, 1])
+def test_quantized_convolution(channels_last):
+    inputs = [random(2, 5, 6, 5, dtype=np.uint8), scalar(0.02), scalar(7, np.uint8), random(9, 5, 2, 3, dtype=np.int8)]
+    inputs += [abs(random(9)) / 100, scalar(0, np.int8), scalar(0.11), scalar(90, np.uint8), random(9, dtype=np.int32)]
+    check_contrib("QLinearConv", *inputs, constant=range(1, 9), channels_last=channels_last, pads=[1, 0, 1, 1])
 
 
 def test_quantized_softmax():

@@ -62,6 +62,21 @@ def test_quantized_matrix_product():
     check_node("QLinearMatMul", *inputs, constant=range(1, 8), targets=EVERY_TARGET)
 
 
+@pytest.mark.parametrize(
+    ("a", "a_scale", "b", "b_scale"),
+    [
+        ((5, 9), (5,), (9,), ()),
+        ((2, 5, 9), (2, 5, 1), (9,), ()),
+        ((9,), (), (9, 4), (1, 4)),
+        ((9,), (), (3, 9, 4), (3, 1, 4)),
+    ],
+)
+def test_scales_for_rows_or_columns_follow_a_product_with_a_vector(a, a_scale, b, b_scale):
+    inputs = [random(*a, dtype=np.uint8), abs(random(*a_scale)) / 50, np.uint8(120)]
+    inputs += [random(*b, dtype=np.int8), abs(random(*b_scale)) / 50, np.int8(3), np.float32(0.1), np.int8(0)]
+    check_node("QLinearMatMul", *inputs, targets=EVERY_TARGET[:1])
+
+
 def test_dequantized_weights_are_packed_once_and_not_in_each_run():
     graph = "g (float[n, 20] x) => (y) { w = DequantizeLinear(levels, scale)  y = MatMul(x, w) }"
     model, feeds = parse_model(graph, levels=random(20, 9, dtype=np.int8), scale=abs(random(9))), {"x": random(3, 20)}

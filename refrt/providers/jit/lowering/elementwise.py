@@ -9,6 +9,7 @@ import onnx_ir as ir
 
 from refrt.model import graphs
 from refrt.providers.jit.lowering.table import ANY, FLOATS, INTEGERS, NUMBERS, Attributes, lowers
+from refrt.providers.jit.tracing.sizes import product
 from refrt.providers.jit.tracing.tensors import Constant, Number, Tensor, need, where
 from refrt.values import dtypes
 
@@ -84,6 +85,7 @@ def _may_drop(node: ir.Node, attributes: Attributes) -> str | None:
 
 @lowers("Dropout", since=7, types=_EXACT, widen=False, declines=_may_drop)
 def dropout(x: Tensor, ratio: object = None, training: object = None, *, seed: int | None = None) -> Tensor:
+    need(all(product(t.shape) <= 1 for t in (ratio, training) if isinstance(t, Tensor)), "a parameter is no scalar")
     return x
 
 
@@ -113,7 +115,7 @@ def clip(x: Tensor, low: Tensor | None = None, high: Tensor | None = None) -> Te
     wide = dtypes.FLOAT32 if x.dtype == dtypes.FLOAT16 else x.dtype
     x = x.cast(wide)
     for bound, default, quick, careful in ((low, limits.min, "at_least", "max"), (high, limits.max, "at_most", "min")):
-        if bound is None:
+        if bound is None or bound.is_empty:
             x = x.apply(quick, default)
         else:
             need(all(size == 1 for size in bound.shape), "a bound is no scalar")

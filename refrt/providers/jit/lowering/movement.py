@@ -25,6 +25,8 @@ from refrt.providers.jit.tracing.views import View
 from refrt.values import dtypes
 from refrt.values.arrays import Array
 
+_MAX_STEP = 2**24  # Times a stride, it still fits 64 bits.
+
 
 def _vector(sizes: Dims) -> Tensor:
     elements = np.empty(len(sizes), object)
@@ -136,6 +138,7 @@ def range_of(start: Dims, limit: Dims, delta: Dims, *, stash_type: int = 1, site
 def slice_tensor(x: Tensor, starts: Dims, ends: Dims, axes: Dims | None = None, steps: Dims | None = None) -> Tensor:
     chosen = axes_of(range(len(starts)) if axes is None else axes, x.rank)
     strides = [1] * len(starts) if steps is None else list(map(pinned, steps))
+    need(all(0 < abs(step) <= _MAX_STEP for step in strides), "a step is 0, or huge")
     for axis, start, end, step in zip(chosen, starts, ends, strides, strict=True):
         size = x.shape[axis]
         start, end = (edge + size if edge < 0 else edge for edge in (start, end))
@@ -154,9 +157,9 @@ def split_tensor(
 ) -> tuple[Tensor, ...]:
     axis, count = axis_of(axis, x.rank), len(site.node.outputs)
     size = x.shape[axis]
-    need((split is None) == (num_outputs == count) or site.version < 18, "it needs either split or num_outputs")
+    need(not split or num_outputs is None, "it has both split and num_outputs")
     need(num_outputs in (None, count), "num_outputs differs from the number of outputs")
-    if split is None:
+    if not split:
         share = ceil_div(size, count)
         split = [share] * (count - 1) + [share if num_outputs is None else size - share * (count - 1)]
     need(len(split) == count and sum(split) == size, "the parts do not add up")
@@ -165,13 +168,17 @@ def split_tensor(
 
 @lowers_movement("Concat", since=4)
 def concat(*parts: Tensor, axis: int) -> Tensor:
-    return concatenate(parts, axis_of(axis, parts[0].rank))
+    """A part of size 0 on the axis adds nothing, whatever its other sizes."""
+    need(all(part.rank == parts[0].rank for part in parts), "the parts differ in rank")
+    axis = axis_of(axis, parts[0].rank)
+    return concatenate([part for part in parts if not same(part.shape[axis], 0)] or parts[:1], axis)
 
 
+@lowers_movement("Trilu", domain="com.microsoft", sizes=["k"])
 @lowers_movement("Trilu", sizes=["k"])
-def trilu(x: Tensor, k: Dims = (0,), *, upper: int) -> Tensor:
+def trilu(x: Tensor, k: Dims | None = None, *, upper: int) -> Tensor:
     need(x.rank >= 2, "it needs a matrix")
-    (shift,) = k
+    (shift,) = k or [0]
     rows, columns = x.shape[-2:]
     diagonal = positions(columns, 1, 2) - positions(rows, 0, 2)
     return where(diagonal < scalar_of(shift) if upper else diagonal > scalar_of(shift), 0, x)

@@ -31,7 +31,7 @@ def pad_tensor(
 ) -> Tensor:
     chosen = axes_of(range(x.rank) if axes is None else axes, x.rank)
     need(len(pads) == 2 * len(chosen) and x.rank, "pads has the wrong length")
-    need(fill is None or product(fill.shape) == 1, "the value is no scalar")
+    need(fill is None or product(fill.shape) <= 1, "the value is no scalar")
     widths: list[tuple[Dim, Dim]] = [(0, 0)] * x.rank
     for axis, before, after in zip(chosen, pads, pads[len(chosen) :], strict=False):
         widths[axis] = max(before, 0), max(after, 0)
@@ -39,7 +39,7 @@ def pad_tensor(
             need(mode == "constant", "it crops and repeats at once")
             x = x.slice(axis, max(-before, 0), extent(x.shape[axis] + min(before, 0) + min(after, 0)))
     if mode == "constant":
-        return pad(x, widths, Number(value, x.dtype) if fill is None else fill.reshape(()))
+        return pad(x, widths, Number(value, x.dtype) if fill is None or fill.is_empty else fill.reshape(()))
     shape = tuple(before + size + after for size, (before, after) in zip(x.shape, widths, strict=True))
     indices = {}
     for axis, (before, after) in enumerate(widths):

@@ -11,7 +11,9 @@ from refrt.providers.jit.lowering.integers import Dequantized, DequantizedWeight
 from refrt.providers.jit.lowering.table import EIGHT_BITS, Attributes, Site, axis_of, lowers
 from refrt.providers.jit.tracing.sizes import product
 from refrt.providers.jit.tracing.tensors import Constant, Tensor, need, where
-from refrt.values.dtypes import FLOAT32, INT8, INT16, INT32, UINT8, UINT16, DType
+from refrt.values.dtypes import FLOAT32, INT8, INT16, INT32, UINT8, UINT16, DType, to_code
+
+_LEVELS = frozenset({INT8, UINT8, INT16, UINT16})
 
 
 def as_scalar(tensor: Tensor) -> Tensor:
@@ -43,6 +45,7 @@ def _not_plain(node: ir.Node, attributes: Attributes) -> str | None:
     return None if plain and not attributes.get("block_size") else "it works in blocks, or not in float32"
 
 
+@lowers("QuantizeLinear", domain="com.microsoft", types={FLOAT32}, declines=_not_plain)
 @lowers("QuantizeLinear", types={FLOAT32}, declines=_not_plain)
 def quantize_linear(
     x: Tensor,
@@ -59,12 +62,14 @@ def quantize_linear(
     """`saturate` concerns only 8-bit floats."""
     dtype = graphs.dtype_of(site.node.outputs[0])
     assert dtype is not None
-    need(dtype in (INT8, UINT8, INT16, UINT16) and (zero_point is None or zero_point.dtype == dtype), "types differ")
+    need(dtype in _LEVELS and (zero_point is None or zero_point.dtype == dtype), "types differ")
+    need(output_dtype in (0, to_code(dtype)), "output_dtype is not the zero point's type")
     scale, zero_point = _spread(x, scale, zero_point, axis)
     return to_levels(x / scale, zero_point, dtype)
 
 
-@lowers("DequantizeLinear", types={INT8, UINT8, INT16, UINT16}, declines=_not_plain)
+@lowers("DequantizeLinear", domain="com.microsoft", types=_LEVELS, declines=_not_plain)
+@lowers("DequantizeLinear", types=_LEVELS, declines=_not_plain)
 def dequantize_linear(
     x: Tensor,
     scale: Tensor,
@@ -75,6 +80,7 @@ def dequantize_linear(
     output_dtype: int = 0,
 ) -> Tensor:
     need(output_dtype in (0, 1, 10), "the output is no float32 or float16")
+    need(zero_point is None or zero_point.dtype == x.dtype, "types differ")
     scale, zero_point = _spread(x, scale, zero_point, axis)
     if x.dtype in EIGHT_BITS and isinstance(scale, Constant) and not scale.rank:
         return Dequantized(x, zero_point, scale)
@@ -90,7 +96,8 @@ def dequantized_weights(node: ir.Node, kernel: Kernel, inputs: Sequence[Constant
     floats = levels.derived(levels.sizes, dtype, lambda array: kernel(array, *(p.load() for p in parameters))[0], how)
     floats.holds_halves = False
     in_bytes = levels.dtype in EIGHT_BITS and dtype == parameters[0].dtype == FLOAT32
-    if not in_bytes or kernel.attributes.get("block_size"):
+    one_type = all(zero_point.dtype == levels.dtype for zero_point in parameters[1:])  # No schema checks onnxruntime's.
+    if not (in_bytes and one_type) or kernel.attributes.get("block_size"):
         return floats
     scale, zero_point = _spread(
         levels, parameters[0], parameters[1] if parameters[1:] else None, kernel.attributes.get("axis")

@@ -20,12 +20,9 @@ from refrt.values.dtypes import FLOAT64, INT32
 _EXACT_TERMS = 2**24 // 255**2  # float32 holds the sum of so many products of bytes exactly.
 
 
-def _zero_points(values: Constant | None, count: int) -> Array:
-    """One for all output channels, or one for each."""
-    need(
-        values is None or math.prod(values.sizes) == 1 or values.sizes in ((count,), (1, count)),
-        "a parameter does not fit",
-    )
+def _zero_points(values: Constant | None, *shapes: Ints) -> Array:
+    """One for all output channels, or one for each in one of these shapes."""
+    need(values is None or math.prod(values.sizes) == 1 or values.sizes in shapes, "a parameter does not fit")
     return np.zeros(1) if values is None else values.load().reshape(-1)
 
 
@@ -36,7 +33,7 @@ def matmul_integer(
     need(a.rank and b.rank and not b.is_empty, "an operand is a scalar or empty")
     a_zero = a_zero and _per_row(a_zero, a)
     if isinstance(b, Constant) and b.rank == 2 and isinstance(b_zero, Constant | None):
-        return multiply_levels(a, a_zero, centred(b, _zero_points(b_zero, b.sizes[1])), site)
+        return multiply_levels(a, a_zero, centred(b, _zero_points(b_zero, b.sizes[1:], (1, b.sizes[1]))), site)
     return _multiply_as_floats(shifted(a, a_zero), shifted(b, b_zero and _per_column(b_zero, b)), site)
 
 
@@ -88,7 +85,12 @@ def qlinear_matmul(
     site: Site,
 ) -> Tensor:
     sums = matmul_integer(a, b, a_zero, b_zero, site=site)
-    return _requantize(sums, _per_row(a_scale, a), _per_column(b_scale, b), y_scale, y_zero)
+    a_scale, b_scale = _per_row(a_scale, a), _per_column(b_scale, b)
+    if b.rank == 1 and a_scale.rank:  # A vector leaves the sums without columns, or without rows.
+        a_scale = a_scale.reshape(a_scale.shape[:-1])
+    if a.rank == 1 and b_scale.rank > 1:
+        b_scale = b_scale.reshape([*b_scale.shape[:-2], b_scale.shape[-1]])
+    return _requantize(sums, a_scale, b_scale, y_scale, y_zero)
 
 
 @lowers("ConvInteger", types=EIGHT_BITS, constants=["w", "w_zero"])
@@ -109,7 +111,7 @@ def conv_integer(
     windows = filter_windows(
         x, w, group, kernel_shape, auto_pad=auto_pad, pads=pads, strides=strides, dilations=dilations
     )
-    filters = centred(w, _zero_points(w_zero, w.sizes[0]).reshape(-1, *[1] * (w.rank - 1)))
+    filters = centred(w, _zero_points(w_zero, w.sizes[:1]).reshape(-1, *[1] * (w.rank - 1)))
     return convolve_levels(x, x_zero and as_scalar(x_zero), filters, group, windows, site)
 
 

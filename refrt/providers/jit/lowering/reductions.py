@@ -6,7 +6,8 @@ from collections.abc import Callable, Sequence
 
 from refrt.providers.jit.lowering.indexing import positions
 from refrt.providers.jit.lowering.scans import Running
-from refrt.providers.jit.lowering.table import FLOATS, NUMBERS, axes_of, axis_of, lowers
+from refrt.providers.jit.lowering.table import FLOATS, NUMBERS, axis_of, lowers
+from refrt.providers.jit.tracing.shape_arithmetic import reduced_axes
 from refrt.providers.jit.tracing.sizes import Dim, product
 from refrt.providers.jit.tracing.tensors import Constant, Tensor, need, scalar_of, where
 from refrt.values import dtypes
@@ -27,7 +28,7 @@ def _kept(y: Tensor, axes: Sequence[int], keepdims: int) -> Tensor:
 
 def _reduction(function: Callable[[Tensor, Sequence[int]], Tensor]) -> Callable[..., Tensor]:
     def lower(x: Tensor, axes: Sequence[Dim] | None = None, *, keepdims: int, noop_with_empty_axes: int = 0) -> Tensor:
-        chosen = axes_of(axes, x.rank) if axes else [] if noop_with_empty_axes else list(range(x.rank))
+        chosen = reduced_axes(axes, x.rank, noop_with_empty_axes)
         return _kept(function(x, chosen), chosen, keepdims)
 
     return lower

@@ -71,9 +71,9 @@ def _placeholder(*sizes: Dim) -> Array:
 
 
 def _scaled(x: Tensor, method: Method, axes: Ints, scales: Array) -> list[_Taps]:
-    need(scales.shape == (len(axes),), "it needs one scale for each axis")
+    need(scales.size == len(axes) == max(scales.shape, default=1), "it needs one scale for each axis")
     taps = []
-    for position, scale in zip(axes, scales.tolist(), strict=True):
+    for position, scale in zip(axes, scales.reshape(-1).tolist(), strict=True):
         size = x.shape[position]
         if _repeats(method, size, scale):
             taps.append(_Taps.periodic(method, position, size, int(scale)))

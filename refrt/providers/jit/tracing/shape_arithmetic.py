@@ -9,9 +9,10 @@ import numpy as np
 import onnx_ir as ir
 
 from refrt.model import graphs
+from refrt.ops.checks import as_list, normalize_axis
 from refrt.ops.kernel import Kernel
 from refrt.providers.jit.tracing.assembly import from_sizes, sizes_in
-from refrt.providers.jit.tracing.sizes import Dim, larger, pinned, smaller
+from refrt.providers.jit.tracing.sizes import Dim, Dims, larger, pinned, smaller
 from refrt.providers.jit.tracing.tensors import Tensor
 from refrt.values import dtypes
 from refrt.values.arrays import Array
@@ -78,11 +79,17 @@ def evaluate(node: ir.Node, kernel: Kernel, inputs: Sequence[Tensor | None]) -> 
     return [from_sizes(result, dtype) for result in results]
 
 
+def reduced_axes(axes: Dims | None, rank: int, noop_with_empty_axes: int) -> tuple[int, ...]:
+    """What a Reduce operator ranges over. An axis that is named twice counts once, and a scalar may name 0 or -1."""
+    named = {normalize_axis(pinned(axis), rank or 1) for axis in axes or ()}
+    return tuple(axis for axis in range(rank) if axis in named or not (named or noop_with_empty_axes))
+
+
 def _multiplied(kernel: Kernel, sizes: Any, axes: Array | None = None) -> object:
-    chosen = tuple(kernel.attributes.get("axes") or () if axes is None else map(pinned, axes.flat))
-    if not chosen and kernel.attributes.get("noop_with_empty_axes"):
-        return sizes
-    return sizes.prod(chosen or None, keepdims=bool(kernel.attributes["keepdims"]))
+    attributes = kernel.attributes
+    named = attributes.get("axes") if axes is None else list(as_list("axes", axes))
+    chosen = reduced_axes(named, sizes.ndim, attributes.get("noop_with_empty_axes", 0))
+    return sizes.prod(chosen, keepdims=bool(attributes["keepdims"]))
 
 
 def _function(node: ir.Node, kernel: Kernel, dtype: dtypes.DType) -> Callable[..., Any]:

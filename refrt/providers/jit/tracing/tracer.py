@@ -185,7 +185,7 @@ class Tracer:
         for position, tensor in enumerate(inputs):
             name = lowering.input_name(position)
             if tensor is not None and name in lowering.sizes:
-                need(tensor.rank <= 1, f"{name} is no list")
+                need(sum(size != 1 for size in tensor.shape) <= 1, f"{name} is no list")
                 arguments.append(list(sizes_in(tensor).flat))
                 continue
             need(tensor is None or name not in lowering.constants or isinstance(tensor, Constant), f"{name} varies")

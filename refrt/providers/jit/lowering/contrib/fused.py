@@ -90,7 +90,7 @@ def fused_gemm(
     return function(y, **{name: given[name] for name in names})
 
 
-@lowers_contrib("FusedMatMul", declines=_odd_product)
+@lowers_contrib("FusedMatMul", "TransposeMatMul", declines=_odd_product)
 def fused_matmul(
     a: Tensor, b: Tensor, *, alpha: float, transA: int, transB: int, transBatchA: int, transBatchB: int, site: Site
 ) -> Tensor:

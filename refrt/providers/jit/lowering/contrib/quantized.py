@@ -15,7 +15,7 @@ from refrt.providers.jit.lowering.normalization import softmax
 from refrt.providers.jit.lowering.pooling import average_pool
 from refrt.providers.jit.lowering.products import swap_last_axes
 from refrt.providers.jit.lowering.quantization import as_scalar, dynamic_quantize_linear, to_levels
-from refrt.providers.jit.lowering.quantized_products import matmul_integer
+from refrt.providers.jit.lowering.quantized_products import matmul_integer, qlinear_conv
 from refrt.providers.jit.lowering.table import EIGHT_BITS, Attributes, Declines, Site, axis_of
 from refrt.providers.jit.tracing.assembly import concatenate
 from refrt.providers.jit.tracing.sizes import product
@@ -102,10 +102,48 @@ def qlinear_average_pool(
 ) -> Tensor:
     windows: dict[str, Any] = {"kernel_shape": kernel_shape, "auto_pad": auto_pad, "pads": pads, "strides": strides}
     pool = functools.partial(average_pool, ceil_mode=ceil_mode, count_include_pad=count_include_pad, **windows)
+    return _in_layout(lambda images: _through(pool, images, *parameters), x, channels_last)
+
+
+def _in_layout(function: Callable[[Tensor], Tensor], x: Tensor, channels_last: int) -> Tensor:
+    """`function` takes and gives images whose channels come first."""
     if not channels_last:
-        return _through(pool, x, *parameters)
-    y = _through(pool, x.transpose([0, x.rank - 1, *range(1, x.rank - 1)]), *parameters)
-    return y.transpose([0, *range(2, x.rank), 1])
+        return function(x)
+    need(x.rank >= 3, "it needs a spatial axis")
+    return function(x.transpose([0, x.rank - 1, *range(1, x.rank - 1)])).transpose([0, *range(2, x.rank), 1])
+
+
+@_on_bytes("QLinearConv", constants=["w", "w_zero"])
+def qlinear_conv_in_any_layout(
+    x: Tensor,
+    x_scale: Tensor,
+    x_zero: Tensor,
+    w: Constant,
+    w_scale: Tensor,
+    w_zero: Constant,
+    y_scale: Tensor,
+    y_zero: Tensor,
+    bias: Tensor | None = None,
+    *,
+    auto_pad: str,
+    channels_last: int,
+    dilations: Ints | None,
+    group: int,
+    kernel_shape: Ints | None,
+    pads: Ints | None,
+    strides: Ints | None,
+    site: Site,
+) -> Tensor:
+    need(x_zero.dtype == x.dtype and w_zero.dtype == w.dtype in EIGHT_BITS, "the types differ")
+    need(x_scale.dtype == w_scale.dtype == y_scale.dtype == FLOAT32, "the scales are no float32")
+    need(bias is None or bias.dtype == INT32, "the bias is no int32")
+    operands = x_scale, x_zero, w, w_scale, w_zero, y_scale, y_zero, bias
+    geometry: dict[str, Any] = {"dilations": dilations, "kernel_shape": kernel_shape, "pads": pads, "strides": strides}
+
+    def convolve(images: Tensor) -> Tensor:
+        return qlinear_conv(images, *operands, auto_pad=auto_pad, group=group, site=site, **geometry)
+
+    return _in_layout(convolve, x, channels_last)
 
 
 @lowers_contrib("QLinearConcat", types={FLOAT32})
