@@ -136,24 +136,42 @@ def fake_quantized(b: Builder, x: Term) -> Term:
     return b.node("DequantizeLinear", b.node("QuantizeLinear", x, *parameters, axis=axis), *parameters, axis=axis)
 
 
+def _quantized_weights(b: Builder, shape: list[int], axis: int) -> tuple[Term, Term, Term]:
+    """Bytes, with one scale and zero point, or one for each position on `axis`. Most are symmetric, as tools write."""
+    kind = np.dtype(b.choice(["int8", "int8", "uint8"]))
+    sizes = [shape[axis]] if b.opset >= 13 and b.chance(0.5) else []
+    middle = np.full(sizes, 128 if kind == dtypes.UINT8 else 0)
+    zero = b.weights(sizes, kind, fed=0) if b.chance(0.3) else b.constant(middle, kind)
+    return b.weights(shape, kind, fed=0.1), b.weights(sizes, dtypes.FLOAT32, "positive", 0.004, fed=0), zero
+
+
+def dequantized_weights(b: Builder, shape: list[int], channel_axis: int) -> Term:
+    """Now and then the scales lie along another axis, from which they cannot be moved past the sum."""
+    axis = channel_axis if b.chance(0.85) else b.between(0, len(shape) - 1)
+    levels, scale, zero = _quantized_weights(b, shape, axis)
+    return b.node("DequantizeLinear", levels, scale, zero, axis=axis if scale.rank else None)
+
+
+def _dequantized_product(b: Builder, x: Term) -> Term:
+    inner, columns, flipped = x.fixed(-1), b.count(), b.chance(0.4)
+    weights = dequantized_weights(b, [columns, inner], 0) if flipped else dequantized_weights(b, [inner, columns], 1)
+    if x.rank == 2 and b.chance(0.6):
+        return b.node("Gemm", x, weights, b.weights([columns], x.dtype), transB=int(flipped))
+    return b.node("MatMul", x, b.node("Transpose", weights) if flipped else weights)
+
+
 def quantized(b: Builder) -> Term:
     x = b.pick(range(2, 5), fits=lambda x: x.dtype == dtypes.FLOAT32 and x.is_finite)
     if b.chance(0.25):
         return fake_quantized(b, fake_quantized(b, x) if b.chance(0.3) else x)
-    columns, kind = b.count(), np.dtype(b.choice(["int8", "int8", "uint8"]))
-    weights = b.weights([x.fixed(-1), columns], kind, fed=0.1)
-    per_column = [columns] if b.opset >= 13 and b.chance(0.4) else []
-    scale = b.weights(per_column, dtypes.FLOAT32, "positive", 0.004, fed=0)
-    zero = b.weights(per_column, kind, fed=0) if b.chance(0.4) else b.constant(np.zeros(per_column), kind)
-    match b.between(0, 3):
-        case 0:
-            real = b.node("DequantizeLinear", weights, scale, zero, axis=1 if per_column else None)
-            y = b.node("MatMul", fake_quantized(b, x) if b.chance(0.7) else x, real)
-            return fake_quantized(b, y) if b.chance(0.6) else epilogue(b, y)
-        case 1:
-            before, after = _quantization(b, x), _quantization(b, x)
-            y = b.node("QLinearMatMul", b.node("QuantizeLinear", x, *before), *before, weights, scale, zero, *after)
-            return b.node("DequantizeLinear", y, *after)
+    if b.chance(0.4):
+        y = _dequantized_product(b, fake_quantized(b, x) if b.chance(0.8) else x)
+        return fake_quantized(b, y) if b.chance(0.6) else epilogue(b, y)
+    weights, scale, zero = _quantized_weights(b, [x.fixed(-1), b.count()], axis=1)
+    if b.chance(0.35):
+        before, after = _quantization(b, x), _quantization(b, x)
+        y = b.node("QLinearMatMul", b.node("QuantizeLinear", x, *before), *before, weights, scale, zero, *after)
+        return b.node("DequantizeLinear", y, *after)
     require(all(array.any() for array in x.arrays))
     stored, x_scale, x_zero = b.nodes("DynamicQuantizeLinear", 3, x)
     product = b.cast(b.node("MatMulInteger", stored, weights, x_zero, zero), np.float32)

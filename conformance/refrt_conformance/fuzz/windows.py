@@ -6,7 +6,7 @@ from typing import Any
 from refrt.values import dtypes
 from refrt_conformance.fuzz.builder import Builder
 from refrt_conformance.fuzz.elementwise import either_order, epilogue
-from refrt_conformance.fuzz.products import fake_quantized
+from refrt_conformance.fuzz.products import dequantized_weights, fake_quantized
 from refrt_conformance.fuzz.rows import batch_norm
 from refrt_conformance.fuzz.terms import Term, is_fixed, require
 
@@ -66,12 +66,17 @@ def _grouping(b: Builder, channels: int) -> tuple[int, int]:
 
 def convolution(b: Builder) -> Term:
     x = _image(b)
-    source = _padded(b, x) if b.chance(0.1) else fake_quantized(b, x) if b.chance(0.05) else x
+    source = _padded(b, x) if b.chance(0.1) else x
+    is_quantized = x.dtype == dtypes.FLOAT32 and b.chance(0.2)
+    source = fake_quantized(b, source) if is_quantized else source
     channels, kernel = x.fixed(1), _kernel(b, x)
     groups, each = _grouping(b, channels)
     each = channels // groups if b.chance(0.25) else each  # So that a residual fits.
     shape = [groups * each, channels // groups, *kernel]
-    weights = b.weights(shape, x.dtype, scale=math.prod(shape[1:]) ** -0.5, fed=0.08)
+    if is_quantized and b.chance(0.8):
+        weights = dequantized_weights(b, shape, 0)
+    else:
+        weights = b.weights(shape, x.dtype, scale=math.prod(shape[1:]) ** -0.5, fed=0.08)
     bias = b.weights(shape[:1], x.dtype, fed=0.08) if b.chance(0.7) else None
     window = _window(b, source, kernel)
     if window.get("pads") and b.chance(0.07):  # Unlike a pool, it may have windows of nothing but padding.
