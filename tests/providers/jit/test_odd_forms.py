@@ -50,6 +50,7 @@ def test_a_huge_step_is_no_failure():
         ("Dropout", [X, np.float32([0.5, 0.5])], {}, "ratio"),
         ("QuantizeLinear", [X, np.float32(1), np.uint8(0)], {"output_dtype": 3}, "output_dtype"),
         ("ConvInteger", [BYTES, BYTES.repeat(2, 0), None, np.uint8([[1, 2]])], {"constant": [1, 3]}, "w_zero_point"),
+        ("GlobalMaxPool", [np.zeros((0, 4, 0), np.float32)], {}, "no maximum"),
         ("Split", [X, np.int64([2, 2])], {"outputs": 2, "num_outputs": 2}, "not both"),
         ("Concat", [NO_FLOAT, X], {"axis": 0}, "may differ"),
     ],

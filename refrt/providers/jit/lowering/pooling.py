@@ -111,4 +111,5 @@ def global_average_pool(x: Tensor) -> Tensor:
 @lowers("GlobalMaxPool")
 def global_max_pool(x: Tensor) -> Tensor:
     need(x.rank >= 3, "it needs a spatial axis")
+    need(product(x.shape[2:]) > 0, "the image is empty")
     return x.reduce("largest", range(2, x.rank))
