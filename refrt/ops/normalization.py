@@ -14,7 +14,7 @@ from refrt.values import dtypes
 from refrt.values.arrays import Array, namespace
 
 
-def _mean(x: Array, axes: Ints) -> Array:
+def mean_over(x: Array, axes: Ints) -> Array:
     """NumPy sums pairwise only along memory, so any other sum gets a wide accumulator."""
     pairwise = x.flags.c_contiguous and axes == tuple(range(x.ndim - len(axes), x.ndim))
     total = x.sum(axes, None if pairwise else np.float64, keepdims=True)
@@ -23,9 +23,9 @@ def _mean(x: Array, axes: Ints) -> Array:
 
 def _moments(x: Array, axes: Ints) -> tuple[Array, Array, Array]:
     """A new array of the deviations from the mean, the mean, and the population variance."""
-    mean = _mean(x, axes)
+    mean = mean_over(x, axes)
     deviations = x - mean
-    return deviations, mean, _mean(deviations * deviations, axes)
+    return deviations, mean, mean_over(deviations * deviations, axes)
 
 
 def _standardize(x: Array, axes: Ints, epsilon: float, stash_type: int = 1) -> tuple[Array, Array, Array]:
@@ -67,7 +67,7 @@ def rms_normalization(x: Array, scale: Array, *, axis: int = -1, epsilon: float 
     require_broadcast("scale", scale, x.shape)
     stash = float_type("stash_type", stash_type)
     x = at_precision(x, stash)
-    root_mean_square = namespace(x).sqrt(_mean(x * x, _axes_from(axis, x)) + epsilon)
+    root_mean_square = namespace(x).sqrt(mean_over(x * x, _axes_from(axis, x)) + epsilon)
     return at_precision(x / root_mean_square, stash) * scale
 
 
