@@ -3,6 +3,8 @@
 Tiles of 4x4 outputs need a quarter of the multiplications and four times the weights; tiles of 2x2 need 4/9 and 16/9.
 """
 
+import functools
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
@@ -26,18 +28,16 @@ LARGEST_VALUE = 1e15
 _BAND_TILES = 24
 _CACHED_BYTES = 4 << 20
 
-# For the interpolation points 0, ±1, (±2,) and infinity.
-_FILTER: dict[int, list[list[float]]] = {
-    2: [[1, 0, 0], [1 / 2, 1 / 2, 1 / 2], [1 / 2, -1 / 2, 1 / 2], [0, 0, 1]],
-    4: [
-        [1 / 4, 0, 0],
-        [-1 / 6] * 3,
-        [-1 / 6, 1 / 6, -1 / 6],
-        [1 / 24, 1 / 12, 1 / 6],
-        [1 / 24, -1 / 12, 1 / 6],
-        [0, 0, 1],
-    ],
-}
+# Tiles of 2x2 interpolate at 0, ±1 and infinity, and those of 4x4 at 0, ±_NEAR, ±_FAR and infinity.
+_NEAR, _FAR = 0.625, 1.5  # Their largest errors are a fraction of those with the usual 1 and 2.
+
+
+def _filter_transform(*points: float) -> list[list[float]]:
+    rows = [[p**power / math.prod(p - q for q in points if q != p) for power in range(3)] for p in points]
+    return [*rows, [0, 0, 1]]
+
+
+_FILTER = {2: _filter_transform(0, 1, -1), 4: _filter_transform(0, _NEAR, -_NEAR, _FAR, -_FAR)}
 
 
 def transform_filters(weights: Array, tile: int) -> Array:
@@ -51,22 +51,28 @@ def transform_filters(weights: Array, tile: int) -> Array:
 
 def _forward(d: Sequence[Val]) -> list[Val]:
     if len(d) == 4:
-        return [d[0] - d[2], d[1] + d[2], d[2] - d[1], d[1] - d[3]]
-    f = d[0].f
-    even, odd = f.math("fma", d[2], -4, d[4]), f.math("fma", d[1], -4, d[3])
-    far, near = d[4] - d[2], d[3] - d[1]
-    first, last = f.math("fma", d[0] - d[2], 4, far), f.math("fma", near, -4, d[5] - d[3])
-    return [first, even + odd, even - odd, f.math("fma", near, 2, far), f.math("fma", near, -2, far), last]
+        return [d[2] - d[0], d[1] + d[2], d[2] - d[1], d[3] - d[1]]
+    fma = functools.partial(d[0].f.math, "fma")
+    first, last = (fma(d[i], (_NEAR * _FAR) ** 2, fma(d[i + 2], -(_NEAR**2) - _FAR**2, d[i + 4])) for i in (0, 1))
+    inner = []
+    for point, other in ((_NEAR, _FAR), (_FAR, _NEAR)):
+        even, odd = fma(d[2], -(other**2), d[4]), fma(d[1], -(other**2), d[3])
+        inner += [fma(odd, point, even), fma(odd, -point, even)]
+    return [first, *inner, last]
 
 
 def _backward(m: Sequence[Val]) -> list[Val]:
     plus, minus = m[1] + m[2], m[1] - m[2]
     if len(m) == 4:
-        return [m[0] + plus, minus - m[3]]
-    f = m[0].f
+        return [m[0] + plus, minus + m[3]]
+    fma = functools.partial(m[0].f.math, "fma")
     far_plus, far_minus = m[3] + m[4], m[3] - m[4]
-    inner = [f.math("fma", far_minus, 2, minus), f.math("fma", far_plus, 4, plus)]
-    return [m[0] + plus + far_plus, *inner, f.math("fma", far_minus, 8, minus) + m[5]]
+    return [
+        m[0] + plus + far_plus,
+        fma(far_minus, _FAR, minus * _NEAR),
+        fma(far_plus, _FAR**2, plus * _NEAR**2),
+        fma(far_minus, _FAR**3, fma(minus, _NEAR**3, m[5])),
+    ]
 
 
 def _tiles_of_task(frame: Frame) -> tuple[Val, Val, Val]:
