@@ -12,6 +12,7 @@ import onnx
 from onnx import AttributeProto, defs
 
 from refrt.errors import InvalidModelError, UnsupportedError, quoted, suggestion
+from refrt.model.structure import canonical_domain
 from refrt.ops import registry
 from refrt.ops.registry import GLOBAL, LATEST_OPSETS, Operator, OperatorRegistry, qualified_name
 from refrt.values import dtypes
@@ -119,7 +120,7 @@ def _output_dtype(parameter: Parameter, bound: Mapping[str, DType | None]) -> DT
 
 def resolve(domain: str, name: str, opset: int, operators: OperatorRegistry = GLOBAL) -> tuple[Operator, Signature]:
     """The implementation and signature of an operator as a model that imports `opset` means it."""
-    domain = registry.canonical_domain(domain)
+    domain = canonical_domain(domain)
     candidates = registry.versions_of(domain, name, operators)
     # onnxruntime's optimizer writes LayerNormalization into models of any opset.
     schema = _schema(domain, name, max(opset, 17) if (domain, name) == ("", "LayerNormalization") else opset)
