@@ -1,6 +1,7 @@
 """Collects a trace's commands, lays their buffers out in one arena, and fills in the sizes for given inputs."""
 
 import contextlib
+import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
@@ -131,6 +132,28 @@ def _buffers(command: Command) -> Iterator[Buffer]:
     return (a.buffer for a in command.arguments if isinstance(a, View) and a.buffer is not None)
 
 
+class _FreeSlots:
+    """The idle slots of an arena, by capacity, so that a search does not grow with their number."""
+
+    def __init__(self) -> None:
+        self._stacks: dict[int, list[tuple[int, int]]] = {}
+        self._clock = itertools.count()
+
+    def add(self, slot: int, capacity: int) -> None:
+        self._stacks.setdefault(capacity, []).append((next(self._clock), slot))
+
+    def take(self, need: int) -> int | None:
+        """The slot that was freed last is the likeliest to be in cache, unless it is far too large or small."""
+        fitting = [capacity for capacity in self._stacks if need // 2 <= capacity <= 16 * need + 4096]
+        if not fitting:
+            return None
+        capacity = max(fitting, key=lambda capacity: self._stacks[capacity][-1])
+        _, slot = self._stacks[capacity].pop()
+        if not self._stacks[capacity]:
+            del self._stacks[capacity]
+        return slot
+
+
 def _lay_out(commands: Sequence[Command]) -> tuple[dict[Buffer, Dim], Dim]:
     """Buffers that never live at once share a slot. Which ones do is settled now, so that offsets stay cheap."""
     used = [[b for b in dict.fromkeys(_buffers(c)) if b.array is None and b.external is None] for c in commands]
@@ -138,23 +161,20 @@ def _lay_out(commands: Sequence[Command]) -> tuple[dict[Buffer, Dim], Dim]:
     slot_of: dict[Buffer, int] = {}
     slots: list[dict[str, Dim]] = []
     capacities: list[int] = []
-    free: list[int] = []
+    free = _FreeSlots()
     for index, buffers in enumerate(used):
         for buffer in (b for b in buffers if b not in slot_of):
             need = typical(buffer.size)
-            # The slot that was freed last is the likeliest to be in cache, unless it is far too large or small.
-            fitting = [slot for slot in free if need // 2 <= capacities[slot] <= 16 * need + 4096]
-            if fitting:
-                slot = fitting[-1]
-                free.remove(slot)
-            else:
+            slot = free.take(need)
+            if slot is None:
                 slot = len(slots)
                 slots.append({})
                 capacities.append(0)
             slot_of[buffer] = slot
             slots[slot][repr(buffer.size)] = buffer.size
             capacities[slot] = max(capacities[slot], need)
-        free += [slot_of[buffer] for buffer in buffers if last_use[buffer] == index]
+        for slot in (slot_of[buffer] for buffer in buffers if last_use[buffer] == index):
+            free.add(slot, capacities[slot])
     starts: list[Dim] = []
     end: Dim = 0
     for sizes in slots:
