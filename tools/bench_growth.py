@@ -1,11 +1,13 @@
 """Checks that time grows linearly with nodes and iterations, and that memory stays flat. Exits 1 if not.
 
 Each figure is the processor time for ten times the work, over the time for the small size: 10 is linear.
+The two sizes take turns, so that a drift in the machine's speed falls on both. The median of three rounds counts.
 """
 
 import argparse
 import gc
 import os
+import statistics
 import sys
 import time
 from pathlib import Path
@@ -73,11 +75,22 @@ def phases(model, providers):
     return {"load": load, "first run": first, "run": min(timed(lambda: session.run(X))[0] for _ in range(3))}
 
 
+def one_round(small, large, providers):
+    """Each phase's time for the large model, and its ratio to the mean of small ones before and after."""
+    first, second, long, third, fourth = (phases(model, providers) for model in (small, small, large, small, small))
+    short = {phase: statistics.mean(times[phase] for times in (first, second, third, fourth)) for phase in long}
+    return long, {phase: long[phase] / short[phase] for phase in long}
+
+
+def medians(rounds):
+    return {phase: statistics.median(figures[phase] for figures in rounds) for phase in rounds[0]}
+
+
 def grows_linearly(build, size, provider):
     phases(build(100), PROVIDERS[provider])  # Imports and compiled kernels are paid for once.
-    small, large = (phases(build(count), PROVIDERS[provider]) for count in (size, 10 * size))
-    ratios = {phase: large[phase] / small[phase] for phase in small}
-    shown = ", ".join(f"{phase} {large[phase]:.3g} s (x{ratio:.1f})" for phase, ratio in ratios.items())
+    small, large = build(size), build(10 * size)
+    times, ratios = map(medians, zip(*(one_round(small, large, PROVIDERS[provider]) for _ in range(3)), strict=True))
+    shown = ", ".join(f"{phase} {times[phase]:.3g} s (x{ratio:.1f})" for phase, ratio in ratios.items())
     print(f"{build.__name__} of {size:,} to {10 * size:,} on {provider}: {shown}", flush=True)
     return max(ratios.values()) <= MAX_RATIO
 
