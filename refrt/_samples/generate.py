@@ -10,7 +10,7 @@ import onnx_ir as ir
 
 from refrt import limits
 from refrt._samples.sizes import SAMPLE_RATE, SAMPLE_RATE_NAME, Sizes
-from refrt._samples.uses import demands_on
+from refrt._samples.uses import demands_on, known_keys
 from refrt.errors import InvalidInputError, quoted
 from refrt.model.source import ModelLike
 from refrt.model.types import MapType
@@ -55,11 +55,10 @@ class _Generator:
     """Draws one input. Each has its own stream, so giving one input a value leaves the others as they were."""
 
     def __init__(self, value: ir.Value, sizes: Sizes, seed: int) -> None:
-        self._name = str(value.name)
+        self._input, self._name = value, str(value.name)
         self._sizes, self._shape = sizes, sizes[self._name]
         self._demands = demands_on(value)
         self._random = np.random.default_rng([seed, zlib.crc32(self._name.encode(errors="replace"))])
-        self._keys = _known_keys(value)
 
     def value(self, value_type: Any) -> Any:
         if isinstance(value_type, ir.OptionalType):
@@ -68,7 +67,7 @@ class _Generator:
             return [self.value(value_type.elem_type) for _ in range(_ITEMS)]
         if isinstance(value_type, MapType):
             usual_keys = list(_WORDS[:_ITEMS]) if value_type.key_type == ir.DataType.STRING else range(_ITEMS)
-            keys = self._keys or usual_keys
+            keys = known_keys(self._input, value_type.key_type) or usual_keys
             return dict(zip(keys, self._tensor(dtypes.from_code(value_type.dtype), (len(keys),)), strict=True))
         if value_type is None:
             raise InvalidInputError(f"input {quoted(self._name)} has no type, so none can be made.\nGive it a value.")
@@ -142,12 +141,3 @@ def _whole_numbers(dtype: DType) -> tuple[int, int]:
         return 0, 1 << 11
     count = 1 << dtypes.bit_width(dtype)
     return (0, count - 1) if dtype.name.startswith("u") else (-count // 2, count // 2 - 1)
-
-
-def _known_keys(value: ir.Value) -> list[Any]:
-    """The vocabulary of a DictVectorizer that reads a map."""
-    for node, _ in value.uses():
-        for name in ("string_vocabulary", "int64_vocabulary"):
-            if node.op_type == "DictVectorizer" and name in node.attributes:
-                return list(dict.fromkeys(node.attributes[name].value))
-    return []

@@ -1,12 +1,17 @@
-"""Finds what a graph demands of an input, by following it to the nodes that use it."""
+"""Finds what a graph demands of an input, by following it to the nodes that use it.
+
+The nodes have not been checked against their schemas. A damaged one demands nothing; a session will say what is wrong.
+"""
 
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import onnx_ir as ir
 
 from refrt.model import graphs
+from refrt.values import dtypes
 
 # Operators whose first output holds only elements of their first input (of any input, for Concat).
 _CARRIERS = frozenset(
@@ -37,6 +42,7 @@ _COUNTS = frozenset({("ConstantOfShape", 0), ("Loop", 0), ("Range", 1), ("Range"
 _LENGTHS = frozenset({("GRU", 4), ("LSTM", 4), ("RNN", 4), ("ReverseSequence", 1)})
 _COORDINATES = frozenset({("GatherND", 1), ("ScatterND", 1)})
 _MAX_PRODUCERS = 8
+_Kind = ir.AttributeType
 
 
 @dataclass(frozen=True)
@@ -70,7 +76,7 @@ def sizes_from_weights(value: ir.Value) -> tuple[int | None, dict[int, int]]:
         if len(weights) < 2 or weights[0] is None or weights[1] is None:
             continue
         if node.op_type in ("Conv", "ConvInteger", "FusedConv"):
-            return len(weights), {1: weights[1] * _integer(node, "group", 1)}
+            return len(weights), {1: weights[1] * max(_integer(node, "group", 1), 1)}
         if node.op_type == "ConvTranspose":
             return len(weights), {1: weights[0]}
         if node.op_type == "MatMul" and len(weights) == 2:
@@ -79,6 +85,16 @@ def sizes_from_weights(value: ir.Value) -> tuple[int | None, dict[int, int]]:
             axis = 0 if _integer(node, "transA", 0) else 1
             return 2, {axis: weights[1] if _integer(node, "transB", 0) else weights[0]}
     return None, {}
+
+
+def known_keys(value: ir.Value, key_type: ir.DataType) -> list[Any]:
+    """The vocabulary of a DictVectorizer that reads a map."""
+    is_text = key_type == ir.DataType.STRING
+    name, kind = ("string_vocabulary", _Kind.STRINGS) if is_text else ("int64_vocabulary", _Kind.INTS)
+    for node, _ in value.uses():
+        if node.op_type == "DictVectorizer" and (keys := _attribute(node, name, kind)):
+            return list(dict.fromkeys(keys))
+    return []
 
 
 def _uses(value: ir.Value, through: frozenset[str] = _CARRIERS) -> Iterator[tuple[ir.Node, int]]:
@@ -96,14 +112,20 @@ def _bound(node: ir.Node, position: int) -> int | None:
     if (node.op_type, position) in _COORDINATES:
         return min((size or 1 for size in _shape(node.inputs[0])), default=1)
     if (node.op_type, position) == ("OneHot", 0) and len(node.inputs) > 1:
-        depth = graphs.constant(node.inputs[1])
-        return int(depth.item()) if depth is not None and depth.size == 1 and math.isfinite(depth.item()) else None
+        return _positive_count(node.inputs[1])
     if (node.op_type, position) not in _INDEXED:
         return None
     table, axis = _INDEXED[node.op_type, position]
     shape = _shape(node.inputs[table]) if table < len(node.inputs) else ()
     axis = _integer(node, axis, 0) if isinstance(axis, str) else axis
     return (shape[axis] or 1) if -len(shape) <= axis < len(shape) else 1
+
+
+def _positive_count(value: ir.Value | None) -> int | None:
+    count = graphs.constant(value)
+    if count is None or count.size != 1 or count.dtype not in dtypes.INTEGERS | dtypes.FLOATS:
+        return None
+    return int(count.item()) if 1 <= count.item() < math.inf else None
 
 
 def _shape(value: ir.Value | None) -> tuple[int | None, ...]:
@@ -115,13 +137,19 @@ def _shape(value: ir.Value | None) -> tuple[int | None, ...]:
         if value.const_value is not None:
             return tuple(value.const_value.shape.numpy())
         if node is not None and node.op_type == "Constant" and "value" in node.attributes:
-            return tuple(getattr(node.attributes["value"].value, "shape", ()))
+            tensor = _attribute(node, "value", _Kind.TENSOR)
+            return () if tensor is None else tuple(tensor.shape.numpy())
         if node is None or node.op_type not in _SHAPE_KEEPERS or not node.inputs:
             return tuple(size if isinstance(size, int) else None for size in value.shape or ())
         value = node.inputs[0]
     return ()
 
 
+def _attribute(node: ir.Node, name: str, kind: ir.AttributeType) -> Any:
+    attribute = node.attributes.get(name)
+    return attribute.value if attribute is not None and attribute.type == kind else None
+
+
 def _integer(node: ir.Node, name: str, default: int) -> int:
-    value = node.attributes[name].value if name in node.attributes else default
-    return value if isinstance(value, int) else default
+    value = _attribute(node, name, _Kind.INT)
+    return default if value is None else int(value)

@@ -122,6 +122,24 @@ def test_sequences_optionals_and_maps_are_accepted_by_a_session():
     assert outputs["n"] > 0 and outputs["has"] and outputs["v"].all()
 
 
+@pytest.mark.parametrize(
+    "graph",
+    [
+        "(float[n, k] x) => (y) { w = Constant<value: type_proto = float[]>() y = MatMul(x, w) }",
+        "(float[n, c, 3] x) => (y) <float[1, 1, 1] w = {1}> { y = Conv<group=-1>(x, w) }",
+        "(int64[2] x) => (y) <float d = {-1e30}, float[2] v = {0, 1}> { y = OneHot(x, d, v) }",
+        '(int64[2] x) => (y) <string d = {"3"}, float[2] v = {0, 1}> { y = OneHot(x, d, v) }',
+        "(map(int64, float) x) => (y) { y = ai.onnx.ml.DictVectorizer<int64_vocabulary=3>(x) }",
+        "(float[2, 2] x, int64[2] n) => (y) { y = ReverseSequence<time_axis=-9>(x, n) }",
+    ],
+)
+def test_a_damaged_node_gets_inputs_and_the_session_names_it(graph):
+    model = parse_model(f"g {graph}", imports='"ai.onnx.ml": 3')
+    feeds = generate_feeds(model)
+    with pytest.raises(refrt.RefrtError, match=model.graph.node[0].op_type):
+        refrt.load(model, providers=["reference"]).run(feeds)
+
+
 def test_the_seed_alone_decides():
     model = identities(tensor("a", [8]), tensor("b", [8]))
     first = generate_feeds(model, seed=1)
