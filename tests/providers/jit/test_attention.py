@@ -88,6 +88,13 @@ def test_the_unused_part_of_a_cache_is_not_read_and_wrong_counts_are_refused():
         session.run(feeds | {"x6": np.array([-1, 7])})
 
 
+def test_counts_do_not_spread_one_batch_of_values_over_all():
+    q, k, v = heads()
+    model, feeds = node_model("Attention", [q, k, v[:1], None, None, None, np.array([4, 7])], opset=24)
+    with pytest.raises(refrt.InvalidInputError, match="V must have shape"):
+        load(model).run(feeds)
+
+
 @pytest.mark.parametrize("interleaved", [0, 1])
 def test_rotary_embedding(interleaved):
     ids = np.array([[0, 8, 3], [2, 2, 1]])

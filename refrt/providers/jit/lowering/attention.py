@@ -158,7 +158,7 @@ def attention(
     need(q.rank == k.rank == v.rank and (past_key is None) == (past_value is None), "the inputs do not fit")
     need(qk_matmul_output_mode in range(4) and min(left_window_size, right_window_size) >= -1, "an attribute is wrong")
     k, v = split_heads(k, kv_num_heads), split_heads(v, kv_num_heads)
-    need(k.shape[2] == v.shape[2], "the keys and values differ in number")
+    need(k.shape[:3] == v.shape[:3], "the values do not fit the keys")
     keys, values = appended(past_key, k), appended(past_value, v)
     scores = Scores(split_heads(q, q_num_heads), keys, scale, site)
     batch, _, length, total = scores.shape
