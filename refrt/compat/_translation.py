@@ -67,7 +67,6 @@ def load_arguments(options: SessionOptions, choices: list[Choice], disabled: Col
         "optimization": _LEVELS.get(options.graph_optimization_level, "all"),
         "disabled_passes": _disabled_passes(disabled, own),
         "optimized_model_path": options.optimized_model_filepath or None,
-        "independent_dimensions": True,
         "allow_native_code": has_plugin,  # Whoever adds a plugin has already let native code in.
         "strict": _flag(own, _NO_FALLBACK),
         "ep_context": _context_config(own, has_plugin),

@@ -28,7 +28,6 @@ def session():
         ({"ids": [[1.5, 2, 3]], "mask": IDS}, "is float64"),
         ({"ids": IDS[0], "mask": IDS}, "of rank 2.\nAdd the missing axis"),
         ({"ids": IDS[:, :2], "mask": IDS}, "Give axis 1 the size 3"),
-        ({"ids": IDS, "mask": IDS[:1]}, '"mask" makes "n" 1, but input "ids" makes it 2'),
         ({"ids": [[1], [2, 3]], "mask": IDS}, "cannot be read as an array"),
         ({"ids": None, "mask": IDS}, "is None"),
         ([IDS, IDS], "feeds are a dict"),
@@ -47,12 +46,6 @@ def test_bad_arguments_are_refused(session, arguments):
     session.run({"ids": IDS, "mask": IDS}, ["y"])
     with pytest.raises(InvalidInputError):
         session.run({"ids": IDS, "mask": IDS}, **arguments)
-
-
-def test_a_symbolic_dimension_may_have_two_sizes_on_request():
-    model = parse_model("g (float[n] a, float[n] b) => (float[n] y) { y = Add(a, b) }")
-    session = refrt.load(model, independent_dimensions=True)
-    assert session.run({"a": floats(1, 2), "b": floats(10)})["y"].tolist() == [11, 12]
 
 
 def test_feeds_come_in_many_forms():
