@@ -146,6 +146,7 @@ def swiglu(gate: Array, value: Array, *, alpha: float) -> Array:
     return swish(gate, alpha=alpha) * value
 
 
+@op("Softmax", since=13)
 def softmax(x: Array, *, axis: int) -> Array:
     axis = normalize_axis(axis, x.ndim)
     if x.size == 0:
@@ -154,19 +155,6 @@ def softmax(x: Array, *, axis: int) -> Array:
     namespace(x).exp(e, out=e)
     e /= e.sum(axis, dtype=dtypes.FLOAT64, keepdims=True).astype(e.dtype)
     return e
-
-
-@op("Softmax", since=13, widen=False)
-def softmax_as_typed(x: Array, *, axis: int) -> Array:
-    """In float16 the exponentials and their sum are rounded, as in the function body that ONNX's tests hold it to."""
-    wide = x.astype(dtypes.FLOAT32) if x.dtype in dtypes.NARROW_FLOATS else x
-    if x.dtype != dtypes.FLOAT16 or x.size == 0:
-        return softmax(wide, axis=axis)
-    xp, axis = namespace(x), normalize_axis(axis, x.ndim)
-    e = xp.exp(wide - wide.max(axis, keepdims=True)).astype(x.dtype).astype(wide.dtype)
-    total = e.sum(axis, dtype=dtypes.FLOAT64, keepdims=True).astype(wide.dtype)
-    rounded = total.astype(x.dtype)
-    return e / xp.where(xp.isinf(rounded), total, rounded)
 
 
 @op("LogSoftmax", since=13)
@@ -209,6 +197,6 @@ def _flattened(function: Callable[..., Array]) -> Callable[..., Array]:
     return apply
 
 
-op("Softmax", until=12, widen=False)(_flattened(softmax_as_typed))
+op("Softmax", until=12)(_flattened(softmax))
 op("LogSoftmax", until=12)(_flattened(log_softmax))
 op("Hardmax", until=12)(_flattened(hardmax))

@@ -2,8 +2,6 @@
 
 import math
 
-import numpy as np
-
 from refrt import limits
 from refrt.errors import InvalidInputError
 from refrt.ops import patches
@@ -12,7 +10,6 @@ from refrt.ops.checks import one_of, per_axis, require, require_positive
 from refrt.ops.operands import per_channel, require_rank, require_shape
 from refrt.ops.registry import op
 from refrt.ops.windows import Ints, Windows, counts_of, sliding_windows, transposed_windows
-from refrt.values import dtypes
 from refrt.values.arrays import Array, namespace
 
 _PATCH_ELEMENTS = 1 << 22
@@ -79,10 +76,7 @@ def _correlate(x: Array, filters: Array, windows: Windows) -> Array:
     if not y.size:
         return y
     if all(window.kernel == window.stride == 1 and window.count == window.size for window in windows):
-        # BLAS orders a sum by its row's place in a tile. Classifiers end in such a convolution, and their equal
-        # filters must tie, so on the host it is computed in float64 and rounded once.
-        wide = dtypes.FLOAT64 if xp is np and x.dtype == dtypes.FLOAT32 else x.dtype
-        xp.matmul(filters, x.reshape(len(x), group, depth, rows * row), out=y, dtype=wide)
+        xp.matmul(filters, x.reshape(len(x), group, depth, rows * row), out=y)
         return y
     view = patches.unfold(x, windows)
     kernel = (slice(None),) * len(windows)

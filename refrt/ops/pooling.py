@@ -79,11 +79,8 @@ def average_pool(
 def window_divisors(window: Window, count_include_pad: int) -> Array:
     """At each position along one axis, how many taps an average counts.
 
-    The spec does not say whether what `ceil_mode` lets hang over the pads counts as padding. Models from PyTorch need
-    it left out. For a dilated window, which PyTorch lacks, ONNX's own tests count it.
+    What `ceil_mode` lets hang over the pads is neither an element nor padding, so it never counts.
     """
-    if count_include_pad and window.dilation > 1:
-        return np.full(window.count, window.kernel)
     low, high = (-window.begin, window.size + window.end) if count_include_pad else (0, window.size)
     starts = np.arange(window.count) * window.stride - window.begin
     first, last = (np.clip(-((starts - edge) // window.dilation), 0, window.kernel) for edge in (low, high))

@@ -65,10 +65,10 @@ def test_gates_do_not_broadcast(name):
 
 
 @pytest.mark.parametrize("opset", [11, 13])
-def test_softmax_in_float16_rounds_its_exponentials_and_their_sum(opset):
+def test_softmax_in_float16_rounds_once(opset):
     x = np.random.default_rng(0).uniform(0, 1, (50, 7)).astype(np.float16)
-    e = np.exp(x.astype(np.float32) - x.max(1, keepdims=True)).astype(np.float16)
-    assert_exact(run_op("Softmax", x, opset=opset), e / e.sum(1, np.float64, keepdims=True).astype(np.float16))
+    e = np.exp(x.astype(np.float64))
+    assert_exact(run_op("Softmax", x, opset=opset), (e / e.sum(1, keepdims=True)).astype(np.float16))
 
 
 def test_softmax_in_float16_survives_a_sum_that_float16_cannot_hold():

@@ -98,8 +98,3 @@ def test_bad_inputs(inputs, attributes, message):
 def test_huge_output_is_refused(name, attribute):
     with pytest.raises(LimitError):
         run_op(name, signal(1, 2), signal(1), **attribute)
-
-
-def test_equal_pointwise_filters_tie_exactly():
-    y = run_op("Conv", noise(1, 512, 13, 13), np.tile(noise(1, 512, 1, 1), (1000, 1, 1, 1)))
-    assert (y == y[:, :1]).all()

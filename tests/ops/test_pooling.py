@@ -39,10 +39,10 @@ def test_unpool_inverts_pool_across_channels_at_odd_sizes():
     assert_close(restored[restored > 0], x[restored > 0])
 
 
-def test_overhang_counts_only_in_a_dilated_window():
+def test_overhang_never_counts():
     x, attributes = signal(1, 2, 3, 4, 5, 6), {"kernel_shape": [3], "strides": [2], "ceil_mode": 1}
     assert_close(run_op("AveragePool", x, count_include_pad=1, pads=[1, 1], **attributes), signal(1, 3, 5, 3))
-    assert_close(run_op("AveragePool", x, count_include_pad=1, dilations=[2], **attributes), signal(3, 8 / 3))
+    assert_close(run_op("AveragePool", x, count_include_pad=1, dilations=[2], **attributes), signal(3, 4))
     assert_close(run_op("AveragePool", x, dilations=[2], **attributes), signal(3, 4))
 
 

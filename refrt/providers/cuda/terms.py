@@ -192,12 +192,8 @@ def _softmax(use: Use, x: Term) -> Term | None:
     peak = _along_rows(use, "max", x, use.kernel.attributes["axis"])
     if peak is None:
         return None
-    # As in refrt.ops, float16 rounds the exponentials, and their sum unless that overflows, from 65520 on.
-    halves = x.dtype == dtypes.FLOAT16
-    powers = Term("exp({0} - {1})", (x, peak), x.dtype if halves else peak.dtype)
+    powers = _inner("exp({0} - {1})", x, peak)
     total = Term("", (powers,), peak.dtype, reduction="sum")
-    if halves:
-        total = _inner("{0} < 65520 ? from_half(to_half({0})) : {0}", total)
     return Term("{0} / {1}", (powers, total), use.dtype)
 
 

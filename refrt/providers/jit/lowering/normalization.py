@@ -17,18 +17,12 @@ from refrt.providers.jit.lowering.table import (
 from refrt.providers.jit.tracing.assembly import pad_axis
 from refrt.providers.jit.tracing.sizes import product
 from refrt.providers.jit.tracing.tensors import Tensor, need, where
-from refrt.values import dtypes
 from refrt.values.dtypes import FLOAT64
 
 
 def softmax(x: Tensor, axis: int) -> Tensor:
-    wide = x.cast(dtypes.FLOAT32)
-    e = (wide - wide.reduce("peak", [axis])).apply("exp")
-    if x.dtype == dtypes.FLOAT32:
-        return e * (1 / e.reduce("sum", [axis]))
-    e = e.cast(x.dtype).cast(wide.dtype)  # In float16 it rounds where the standard's function body does.
-    total = e.reduce("sum", [axis])
-    return e / where(total < 65520, total.cast(x.dtype).cast(wide.dtype), total)
+    e = (x - x.reduce("peak", [axis])).apply("exp")
+    return e * (1 / e.reduce("sum", [axis]))
 
 
 def log_softmax(x: Tensor, axis: int) -> Tensor:
@@ -46,7 +40,7 @@ def _along_axis(function: Callable[[Tensor, int], Tensor]) -> Callable[..., Tens
     return lower
 
 
-lowers("Softmax", widen=False)(_along_axis(softmax))
+lowers("Softmax")(_along_axis(softmax))
 lowers("LogSoftmax")(_along_axis(log_softmax))
 
 
