@@ -6,10 +6,9 @@
 Names are imported on first use, so that the command line starts quickly.
 """
 
-import importlib
 from typing import TYPE_CHECKING, Any
 
-from refrt import limits
+from refrt import _forks, limits
 from refrt._version import __version__
 from refrt.errors import InvalidInputError, InvalidModelError, LimitError, ProviderError, RefrtError, UnsupportedError
 
@@ -143,10 +142,10 @@ __all__ = [
 
 def __getattr__(name: str) -> Any:
     if name in _PACKAGES:
-        return importlib.import_module(f"{__name__}.{name}")
+        return _forks.imported(f"{__name__}.{name}")
     for module, names in _HOMES.items():
         if name in names:
-            value = globals()[name] = getattr(importlib.import_module(module), name)
+            value = globals()[name] = getattr(_forks.imported(module), name)
             return value
     raise AttributeError(f"module 'refrt' has no attribute {name!r}")
 

@@ -1,11 +1,11 @@
 """A bounded least-recently-used cache that counts what it does."""
 
-import threading
 from collections import OrderedDict
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from typing import Generic, TypeVar
 
+from refrt import _forks
 from refrt.errors import InvalidInputError
 
 _K = TypeVar("_K", bound=Hashable)
@@ -38,7 +38,7 @@ class LruCache(Generic[_K, _V]):
             raise InvalidInputError(f"a cache needs room for at least one entry, but its capacity is {capacity!r}.")
         self.capacity = capacity
         self._items: OrderedDict[_K, _V] = OrderedDict()
-        self._lock = threading.Lock()
+        self._lock = _forks.lock()
         self._hits = self._misses = self._evictions = 0
 
     def get(self, key: _K) -> _V | None:
@@ -55,7 +55,7 @@ class LruCache(Generic[_K, _V]):
         """Store `value` unless another thread came first, and return the one that is kept."""
         with self._lock:
             value = self._items.setdefault(key, value)
-            if len(self._items) > self.capacity:
+            while len(self._items) > self.capacity:
                 self._items.popitem(last=False)
                 self._evictions += 1
             return value

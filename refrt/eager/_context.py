@@ -1,13 +1,13 @@
 """Dispatches one operator to its kernel, through a cache."""
 
 import contextlib
-import threading
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from contextvars import ContextVar
 from typing import Any, NamedTuple, Self
 
 import numpy as np
 
+from refrt import _forks
 from refrt._cache import CacheStats
 from refrt.eager._bodies import Bodies, CallersError, RecountError, is_body
 from refrt.eager._cache import LITERAL, KernelCache, KernelCacheKey, frozen_attributes
@@ -302,7 +302,7 @@ def _placed(y: Any, memory: Memory) -> Any:
 
 _ACTIVE: ContextVar[EagerContext | None] = ContextVar("refrt.eager.context", default=None)
 _global: EagerContext | None = None
-_global_lock = threading.Lock()
+_global_lock = _forks.lock()
 
 
 def global_context() -> EagerContext:

@@ -1,8 +1,6 @@
 """Runs a kernel where its inputs are, and counts what has to move for that."""
 
-import importlib
 import sys
-import threading
 import warnings
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -11,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from refrt import _forks
 from refrt.errors import InvalidInputError, UnsupportedError, quoted
 from refrt.ops.kernel import Kernel
 from refrt.session.devices import DevicePreference, find_gpu
@@ -41,7 +40,7 @@ class TransferStats:
 
 def _cuda(index: int) -> Any:
     """The provider's face for single operators. It is imported late, as most programs never need it."""
-    return importlib.import_module("refrt.providers.cuda").open_device(index)
+    return _forks.imported("refrt.providers.cuda").open_device(index)
 
 
 def memory_for(name: Device | str) -> Memory:
@@ -68,7 +67,7 @@ class Mover:
         self.strict = strict
         self._counts: Counter[str] = Counter()
         self._warned: set[tuple[str, Device]] = set()
-        self._lock = threading.Lock()
+        self._lock = _forks.lock()
 
     @property
     def stats(self) -> TransferStats:

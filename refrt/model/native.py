@@ -5,14 +5,13 @@ The helper starts on first use and serves the whole process. Where no interprete
 
 import atexit
 import contextlib
-import os
 import subprocess
 import sys
-import threading
 
 import onnx
 from onnx import onnx_cpp2py_export
 
+from refrt import _forks
 from refrt.model import _native_server as server
 
 
@@ -37,9 +36,17 @@ def parse_text(text: str) -> bytes:
 
 class _Helper:
     def __init__(self) -> None:
-        self._lock = threading.Lock()
+        self._lock = _forks.Exclusive()  # A child would keep a new pipe open, or send half a request again.
         self._process: subprocess.Popen[bytes] | None = None
         self._possible = bool(sys.executable) and not getattr(sys, "frozen", False)
+        _forks.renewed(self)
+
+    def _after_fork(self) -> None:
+        """The process is the parent's, so a child only lets go of it."""
+        process, self._process = self._process, None
+        if process is not None:
+            with process:  # It closes the pipes, and finds no child of its own to wait for.
+                pass
 
     def ask(self, job: bytes, payload: bytes) -> tuple[bytes, bytes]:
         with self._lock:
@@ -84,19 +91,12 @@ class _Helper:
                 process.kill()
 
 
-_helpers: dict[int, _Helper] = {}
-
-
-def _own_helper() -> _Helper:
-    """A forked process must not share its parent's."""
-    return _helpers.setdefault(os.getpid(), _Helper())
-
-
-atexit.register(lambda: _own_helper().stop())
+_helper = _Helper()
+atexit.register(_helper.stop)
 
 
 def _ask(job: bytes, payload: bytes) -> bytes:
-    mark, result = _own_helper().ask(job, payload)
+    mark, result = _helper.ask(job, payload)
     if mark != server.DONE:
         raise NativeError(result.decode(errors="replace"))
     return result

@@ -2,12 +2,12 @@
 
 import mmap
 import os
-import threading
 import weakref
 from pathlib import Path, PurePosixPath, PureWindowsPath
 
 import numpy as np
 
+from refrt import _forks
 from refrt.errors import InvalidModelError, quoted
 from refrt.model import formats
 from refrt.values.arrays import Array
@@ -26,7 +26,7 @@ class OpenFile:
         self._file = path.open("rb", buffering=0)
         weakref.finalize(self, self._file.close)
         self._stamp = self._current_stamp()
-        self._lock = threading.Lock()
+        self._lock = _forks.lock()
 
     def _current_stamp(self) -> tuple[int, int]:
         status = os.fstat(self._file.fileno())

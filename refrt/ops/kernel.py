@@ -8,9 +8,10 @@ from typing import Any, NamedTuple, Protocol, cast
 
 import numpy as np
 
+from refrt import _forks
 from refrt.errors import InvalidInputError, InvalidModelError, listed, printable, quoted, suggestion
 from refrt.ops.checks import STORAGE_FLOATS
-from refrt.ops.registry import GLOBAL, OperatorRegistry
+from refrt.ops.registry import GLOBAL, OperatorRegistry, is_builtin, may_use_blas
 from refrt.ops.signature import HINT_ATTRIBUTES, UNBOUNDED, Attribute, Parameter, Signature, resolve
 from refrt.values import dtypes
 from refrt.values.arrays import Value, describe
@@ -71,6 +72,9 @@ class Kernel:
         self._double = double
         self._conversions: dict[tuple[object, ...], _Conversions] = {}
         self._function = self._bind()
+        runs_bodies = any(attribute.kind == "graph" for attribute in self.signature.attributes.values())
+        if is_builtin(self.operator) and may_use_blas(self.operator) and not runs_bodies:
+            self._function = functools.partial(_without_forks, self._function)
 
     def _bind(self) -> Callable[..., Any]:
         accepted = self.operator.keywords
@@ -168,6 +172,12 @@ class Kernel:
             if name in parameter.allowed or f"optional({name})" in parameter.allowed:
                 return True
         return False
+
+
+def _without_forks(function: Callable[..., Any], *inputs: Value) -> Any:
+    """A fork ends the threads of OpenBLAS, and hangs if they are at work. A kernel may also import what it needs."""
+    with _forks.without_forks:
+        return function(*inputs)
 
 
 def check_presence(signature: Signature, present: Sequence[bool]) -> None:

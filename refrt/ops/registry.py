@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 import numpy as np
 from numpy.typing import DTypeLike
 
+from refrt import _forks
 from refrt.errors import InvalidInputError, listed, quoted
 from refrt.model.structure import canonical_domain
 from refrt.values import dtypes
@@ -20,6 +21,11 @@ _TypeRule = DTypeLike | tuple[str, DTypeLike]
 
 LATEST_OPSETS = {"": 29, "ai.onnx.ml": 5, "ai.onnx.preview": 1, "ai.onnx.preview.training": 1}
 """The newest opset of each standard domain that the kernels were written for."""
+
+_FAMILIES_WITHOUT_PRODUCTS = frozenset(
+    f"refrt.ops.{name}"
+    for name in ("activations", "cast", "control_flow", "elementwise", "indexing", "logic", "sequences", "shape")
+)
 
 
 def qualified_name(domain: str, name: str) -> str:
@@ -45,7 +51,7 @@ class Operator:
     def covers(self, version: int) -> bool:
         return self.since <= version and (self.until is None or version <= self.until)
 
-    @functools.cached_property
+    @_forks.cached_property
     def inputs(self) -> tuple[inspect.Parameter, ...]:
         """The parameters that take inputs."""
         if inspect.isclass(self.function):
@@ -54,13 +60,13 @@ class Operator:
             parameters = list(inspect.signature(self.function).parameters.values())
         return tuple(p for p in parameters if p.kind not in (p.KEYWORD_ONLY, p.VAR_KEYWORD))
 
-    @functools.cached_property
+    @_forks.cached_property
     def keywords(self) -> dict[str, inspect.Parameter]:
         """The parameters that can take attributes."""
         parameters = inspect.signature(self.function).parameters
         return {name: p for name, p in parameters.items() if p.kind in (p.KEYWORD_ONLY, p.POSITIONAL_OR_KEYWORD)}
 
-    @functools.cached_property
+    @_forks.cached_property
     def _takes_any_keyword(self) -> bool:
         return any(p.kind is p.VAR_KEYWORD for p in inspect.signature(self.function).parameters.values())
 
@@ -200,8 +206,12 @@ def is_builtin(operator: Operator) -> bool:
     return str(getattr(operator.function, "__module__", "")).startswith(f"{__package__}.")
 
 
+def may_use_blas(operator: Operator) -> bool:
+    return getattr(operator.function, "__module__", None) not in _FAMILIES_WITHOUT_PRODUCTS
+
+
 @functools.cache
 def _load_families() -> None:
-    package = importlib.import_module(__package__)
-    for module in pkgutil.walk_packages(package.__path__, f"{__package__}."):
-        importlib.import_module(module.name)
+    with _forks.without_forks:
+        for module in pkgutil.walk_packages(importlib.import_module(__package__).__path__, f"{__package__}."):
+            importlib.import_module(module.name)

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
+from refrt import _forks
 from refrt.model import graphs
 from refrt.passes import cleanup, constants, scales
 from refrt.passes.checks import check_nodes
@@ -64,7 +65,8 @@ def normalize(model: ir.Model, semantics: Semantics) -> None:
         constants.lift_constants(graph, semantics)
     check_nodes(model.graph, semantics)
     if any(map(graphs.is_gradient, model.graph.all_nodes())):
-        from refrt.passes.gradient.expansion import expand_gradients  # Few models need it.
+        with _forks.without_forks:  # Few models need it.
+            from refrt.passes.gradient.expansion import expand_gradients
 
         expand_gradients(model)
         check_nodes(model.graph, semantics)

@@ -1,9 +1,9 @@
 """The state that belongs to one call, and the memory account that a session's calls share."""
 
-import threading
 from collections.abc import Callable
 from typing import Any
 
+from refrt import _forks
 from refrt.errors import LimitError
 from refrt.providers.streams import Stream
 
@@ -14,7 +14,7 @@ class MemoryBudget:
     def __init__(self, limit: int | None = None) -> None:
         self.limit = limit
         self.used = self.peak = 0
-        self._lock = threading.RLock()  # Finalizers release, and may run while this thread reserves.
+        self._lock = _forks.lock()  # Finalizers release, and may run while this thread reserves.
 
     def reserve(self, size: int) -> None:
         with self._lock:

@@ -1,10 +1,10 @@
 """Finds providers by name: the built-in ones, and those that packages add as `refrt.providers` entry points."""
 
 import functools
-import importlib
 from collections.abc import Callable
 from importlib.metadata import entry_points
 
+from refrt import _forks
 from refrt.errors import InvalidInputError, ProviderError, listed, quoted, suggestion
 from refrt.providers.protocol import Provider, ProviderSettings
 
@@ -32,7 +32,7 @@ def _factory(kind: str) -> _Factory:
     if kind in _registered:
         return _registered[kind]
     if kind in _MODULES:
-        factory: _Factory = importlib.import_module(_MODULES[kind]).create_provider
+        factory: _Factory = _forks.imported(_MODULES[kind]).create_provider
         return factory
     return _installed_factory(kind)
 
@@ -46,7 +46,8 @@ def _installed_factory(kind: str) -> _Factory:
             f"there is no provider {quoted(kind)}; there are {listed(known)}.{suggestion(kind, known)}"
         )
     try:
-        factory: _Factory = installed[kind].load()
+        with _forks.without_forks:
+            factory: _Factory = installed[kind].load()
     except (ImportError, AttributeError) as error:
         raise ProviderError(
             f"the provider {quoted(kind)} is installed, but cannot be imported: {error}.\nInstall its package again."

@@ -1,15 +1,16 @@
 """How runners, caches and runtimes close: they refuse new runs, wait for the accepted ones, and release the models."""
 
 import asyncio
-import threading
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from concurrent.futures import Future
 from typing import Self, TypeVar
 
+from refrt import _forks
 from refrt.errors import InvalidInputError
 
 _T = TypeVar("_T")
+_BEING_OPEN = object()  # It counts as work, so that the work runs out just once.
 
 
 def promise() -> "Future[_T]":
@@ -24,36 +25,39 @@ def closed_error(kind: str) -> InvalidInputError:
 
 
 class Pending:
-    """Counts work that a close must wait for. Once it is shut, it takes no more."""
+    """Lists work that a close must wait for. Once it is shut, it takes no more."""
 
     def __init__(self, kind: str) -> None:
         self._kind = kind
-        self._count = 1  # One for being open, so that it reaches 0 just once.
         self._closed = False
+        self._lock = _forks.lock()
+        self.restart(())
+
+    def restart(self, work: Iterable[object]) -> None:
+        """Wait for this work alone, as a forked child must."""
+        self._work = {_BEING_OPEN, *work}
         self._drained: Future[None] = promise()
-        self._lock = threading.Lock()
 
     def require_open(self) -> None:
         if self._closed:
             raise closed_error(self._kind)
 
-    def begin(self) -> None:
+    def begin(self, work: object) -> None:
         with self._lock:
             self.require_open()
-            self._count += 1
+            self._work.add(work)
 
-    def end(self) -> None:
+    def end(self, work: object) -> None:
         with self._lock:
-            self._count -= 1
-            drained = not self._count
+            drained = len(self._work) == 1 and work in self._work
+            self._work.discard(work)
         if drained:
             self._drained.set_result(None)
 
     def shut(self) -> "Future[None]":
         with self._lock:
-            was_open, self._closed = not self._closed, True
-        if was_open:
-            self.end()
+            self._closed = True
+        self.end(_BEING_OPEN)
         return self._drained
 
 

@@ -2,13 +2,15 @@
 
 import asyncio
 import contextlib
+import functools
 import threading
 from collections import Counter, OrderedDict
 from collections.abc import AsyncIterator, Callable, Hashable, Iterator
 from concurrent.futures import Future
 from dataclasses import dataclass, field
-from typing import Generic, TypeVar
+from typing import Generic, TypeVar, cast
 
+from refrt import _forks
 from refrt.errors import ProviderError
 from refrt.serving.closing import Closing, Pending, promise
 from refrt.serving.slots import require_count
@@ -40,7 +42,9 @@ class _Entry(Generic[_V]):
     size: int = 0
     holders: int = 0
     """Its borrowers, its build while that lasts, and the cache while it is stored."""
-    value: "Future[_V]" = field(default_factory=promise)
+    value: _V | None = None
+    built: "Future[_V]" = field(default_factory=promise)
+    """For those who missed, and wait for the build."""
 
 
 class LeaseCache(Closing, Generic[_K, _V]):
@@ -56,7 +60,15 @@ class LeaseCache(Closing, Generic[_K, _V]):
         self._counts: Counter[str] = Counter()
         self._bytes = 0
         self._unreleased = Pending("cache")
-        self._lock = threading.Lock()
+        self._lock = _forks.Exclusive()  # Its tables change together.
+        _forks.renewed(self)
+
+    def _after_fork(self) -> None:
+        """The borrowers and builds of the parent are gone. Stored values get new entries, which none of them holds."""
+        self._building.clear()
+        for key, inherited in list(self._stored.items()):
+            self._stored[key] = _Entry(inherited.size, holders=1, value=inherited.value)
+        self._unreleased.restart(self._stored.values())
 
     @contextlib.contextmanager
     def _lease(self, key: _K, build: Callable[[], tuple[_V, int]]) -> Iterator[tuple[_V, bool]]:
@@ -65,7 +77,7 @@ class LeaseCache(Closing, Generic[_K, _V]):
         try:
             if first:
                 self._build(key, entry, build)
-            yield entry.value.result(), hit
+            yield cast(_V, entry.value) if hit else entry.built.result(), hit
         finally:
             self._give_back([entry])
 
@@ -76,7 +88,7 @@ class LeaseCache(Closing, Generic[_K, _V]):
         try:
             if first:
                 threading.Thread(target=self._build, args=(key, entry, build), name="refrt-compile").start()
-            yield entry.value.result() if hit else await asyncio.wrap_future(entry.value), hit
+            yield cast(_V, entry.value) if hit else await asyncio.wrap_future(entry.built), hit
         finally:
             self._give_back([entry])
 
@@ -90,9 +102,9 @@ class LeaseCache(Closing, Generic[_K, _V]):
             if hit:
                 self._stored.move_to_end(key)
             elif first:
-                self._unreleased.begin()
                 self._counts["compilations"] += 1
                 self._building[key] = _Entry(holders=1)
+                self._unreleased.begin(self._building[key])
             entry = self._stored[key] if hit else self._building[key]
             entry.holders += 1
             return entry, hit, first
@@ -103,17 +115,18 @@ class LeaseCache(Closing, Generic[_K, _V]):
         except BaseException as error:
             with self._lock:
                 self._end_build(key, entry)
-            self._unreleased.end()
+            self._unreleased.end(entry)
             if not isinstance(error, Exception):  # An interrupt is meant for this thread, not for those that wait.
-                entry.value.set_exception(ProviderError("the compile that this run waited for was interrupted."))
+                entry.built.set_exception(ProviderError("the compile that this run waited for was interrupted."))
                 raise
-            entry.value.set_exception(error)
+            entry.built.set_exception(error)
             return
         evicted = []
         with self._lock:
             if self._end_build(key, entry) and entry.size <= self._max_bytes:
                 evicted = self._store(key, entry)
-            entry.value.set_result(value)
+            entry.value = value
+            entry.built.set_result(value)
         self._give_back([*evicted, entry])
 
     def _end_build(self, key: _K, entry: _Entry[_V]) -> bool:
@@ -140,7 +153,10 @@ class LeaseCache(Closing, Generic[_K, _V]):
                 entry.holders -= 1
             unused = [entry for entry in entries if not entry.holders]
         for entry in unused:  # A failed build keeps its hold, so each of these has a value.
-            self._release(entry.value.result()).add_done_callback(lambda _: self._unreleased.end())
+            self._release(cast(_V, entry.value)).add_done_callback(functools.partial(self._released, entry))
+
+    def _released(self, entry: _Entry[_V], _: object) -> None:
+        self._unreleased.end(entry)
 
     def clear(self) -> int:
         """Remove every entry and return their number. Compiles in flight are not stored, and the counters stay."""

@@ -4,12 +4,12 @@ import asyncio
 import contextlib
 import enum
 import logging
-import threading
 from collections.abc import Iterator
 from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import Any
 
+from refrt import _forks
 from refrt.errors import InvalidInputError, InvalidModelError, listed, quoted
 from refrt.serving.artifact import Bytes, ModelArtifact, as_artifact, as_artifact_async
 from refrt.serving.cache import Compiler, RunnerCache
@@ -74,7 +74,11 @@ class Runtime(Closing):
         self._cpu_cache = RunnerCache(cpu_max_entries, cpu_max_bytes, compiler=compiler, **portable)
         self._fallbacks = 0
         self._running = Pending("runtime")
-        self._lock = threading.Lock()
+        self._lock = _forks.lock()
+        _forks.renewed(self)
+
+    def _after_fork(self) -> None:
+        self._running.restart(())
 
     @property
     def device(self) -> str:
@@ -125,11 +129,11 @@ class Runtime(Closing):
     @contextlib.contextmanager
     def _accepted(self) -> Iterator[None]:
         """Keeps both caches open for a run, which may yet need the second."""
-        self._running.begin()
+        self._running.begin(run := object())
         try:
             yield
         finally:
-            self._running.end()
+            self._running.end(run)
 
     @contextlib.contextmanager
     def _retrying(self, error: Exception) -> Iterator[None]:

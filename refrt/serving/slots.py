@@ -9,6 +9,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import TypeVar
 
+from refrt import _forks
 from refrt.errors import InvalidInputError
 from refrt.serving.closing import closed_error, promise
 from refrt.session.cancellation import Check
@@ -38,12 +39,21 @@ class Slots:
         self.size = require_count("pool_size", size)
         self.peak = 0
         self.closed = False
+        self._on_drained = on_drained
+        self._lock = _forks.lock()
+        self._start_idle()
+        _forks.renewed(self)
+
+    def _start_idle(self) -> None:
         self.waiting: deque[_Ticket] = deque()
         self.holding: set[_Ticket] = set()
-        self._on_drained: Callable[[], None] | None = on_drained
+        self._finishing = False
         self._drained: Future[None] = promise()
-        self._lock = threading.RLock()
         self._workers = ThreadPoolExecutor(self.size, thread_name_prefix="refrt-slot")
+
+    def _after_fork(self) -> None:
+        """The workers, and those who held or awaited a slot, are the parent's."""
+        self._start_idle()
 
     def run(self, work: Callable[[], _T], lane: object = None, check: Check | None = None) -> _T:
         """If `check` raises, waiting work leaves the queue."""
@@ -124,12 +134,12 @@ class Slots:
 
     def _finish_if_drained(self) -> None:
         with self._lock:
-            if self.waiting or self.holding or self._on_drained is None:
+            if self.waiting or self.holding or self._finishing:
                 return
-            on_drained, self._on_drained = self._on_drained, None
+            self._finishing = True
         self._workers.shutdown(wait=False)
         try:
-            on_drained()
+            self._on_drained()
         except Exception as error:
             self._drained.set_exception(error)
         else:

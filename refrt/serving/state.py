@@ -2,12 +2,12 @@
 
 import asyncio
 import contextlib
-import threading
 from collections import deque
 from collections.abc import AsyncIterator, Callable, Mapping
 from concurrent.futures import Future
 from typing import TypeAlias, TypeVar
 
+from refrt import _forks
 from refrt.errors import InvalidInputError
 from refrt.serving.closing import promise
 from refrt.values.arrays import Value
@@ -20,11 +20,15 @@ class ModelState:
     """One caller's memory of a stateful model. Pass it to each of that caller's runs; they then happen in order."""
 
     def __init__(self) -> None:
-        self._advancing = threading.Lock()
+        self._advancing = _forks.lock()
         self._turns: deque[Future[None]] = deque()
         """One for each task that has begun a run. The first is running, and the others wait for their future."""
-        self._turns_lock = threading.Lock()
+        self._turns_lock = _forks.lock()
         self.reset()
+        _forks.renewed(self)
+
+    def _after_fork(self) -> None:
+        self._turns = deque()
 
     def reset(self) -> None:
         """Start again from the model's first state. A run in progress leaves no trace."""
@@ -58,15 +62,16 @@ async def in_turn(state: ModelState | None) -> AsyncIterator[None]:
         return
     own: Future[None] = promise()
     with state._turns_lock:
-        waits = bool(state._turns)
-        state._turns.append(own)
+        turns = state._turns
+        waits = bool(turns)
+        turns.append(own)
     try:
         if waits:
             await asyncio.wrap_future(own)
         yield
     finally:
         with state._turns_lock:
-            was_first = state._turns[0] is own
-            state._turns.remove(own)
-            if was_first and state._turns:
-                state._turns[0].set_result(None)
+            was_first = turns[0] is own
+            turns.remove(own)
+            if was_first and turns:
+                turns[0].set_result(None)

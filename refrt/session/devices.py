@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple
 
+from refrt import _forks
 from refrt.errors import InvalidInputError, ProviderError, quoted
 from refrt.providers.protocol import Provider
 
@@ -94,7 +95,7 @@ def check_providers(device: DevicePreference, providers: Sequence[Provider]) -> 
 
 def _cuda() -> Any:
     """The CUDA provider's package, or None without CuPy: most machines need not pay for importing it."""
-    return importlib.util.find_spec("cupy") and importlib.import_module("refrt.providers.cuda")
+    return importlib.util.find_spec("cupy") and _forks.imported("refrt.providers.cuda")
 
 
 def _probe(index: int) -> str | None:

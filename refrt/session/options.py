@@ -2,7 +2,6 @@
 
 import dataclasses
 import enum
-import functools
 import os
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -12,6 +11,7 @@ from typing import Any, Literal, TypeAlias
 
 import numpy as np
 
+from refrt import _forks
 from refrt.errors import InvalidInputError, listed, printable, quoted, suggestion
 from refrt.ops.registry import GLOBAL, OperatorRegistry
 from refrt.passes import pipeline
@@ -101,7 +101,7 @@ class Options:
             allow_native_code=self.allow_native_code,
         )
 
-    @functools.cached_property
+    @_forks.cached_property
     def gpu(self) -> GpuSearch:
         """A GPU is looked for only where the providers are left to refrt."""
         chosen_otherwise = self.providers is not None or (self.precision == "float64" and self.device.kind != "gpu")

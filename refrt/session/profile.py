@@ -9,6 +9,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, TextIO
 
+from refrt import _forks
 from refrt._files import write_atomically
 from refrt.errors import InvalidInputError, printable
 
@@ -40,7 +41,7 @@ class Profile:
     """Adds up the runs that it is passed to, from any number of threads."""
 
     def __init__(self) -> None:
-        self._lock = threading.Lock()
+        self._lock = _forks.lock()
         self.clear()
 
     def clear(self) -> None:

@@ -1,9 +1,7 @@
 """A loaded model, ready to run."""
 
 import dataclasses
-import functools
 import os
-import threading
 import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
@@ -13,7 +11,7 @@ import numpy as np
 import onnx_ir as ir
 from numpy.typing import DTypeLike
 
-from refrt import limits
+from refrt import _forks, limits
 from refrt._cache import CacheStats
 from refrt.errors import InvalidInputError, UnsupportedError, listed, quoted
 from refrt.model.source import ModelLike, rereadable
@@ -80,7 +78,7 @@ class InferenceSession:
         self._output_names = tuple(meta.name for meta in self._declared_outputs)
         self._stateful = bool(self._loaded.state)
         self._state: dict[str, Value] = {}
-        self._state_lock = threading.Lock()
+        self._state_lock = _forks.lock()
         release = weakref.finalize(self, self._resources.release)
         try:
             self._start(built, options, release)
@@ -281,7 +279,7 @@ class InferenceSession:
         names = self._interface.defaulted.difference(self._loaded.state)
         return tuple(checker.meta for name, checker in self._interface.checkers.items() if name in names)
 
-    @functools.cached_property
+    @_forks.cached_property
     def outputs(self) -> tuple[IoMeta, ...]:
         """The outputs in graph order, with inferred types and shapes where the model declares none."""
         if all(meta.dtype is not None and meta.shape is not None for meta in self._declared_outputs):
@@ -291,7 +289,7 @@ class InferenceSession:
         infer_shapes(model)
         return self._describe_outputs(model)
 
-    @functools.cached_property
+    @_forks.cached_property
     def _outputs_by_name(self) -> dict[str, IoMeta]:
         return {meta.name: meta for meta in self.outputs}
 

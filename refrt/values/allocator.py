@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import math
-import threading
 import weakref
 from collections import Counter
 from collections.abc import Sequence
@@ -13,7 +12,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
-from refrt import limits
+from refrt import _forks, limits
 from refrt.errors import InvalidInputError, LimitError, quoted
 from refrt.values import dtypes
 from refrt.values.arrays import Array
@@ -45,7 +44,7 @@ class Allocator:
     def __init__(self, memory: Memory) -> None:
         self.memory = memory
         self._counts: Counter[str] = Counter()
-        self._lock = threading.RLock()  # A finalizer may run while this thread counts.
+        self._lock = _forks.lock()  # A finalizer may run while this thread counts.
 
     @property
     def device(self) -> Device:

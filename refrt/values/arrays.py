@@ -6,6 +6,7 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
+from refrt import _forks
 from refrt.values import dtypes
 from refrt.values.sequence import TensorSequence
 
@@ -26,13 +27,7 @@ def namespace(*arrays: object) -> Any:
 
 def special(*arrays: object) -> Any:
     """`scipy.special`, or its counterpart for the device that holds `arrays`. It is imported on first use."""
-    if namespace(*arrays) is np:
-        import scipy.special
-
-        return scipy.special
-    import cupyx.scipy.special
-
-    return cupyx.scipy.special
+    return _forks.imported("scipy.special" if namespace(*arrays) is np else "cupyx.scipy.special")
 
 
 def read_only(array: Array) -> Array:

@@ -1,12 +1,12 @@
 """`Tensor`: an array together with the device that it is on."""
 
-import importlib
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 from numpy.typing import DTypeLike
 
+from refrt import _forks
 from refrt.errors import InvalidInputError
 from refrt.values import dlpack, dtypes
 from refrt.values.arrays import Array
@@ -29,7 +29,7 @@ def set_operator_hook(hook: _OperatorHook) -> None:
 
 def _apply(name: str, *operands: Any) -> Any:
     if _operator_hook is None:
-        importlib.import_module("refrt.eager")
+        _forks.imported("refrt.eager")
     assert _operator_hook is not None
     return _operator_hook(name, *operands)
 

@@ -2,13 +2,13 @@
 
 import asyncio
 import dataclasses
-import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import DTypeLike
 
+from refrt import _forks
 from refrt.errors import InvalidInputError, UnsupportedError, quoted
 from refrt.session.devices import check_providers
 from refrt.session.options import Options, ProviderChoice
@@ -168,7 +168,7 @@ class MLContext(Resource):
         graph._require_open()
         return graph
 
-    @functools.cached_property
+    @_forks.cached_property
     def _support(self) -> Support:
         return probe(self._options)
 

@@ -1,7 +1,6 @@
 """A built graph, and the three forms in which it runs: a session, a prepared execution and a program."""
 
 import asyncio
-import functools
 import hashlib
 import json
 import os
@@ -12,6 +11,7 @@ from typing import TYPE_CHECKING, Self
 import onnx
 import onnx_ir as ir
 
+from refrt import _forks
 from refrt.errors import InvalidInputError, quoted
 from refrt.model import write
 from refrt.serving.runner import Runner
@@ -48,7 +48,7 @@ class MLGraph(Resource):
     def outputs(self) -> Descriptors:
         return MappingProxyType(self._ports.outputs)
 
-    @functools.cached_property
+    @_forks.cached_property
     def digest(self) -> str:
         """SHA-256 of the structure, the names and the weights. Graphs that are built alike have the same one."""
         message, weights = write.hold_weights(self._open_model())

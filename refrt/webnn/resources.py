@@ -1,9 +1,9 @@
 """The life of contexts, graphs, tensors and programs: each can be closed, and closes what depends on it."""
 
-import threading
 import weakref
 from typing import ClassVar, Self
 
+from refrt import _forks
 from refrt.errors import InvalidInputError
 
 
@@ -14,7 +14,7 @@ class Resource:
         self._owner = owner
         self._closed = False
         self._dependents: weakref.WeakSet[Resource] = weakref.WeakSet()
-        self._lock = threading.RLock()
+        self._lock = _forks.lock()
         if owner is not None:
             with owner._lock:
                 owner._require_open()

@@ -35,7 +35,7 @@ def test_strict_inference_says_what_does_not_fit():
 
 def test_a_helper_that_has_died_is_replaced():
     inferred_size(1)
-    process = native._own_helper()._process
+    process = native._helper._process
     process.kill()
     process.wait()
     assert inferred_size(2) == 2
@@ -49,5 +49,5 @@ def test_threads_get_their_own_answers():
 @pytest.mark.parametrize("executable", ["", "/no/such/python"])
 def test_without_an_interpreter_the_work_is_done_in_place(monkeypatch, executable):
     monkeypatch.setattr(sys, "executable", executable)
-    monkeypatch.setattr(native, "_helpers", {})
+    monkeypatch.setattr(native, "_helper", native._Helper())
     assert inferred_size(5) == 5

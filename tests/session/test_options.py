@@ -9,8 +9,7 @@ import threadpoolctl
 
 import refrt
 from refrt import InvalidInputError, SessionBuilder
-from refrt.ops.registry import all_operators
-from refrt.session.execution import blas
+from refrt.ops.registry import _FAMILIES_WITHOUT_PRODUCTS, all_operators
 from refrt.session.options import Options
 from tests.session.models import chain, floats
 from tests.support import parse_model, run_onnxruntime
@@ -123,7 +122,7 @@ def test_the_optimized_model_is_saved_and_the_original_is_kept(tmp_path):
 
 
 def test_the_operator_families_that_need_no_bound_on_blas_exist():
-    assert {operator.function.__module__ for operator in all_operators()} >= blas._FAMILIES_WITHOUT_PRODUCTS
+    assert {operator.function.__module__ for operator in all_operators()} >= _FAMILIES_WITHOUT_PRODUCTS
 
 
 def blas_threads():

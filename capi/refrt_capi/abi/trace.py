@@ -3,9 +3,10 @@
 import logging
 import os
 import sys
-import threading
 from collections import Counter
 from collections.abc import Callable
+
+from refrt import _forks
 
 log = logging.getLogger("refrt.plugins")
 
@@ -16,7 +17,7 @@ violations: Counter[str] = Counter()
 missing_slots: Counter[str] = Counter()
 
 _MAX_VIOLATIONS = 1000
-_lock = threading.RLock()
+_lock = _forks.lock()
 
 
 def emit(line: str) -> None:

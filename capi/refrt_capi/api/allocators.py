@@ -1,12 +1,11 @@
 """Sources of raw memory, the host's and a plugin's, and the `OrtAllocator` through which a plugin uses either."""
 
 import functools
-import threading
 from abc import ABC, abstractmethod
 
 import numpy as np
 
-from refrt import limits
+from refrt import _forks, limits
 from refrt.errors import LimitError, ProviderError
 from refrt.values.arrays import Array
 from refrt_capi.abi import c, handles, trace
@@ -67,7 +66,7 @@ class PluginPool(Pool):
         self.closed = False
         self._out: dict[int, bool] = {}
         """For each block, whether the host owns it. A plugin may free its own without telling the host."""
-        self._lock = threading.RLock()  # A finalizer may free while its thread allocates.
+        self._lock = _forks.lock()  # A finalizer may free while its thread allocates.
 
     def allocate(self, size: int, stream: Handle | None = None) -> int:
         with self._lock:

@@ -1,11 +1,11 @@
 """Hardware, the devices that a plugin offers on it, and descriptions of their memory."""
 
 import enum
-import functools
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from refrt import _forks
 from refrt_capi.abi.handles import Handle
 from refrt_capi.abi.slots import getters, releases, slot
 from refrt_capi.abi.table import CONSTANTS
@@ -53,7 +53,7 @@ class HardwareDevice(Handle):
     def __str__(self) -> str:
         return f"{self.type.name.lower()}:{self.vendor_id:#06x}:{self.device_id:#06x}"
 
-    @functools.cached_property
+    @_forks.cached_property
     def _pairs(self) -> KeyValuePairs:
         return KeyValuePairs(self.metadata)
 

@@ -1,8 +1,8 @@
 """Streams in both directions: a native `OrtSyncStreamImpl` as a `Stream`, and any `Stream` as such a struct."""
 
-import functools
 from typing import Self
 
+from refrt import _forks
 from refrt.errors import InvalidInputError, ProviderError
 from refrt.providers.streams import Notification, Stream
 from refrt_capi.abi import handles
@@ -103,7 +103,7 @@ class ExportedStream(Exported):
         """The `OrtSyncStreamImpl*`."""
         return self.handle
 
-    @functools.cached_property
+    @_forks.cached_property
     def _record(self) -> SyncStream:
         return SyncStream(self.address, self.stream.handle)
 

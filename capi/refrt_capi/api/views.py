@@ -1,12 +1,12 @@
 """Read-only views of a graph, its nodes and its values: what an `OrtGraph`, `OrtNode` or `OrtValueInfo` stands for."""
 
-import functools
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
 import onnx_ir as ir
 
+from refrt import _forks
 from refrt.model import graphs
 from refrt_capi.abi import c, handles
 from refrt_capi.abi.handles import Handle
@@ -36,11 +36,11 @@ class ModelView:
             self._ids[node.graph] = {other: index for index, other in enumerate(node.graph or ())}
         return self._ids[node.graph].get(node, 0)
 
-    @functools.cached_property
+    @_forks.cached_property
     def external(self) -> Mapping[str, tuple[str, int]]:
         return external_tensors(self.path)
 
-    @functools.cached_property
+    @_forks.cached_property
     def owners(self) -> dict[ir.Graph, ir.Node]:
         return {body: node for node in self.model.graph.all_nodes() for body in graphs.subgraphs(node).values()}
 
@@ -73,11 +73,11 @@ class Graph(Handle):
             self._infos[value] = ValueInfo(value, self)
         return self._infos[value]
 
-    @functools.cached_property
+    @_forks.cached_property
     def initializers(self) -> list["ValueInfo"]:
         return [self.info(value) for value in constants_read(self.by_node, self.output_set)]
 
-    @functools.cached_property
+    @_forks.cached_property
     def consumers(self) -> Mapping["ValueInfo | None", list[tuple["Node", int]]]:
         """The position is -1 where a subgraph reads the value."""
         found = defaultdict(list)
@@ -86,7 +86,7 @@ class Graph(Handle):
                 found[info].append((node, position))
         return found
 
-    @functools.cached_property
+    @_forks.cached_property
     def parent(self) -> "Node | None":
         owner = self.model.owners.get(self.graph)
         return None if owner is None or owner.graph is None else whole_graph(self.model, owner.graph).by_node[owner]
@@ -125,7 +125,7 @@ class ValueInfo(Handle):
         self.is_output = value in graph.output_set
         self.is_outer = value not in graph.input_set and value.graph not in (graph.graph, None)
 
-    @functools.cached_property
+    @_forks.cached_property
     def type_info(self) -> types.TypeInfo:
         return types.type_info(self.value)
 
@@ -137,19 +137,19 @@ class Node(Handle):
         self.schema = find_schema(node.domain, node.op_type, node.version or 1)
         self.since_version = self.schema.since_version if self.schema else node.version or 1
 
-    @functools.cached_property
+    @_forks.cached_property
     def inputs(self) -> list[ValueInfo | None]:
         return self.graph.infos(self.node.inputs)
 
-    @functools.cached_property
+    @_forks.cached_property
     def outputs(self) -> list[ValueInfo | None]:
         return self.graph.infos(self.node.outputs)
 
-    @functools.cached_property
+    @_forks.cached_property
     def implicit_inputs(self) -> list[ValueInfo | None]:
         return self.graph.infos(_outer_values(self.node))
 
-    @functools.cached_property
+    @_forks.cached_property
     def by_name(self) -> dict[str, OpAttr]:
         return attributes_of(self.node)
 
@@ -157,7 +157,7 @@ class Node(Handle):
     def attributes(self) -> list[OpAttr]:
         return list(self.by_name.values())
 
-    @functools.cached_property
+    @_forks.cached_property
     def subgraphs(self) -> dict[str, Graph]:
         bodies = {name: whole_graph(self.graph.model, body) for name, body in graphs.subgraphs(self.node).items()}
         for body in bodies.values():

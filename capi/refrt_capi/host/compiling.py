@@ -1,6 +1,5 @@
 """Has a plugin compile partitions, all those of a graph in one call, and collects the EPContext nodes that it makes."""
 
-import functools
 import itertools
 import tempfile
 import weakref
@@ -10,6 +9,7 @@ from typing import Any
 
 import onnx_ir as ir
 
+from refrt import _forks
 from refrt.errors import ProviderError, RefrtError, quoted
 from refrt.ops.failures import located
 from refrt.providers import ep_context
@@ -124,7 +124,7 @@ class Staging:
                 raise ProviderError(f"the plugin's context names the file {quoted(location)}, which it did not write.")
         return saved
 
-    @functools.cached_property
+    @_forks.cached_property
     def _files(self) -> dict[str, bytes]:
         folder = Path(self._folder.name)
         return {path.relative_to(folder).as_posix(): path.read_bytes() for path in folder.rglob("*") if path.is_file()}

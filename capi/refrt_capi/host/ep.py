@@ -1,10 +1,10 @@
 """One `OrtEp`, with the allocators, data transfer and streams that belong to it."""
 
 import contextlib
-import threading
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from refrt import _forks
 from refrt.errors import ProviderError
 from refrt_capi.abi import c, handles
 from refrt_capi.abi.native import Native
@@ -44,7 +44,7 @@ class Ep:
             self.registry = self._kernel_registry()
             concurrent = not self.native.has("IsConcurrentRunSupported") or self.native.get("IsConcurrentRunSupported")
             self.lock: contextlib.AbstractContextManager[Any]
-            self.lock = contextlib.nullcontext() if concurrent else threading.RLock()
+            self.lock = contextlib.nullcontext() if concurrent else _forks.lock()
             self.memory = self._create_memory(device_memory(devices[0]))
             pools = [self.memory.pool] if self.memory else []
             shared = [info for info in memories(devices[0]) if self.memory and info.device.on_host]

@@ -1,13 +1,13 @@
 """A plugin as one of a session's providers."""
 
 import contextlib
-import functools
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 import onnx_ir as ir
 
+from refrt import _forks
 from refrt.errors import InvalidInputError, ProviderError, listed, quoted
 from refrt.providers import ep_context
 from refrt.providers.context import RunContext
@@ -93,7 +93,7 @@ class PluginProvider(Provider):
         self._staging: Staging | None = None
         self._first_staging: Staging | None = None
 
-    @functools.cached_property
+    @_forks.cached_property
     def ep(self) -> Ep:
         """It is made late, because it must be told at the start if its work will be saved."""
         self._first_staging = self._staging
@@ -102,7 +102,7 @@ class PluginProvider(Provider):
         self._releases.callback(self._release_plans)
         return ep
 
-    @functools.cached_property
+    @_forks.cached_property
     def memory(self) -> Memory:  # type: ignore[override]
         return (device_memory(self._devices[0]) and self.ep.memory) or HOST
 

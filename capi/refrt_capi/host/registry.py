@@ -3,11 +3,11 @@
 import atexit
 import os
 import re
-import threading
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Protocol
 
+from refrt import _forks
 from refrt.errors import InvalidInputError, ProviderError, listed, quoted
 from refrt_capi.api.devices import EpDevice
 from refrt_capi.host.hardware import chosen_description
@@ -18,7 +18,7 @@ class _User(Protocol):
     def close(self) -> None: ...
 
 
-lock = threading.RLock()
+lock = _forks.lock()
 _named: dict[str, Library] = {}
 _unnamed: dict[tuple[Path, str], Library] = {}
 _users: dict[Library, list[_User]] = {}

@@ -4,7 +4,6 @@ import functools
 import importlib
 import os
 import sys
-import threading
 from importlib.abc import Loader
 from importlib.machinery import ModuleSpec, PathFinder
 from importlib.metadata import Distribution
@@ -12,6 +11,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any, NoReturn
 
+from refrt import _forks
 from refrt.compat._environment import API_VERSION
 from refrt.compat._exec import journal
 from refrt.errors import ProviderError
@@ -28,7 +28,7 @@ _SERVED = {
     "onnxruntime.transformers.io_binding_helper": ("refrt.compat.transformers.io_binding_helper",),
 }
 _PACKAGES = {name.rpartition(".")[0] for name in _SERVED}
-_swapping = threading.Lock()
+_swapping = _forks.lock()
 
 
 def find_spec(name: str) -> ModuleSpec | None:

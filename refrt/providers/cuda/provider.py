@@ -1,12 +1,12 @@
 """Claims nodes for a GPU, and turns each partition into steps."""
 
-import threading
 import weakref
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import onnx_ir as ir
 
+from refrt import _forks
 from refrt.model import graphs
 from refrt.ops.kernel import Kernel
 from refrt.providers.cuda import seams, sides, source, support
@@ -32,7 +32,7 @@ class CudaProvider(Provider):
         self.memory = memory_on(index)
         self._index, self._settings, self._scope = index, settings, Scope(tf32)
         self._weights: weakref.WeakKeyDictionary[ir.Graph, dict[str, Any]] = weakref.WeakKeyDictionary()
-        self._lock = threading.Lock()
+        self._lock = _forks.lock()
 
     def claim(self, nodes: Sequence[ir.Node], context: GraphContext) -> Claim:
         kernels, declined = support.offer(nodes, self._settings.semantics)

@@ -1,10 +1,11 @@
 """What the programs of one session share: the CPU and its threads, weights, arenas and counters."""
 
+import weakref
 from collections import deque
 from collections.abc import Hashable
 from typing import Any
 
-from refrt import limits
+from refrt import _forks, limits
 from refrt._cache import LruCache
 from refrt.errors import LimitError
 from refrt.providers.context import MemoryBudget
@@ -25,7 +26,26 @@ class Arenas:
         self._budget = budget
         self._idle: list[Array] = []
         self.give_back = self._idle.append
+        self._lock = _forks.Exclusive()
+        self._reserved = 0
+        self._pinned: dict[int, int] = {}
         self.growths = 0
+        _forks.renewed(self)
+
+    def _after_fork(self) -> None:
+        """The arenas of the runs that were in flight never come back."""
+        self._release(self._reserved - sum(arena.size for arena in self._idle) - sum(self._pinned.values()))
+
+    def take_for(self, owner: object, size: int) -> Array:
+        """An arena that is the owner's for as long as it lives."""
+        arena = self.take(size)
+        self._pinned[id(arena)] = arena.size
+        weakref.finalize(owner, self._unpin, arena)
+        return arena
+
+    def _unpin(self, arena: Array) -> None:
+        del self._pinned[id(arena)]
+        self.give_back(arena)
 
     def take(self, size: int) -> Array:
         try:
@@ -36,24 +56,31 @@ class Arenas:
             return arena
         # Sizes that creep up, as a cache's do, must not allocate each time.
         roomy = max(size, arena.size * 3 // 2) if self._budget.limit is None else size
-        self._budget.release(arena.size)
+        self._release(arena.size)
         del arena
         return self._allocate(roomy)
 
     def _allocate(self, size: int) -> Array:
         limits.check_tensor_size([size], 1)
-        self._budget.reserve(size)
+        with self._lock:
+            self._budget.reserve(size)
+            self._reserved += size
         try:
             arena = aligned_empty([size], UINT8)
         except MemoryError as error:
-            self._budget.release(size)
+            self._release(size)
             raise LimitError(f"the run needs {size:,} bytes, which the system refuses.\nUse smaller inputs.") from error
         self.growths += 1
         return arena
 
+    def _release(self, size: int) -> None:
+        with self._lock:
+            self._budget.release(size)
+            self._reserved -= size
+
     def release(self) -> None:
         while self._idle:
-            self._budget.release(self._idle.pop().size)
+            self._release(self._idle.pop().size)
 
 
 class Machine:

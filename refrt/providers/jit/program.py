@@ -2,7 +2,6 @@
 
 import time
 import warnings
-import weakref
 from collections import deque
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
@@ -193,8 +192,7 @@ class JitProgram(Program):
 class _Recording(Recording):
     def __init__(self, program: JitProgram, launch: Launch, inputs: Sequence[Value], out: Destinations) -> None:
         self._program, self._launch, self._inputs = program, launch, list(inputs)
-        arena = program.machine.arenas.take(launch.arena_size)
-        weakref.finalize(self, program.machine.arenas.give_back, arena)
+        arena = program.machine.arenas.take_for(self, launch.arena_size)
         self.outputs, self._arrays = _bind(launch, arena, inputs, out)
 
     def replay(self, context: RunContext) -> None:

@@ -12,6 +12,7 @@ from refrt.ops.failures import located
 from refrt.providers import ep_context
 from refrt.providers.jit import saved
 from refrt.providers.jit.claims import claim_nodes
+from refrt.providers.jit.codegen import compiler
 from refrt.providers.jit.codegen.target import choose_target
 from refrt.providers.jit.machine import Machine
 from refrt.providers.jit.program import JitProgram
@@ -33,7 +34,8 @@ class JitProvider(Provider):
 
     def __init__(self, settings: ProviderSettings) -> None:
         self._semantics, self._allows_native_code = settings.semantics, settings.allow_native_code
-        target = choose_target(settings.options.get("target"))
+        with compiler.LOCK:
+            target = choose_target(settings.options.get("target"))
         self.machine = None if target is None else Machine(target, settings)
 
     def claim(self, nodes: Sequence[ir.Node], context: GraphContext) -> Claim:

@@ -3,9 +3,9 @@
 import ctypes
 import math
 import os
-import threading
 from pathlib import Path
 
+from refrt import _forks
 from refrt.providers.jit.codegen import compiler
 from refrt.providers.jit.codegen.command_loop import CommandLoop, check_object_layout, start_pool
 from refrt.providers.jit.codegen.target import Target
@@ -21,41 +21,31 @@ class Runner:
         prototype = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p, ctypes.c_int64, ctypes.py_object, ctypes.c_void_p)
         self._loop = prototype(compiler.link(CommandLoop(), target)[1])
         self._pool = 0
+        _forks.renewed(self)
 
     def run(self, commands: int, count: int, arrays: tuple[Array, ...]) -> int:
         """Run `count` commands from that address, without the GIL."""
         status: int = self._loop(commands, count, arrays, self._pool or self._start())
         return status
 
-    def forget_pool(self) -> None:
+    def _after_fork(self) -> None:
+        """A child has none of its parent's workers, so it starts its own on first use."""
         self._pool = 0
 
     def _start(self) -> int:
-        with _lock:
+        with compiler.LOCK:
             self._pool = self._pool or start_pool(self._target, self.threads)
             return self._pool
 
 
 _runners: dict[tuple[Target, int], Runner] = {}
-_lock = threading.Lock()
 
 
 def runner_for(target: Target, threads: int) -> Runner:
-    with _lock:
+    with compiler.LOCK:
         if (target, threads) not in _runners:
             _runners[target, threads] = Runner(target, threads)
         return _runners[target, threads]
-
-
-def _forget_workers() -> None:
-    """A forked child has none of its parent's threads, so it starts its own on first use."""
-    global _lock
-    _lock = threading.Lock()
-    for runner in _runners.values():
-        runner.forget_pool()
-
-
-os.register_at_fork(after_in_child=_forget_workers)
 
 
 def default_threads() -> int:

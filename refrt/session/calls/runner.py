@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy import ndarray
 
+from refrt import _forks
 from refrt.errors import InvalidInputError, listed, quoted
 from refrt.providers.context import RunContext
 from refrt.session.calls.binding import DeviceIoBinding
@@ -43,12 +44,18 @@ class Runner:
         self.closed = False
         self._running: list[None] = []  # Appending and popping are atomic, and cost less than a lock.
         self._routes: dict[tuple[Any, ...], _Route] = {}
+        self._abandoned = 0
+        """How many of those runs belong to threads that a fork has left behind."""
         plans.on_eviction = self._routes.clear
+        _forks.renewed(self)
+
+    def _after_fork(self) -> None:
+        self._abandoned = len(self._running)
 
     def close(self) -> None:
         self.closed = True
         self._routes.clear()
-        if not self._running:
+        if len(self._running) <= self._abandoned:
             self._release()
 
     def __enter__(self) -> None:

@@ -2,10 +2,10 @@
 
 import dataclasses
 import itertools
-import threading
 from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
+from refrt import _forks
 from refrt.errors import UnsupportedError, quoted
 from refrt.model import graphs
 from refrt.session.calls.binding import DeviceIoBinding
@@ -39,7 +39,7 @@ class CapturedRun:
     def __init__(self, session: "InferenceSession", request: Request) -> None:
         self._session = session  # Its providers are released when it is collected.
         self._runner, self._request = session._runner, request
-        self._lock = threading.Lock()
+        self._lock = _forks.lock()
         self._stages: list[Stage] = []
         self._executors: tuple[Executor, Executor] | None = None
         self._relaunch: Relaunch | None = None

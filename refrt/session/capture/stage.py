@@ -108,7 +108,7 @@ class Stage(Program):
                 x if i in self._locations else self._own_buffer(i, x) for i, x in enumerate(inputs)
             ]
             self._copy_in(inputs, context)
-            self.recording = self.step.program.capture(self._recorded_inputs, context)
+            recording = self.step.program.capture(self._recorded_inputs, context)
         except LimitError:
             self._invalidate()
             raise
@@ -118,7 +118,8 @@ class Stage(Program):
             reason = SeamReason.KERNEL_OPTS_OUT if opts_out else SeamReason.RECORDING_FAILED
             return Seam(reason, (str(error).strip() or type(error).__name__).splitlines()[0][:_MAX_DETAIL])
         # Read-only, so that the caller gets copies which the next replay leaves alone.
-        self._outputs = [read_only(y) if isinstance(y, np.ndarray) else y for y in self.recording.outputs]
+        self._outputs = [read_only(y) if isinstance(y, np.ndarray) else y for y in recording.outputs]
+        self.recording = recording
         return None
 
     def _own_buffer(self, position: int, x: Value) -> Value:

@@ -6,56 +6,65 @@ import threading
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from refrt import _forks
+from refrt.ops.registry import may_use_blas
 from refrt.passes.nodes import Semantics
 from refrt.providers.context import RunContext
 from refrt.providers.protocol import Destination, Partition, Program
 from refrt.values.arrays import Value
 
-_FAMILIES_WITHOUT_PRODUCTS = frozenset(
-    f"refrt.ops.{name}"
-    for name in ("activations", "cast", "control_flow", "elementwise", "indexing", "logic", "sequences", "shape")
-)
 _SMALL = 512  # Operands with no more elements than this make no product that BLAS would share among threads.
 
-_lock = threading.Lock()
-_bounds: list[int] = []
-_own_settings: list[int] = []
+
+class _Bounds:
+    """BLAS has one setting for the process, so while blocks overlap, the lowest bound holds for all of them."""
+
+    def __init__(self) -> None:
+        self._lock = _forks.Exclusive()
+        self._asked: list[tuple[int, int]] = []
+        """The thread and the bound of each block."""
+        self._own_settings: list[tuple[Any, int]] = []
+        _forks.renewed(self)
+
+    @contextlib.contextmanager
+    def at_most(self, threads: int) -> Iterator[None]:
+        request = threading.get_ident(), threads
+        with self._lock:
+            if not self._asked:
+                self._own_settings = [(library, library.get_num_threads() or 1) for library in _libraries()]
+            self._asked.append(request)
+            self._apply()
+        try:
+            yield
+        finally:
+            with self._lock:
+                self._asked.remove(request)
+                self._apply()
+
+    def _apply(self) -> None:
+        for library, own in self._own_settings:
+            if own > 1:
+                library.set_num_threads(min([own, *(bound for _, bound in self._asked)]))
+
+    def _after_fork(self) -> None:
+        if self._asked:
+            self._asked = [request for request in self._asked if request[0] == threading.get_ident()]
+            self._apply()
+
+
+_bounds = _Bounds()
 
 
 @functools.cache
 def _libraries() -> list[Any]:
-    import threadpoolctl
-
-    return list(threadpoolctl.ThreadpoolController().select(user_api="blas").lib_controllers)
-
-
-@contextlib.contextmanager
-def _bounded(threads: int) -> Iterator[None]:
-    """BLAS has one setting for the process, so while blocks overlap, the lowest bound holds for all of them."""
-    with _lock:
-        if not _bounds:
-            _own_settings[:] = [library.get_num_threads() or 1 for library in _libraries()]
-        _bounds.append(threads)
-        _apply()
-    try:
-        yield
-    finally:
-        with _lock:
-            _bounds.remove(threads)
-            _apply()
-
-
-def _apply() -> None:
-    for library, own in zip(_libraries(), _own_settings, strict=True):
-        if own > 1:
-            library.set_num_threads(min([own, *_bounds]))
+    return list(_forks.imported("threadpoolctl").ThreadpoolController().select(user_api="blas").lib_controllers)
 
 
 def bound_threads(program: Program, partition: Partition, semantics: Semantics, threads: int) -> Program:
     """A reference program that keeps to `threads`."""
     (node,) = partition.nodes
     found = semantics.lookup(node)
-    if found is not None and getattr(found[0].function, "__module__", None) in _FAMILIES_WITHOUT_PRODUCTS:
+    if found is not None and not may_use_blas(found[0]):
         return program
     weights = sum(value.const_value.size for value in node.inputs if value and value.const_value is not None)
     # Other domains keep their weights in attributes.
@@ -71,5 +80,5 @@ class _Bounded(Program):
     ) -> Sequence[Value]:
         if sum([getattr(x, "size", _SMALL) for x in inputs]) <= self._small:
             return self._program.run(inputs, context, out)
-        with _bounded(self._threads):
+        with _bounds.at_most(self._threads):
             return self._program.run(inputs, context, out)

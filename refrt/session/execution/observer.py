@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from refrt import limits
+from refrt import _forks, limits
 from refrt.model import graphs
 from refrt.providers.context import MemoryBudget, RunContext
 from refrt.session.execution.plan import Step
@@ -31,6 +31,11 @@ class Observer:
         self._counted: dict[int, tuple[weakref.ref[Any], int]] = {}
         self._nested = 0
         """The nanoseconds that the running step has spent in the steps of its bodies."""
+        if budget.limit is not None:
+            _forks.renewed(self)
+
+    def _after_fork(self) -> None:
+        self.close()
 
     def run(self, step: Step, inputs: Sequence[Value], context: RunContext) -> Sequence[Value]:
         if self._budget.limit is None:

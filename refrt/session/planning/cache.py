@@ -1,10 +1,10 @@
 """A session's plans: the main one, and bounded caches of those for other outputs, inputs and bindings."""
 
-import threading
 from collections.abc import Callable
 
 import onnx_ir as ir
 
+from refrt import _forks
 from refrt._cache import LruCache
 from refrt.model.source import ModelSource
 from refrt.providers.protocol import Provider
@@ -23,7 +23,7 @@ class PlanCache:
         self.on_eviction: Callable[[], None] = lambda: None
         """Tells whoever keeps references to plans to drop them."""
         self._main_outputs = frozenset(self.main.output_names)
-        self._lock = threading.RLock()
+        self._lock = _forks.lock()
         self._others: LruCache[tuple[frozenset[str] | None, frozenset[str]], PlannedModel] = LruCache(_MAX_PLANS)
         self._bound: LruCache[tuple[PlannedModel, IoLayout], BoundPlan] = LruCache(_MAX_PLANS)
         self._devices = {p.memory.device: p for p in reversed(resources.providers) if p.memory is not HOST}

@@ -1,10 +1,10 @@
 """Takes a model through passes, placement and compilation to an executor."""
 
-import functools
 from collections.abc import Collection, Mapping, Sequence
 
 import onnx_ir as ir
 
+from refrt import _forks
 from refrt.errors import UnsupportedError
 from refrt.model import graphs
 from refrt.passes import cleanup, pipeline, precision
@@ -57,7 +57,7 @@ class PlannedModel:
             raise UnsupportedError(f"{self.fallback}\nLoad without strict to let them run there.")
         resources.plans_built += 1
 
-    @functools.cached_property
+    @_forks.cached_property
     def device_readers(self) -> Mapping[str | None, Provider]:
         """For each value that is read in a device's memory, the first provider that does so."""
         return {
@@ -67,7 +67,7 @@ class PlannedModel:
             if provider.memory is not HOST and position not in program.host_inputs
         }
 
-    @functools.cached_property
+    @_forks.cached_property
     def device_writers(self) -> Mapping[str | None, Provider]:
         """For each value that is computed in a device's memory, its provider."""
         return {

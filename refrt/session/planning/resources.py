@@ -4,6 +4,7 @@ import threading
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from refrt import _forks
 from refrt.providers.protocol import Provider, ProviderSettings
 from refrt.session.execution.streams import StreamPool
 from refrt.session.options import Options
@@ -29,7 +30,7 @@ class SessionResources:
     plans_built: int = 0
     body_builds: int = 0
     body_runs: int = 0
-    counter_lock: threading.Lock = field(default_factory=threading.Lock)
+    counter_lock: threading.RLock = field(default_factory=_forks.lock)
 
     def release(self) -> None:
         try:

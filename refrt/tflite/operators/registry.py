@@ -1,7 +1,6 @@
 """The table of lowerings, by the names of their operators."""
 
 import functools
-import importlib
 import inspect
 import math
 import pkgutil
@@ -9,6 +8,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TypeAlias, TypeVar
 
+from refrt import _forks
 from refrt.errors import InvalidModelError
 from refrt.tflite import operators
 from refrt.tflite.call import Call
@@ -27,7 +27,7 @@ class Lowering:
     """It only moves elements, so a complex tensor goes through it one part at a time."""
     takes_complex: bool
 
-    @functools.cached_property
+    @_forks.cached_property
     def _arity(self) -> tuple[int, float]:
         parameters = list(inspect.signature(self.function).parameters.values())[1:]
         fixed = [p for p in parameters if p.kind is not p.VAR_POSITIONAL]
@@ -58,7 +58,7 @@ def lowers(*names: str, moves: bool = False, takes_complex: bool = False) -> Cal
 @functools.cache
 def lowerings() -> dict[str, Lowering]:
     for module in pkgutil.iter_modules(operators.__path__, f"{operators.__name__}."):
-        importlib.import_module(module.name)
+        _forks.imported(module.name)
     return _TABLE
 
 

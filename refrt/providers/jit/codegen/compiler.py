@@ -3,8 +3,6 @@
 import ctypes
 import functools
 import hashlib
-import os
-import threading
 from abc import ABC, abstractmethod
 from collections import Counter
 from pathlib import Path
@@ -12,6 +10,7 @@ from typing import ClassVar
 
 import llvmlite.binding as llvm
 
+from refrt import _forks
 from refrt.providers.jit.codegen import disk_cache
 from refrt.providers.jit.codegen.builder import Function
 from refrt.providers.jit.codegen.target import Target
@@ -30,9 +29,8 @@ class Routine(ABC):
 counts: Counter[str] = Counter()
 """How many routines this process has "compiled", and how many it has "loaded" as object code."""
 
-LOCK = threading.RLock()
-"""Held while anything is traced or compiled. A fork waits for it, so that no child inherits it held."""
-os.register_at_fork(before=LOCK.acquire, after_in_parent=LOCK.release, after_in_child=LOCK.release)
+LOCK = _forks.Exclusive()
+"""Held while anything is traced or compiled. A fork waits for it, so that no child inherits LLVM at work."""
 _linked: dict[str, tuple[int, bytes]] = {}
 
 

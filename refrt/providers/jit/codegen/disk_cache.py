@@ -21,6 +21,11 @@ def _path(key: str) -> Path | None:
     return Path(chosen, "jit", f"{key}.o") if chosen else None
 
 
+def _user() -> int:
+    """Where the system has no user ids, every file has the owner 0."""
+    return os.getuid() if hasattr(os, "getuid") else 0
+
+
 def _checksum(key: str, code: bytes) -> bytes:
     return hashlib.sha256(key.encode() + code).digest()
 
@@ -28,7 +33,7 @@ def _checksum(key: str, code: bytes) -> bytes:
 def read(key: str) -> bytes | None:
     path = _path(key)
     try:
-        if path is None or path.stat().st_uid not in (os.getuid(), 0):  # Another user's file could hold any code.
+        if path is None or path.stat().st_uid not in (_user(), 0):  # Another user's file could hold any code.
             return None
         content = path.read_bytes()
     except OSError:

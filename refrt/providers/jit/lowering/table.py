@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 import numpy as np
 import onnx_ir as ir
 
+from refrt import _forks
 from refrt.providers.jit.codegen.target import Target
 from refrt.providers.jit.kernels.frame import KINDS
 from refrt.providers.jit.tracing.sizes import Dim, pinned
@@ -50,11 +51,11 @@ class Lowering:
     widen: bool
     declines: Declines | None
 
-    @functools.cached_property
+    @_forks.cached_property
     def parameters(self) -> Mapping[str, inspect.Parameter]:
         return inspect.signature(self.function).parameters
 
-    @functools.cached_property
+    @_forks.cached_property
     def _inputs(self) -> list[str]:
         return [name for name, parameter in self.parameters.items() if parameter.kind is not parameter.KEYWORD_ONLY]
 
