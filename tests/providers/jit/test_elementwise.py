@@ -3,6 +3,7 @@ import pytest
 import scipy.special
 
 import refrt
+from refrt.providers.jit.codegen.target import host_targets
 from tests.providers.jit.twins import TARGETS, check, check_node, kernels_run, load, machine_of, random
 from tests.support import node_model, parse_model
 
@@ -25,7 +26,7 @@ EXACT = {
 MAX_ULPS = 4
 
 
-@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize("target", host_targets())
 @pytest.mark.parametrize("name", EXACT)
 def test_elementary_functions_are_right_to_a_few_ulps(name, target):
     x = np.concatenate([SWEEP.astype(np.float32), SPECIAL])
@@ -39,18 +40,21 @@ def test_elementary_functions_are_right_to_a_few_ulps(name, target):
     assert (abs(actual[finite] - exact[finite]) / np.spacing(abs(rounded[finite]))).max() <= MAX_ULPS
 
 
+@pytest.mark.parametrize("target", host_targets())
 @pytest.mark.parametrize("name", ["Sin", "Cos"])
-def test_large_angles_and_those_near_a_zero_keep_their_precision(name):
+def test_large_angles_and_those_near_a_zero_keep_their_precision(name, target):
     x = np.concatenate([np.geomspace(1, 3e38, 5000), np.arange(5000) ** 2 * (np.pi / 2)]).astype(np.float32)
     model, feeds = node_model(name, [x])
     exact = EXACT[name](x.astype(np.float64))
-    assert (abs(load(model).run(feeds)["y0"] - exact) / np.spacing(abs(exact).astype(np.float32))).max() <= MAX_ULPS
+    actual = load(model, target).run(feeds)["y0"]
+    assert (abs(actual - exact) / np.spacing(abs(exact).astype(np.float32))).max() <= MAX_ULPS
 
 
-def test_gelu_keeps_its_relative_precision_in_the_lower_tail():
+@pytest.mark.parametrize("target", host_targets())
+def test_gelu_keeps_its_relative_precision_in_the_lower_tail(target):
     x = np.linspace(-12, 6, 999, dtype=np.float32)
     model, feeds = node_model("Gelu", [x])
-    np.testing.assert_allclose(load(model).run(feeds)["y0"], x * scipy.special.ndtr(x.astype(float)), rtol=2e-5)
+    np.testing.assert_allclose(load(model, target).run(feeds)["y0"], x * scipy.special.ndtr(x.astype(float)), rtol=2e-5)
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 
+from refrt.providers.jit.codegen.target import host_targets
 from tests.providers.jit.twins import TARGETS, check, check_node, load, random
 from tests.support import node_model, parse_model
 
@@ -27,10 +28,11 @@ def test_nan_and_infinity_reach_only_their_own_rows(name, axis):
         check_node(name, x, axis=axis)
 
 
-def test_a_long_sum_stays_accurate():
+@pytest.mark.parametrize("target", host_targets())
+def test_a_long_sum_stays_accurate(target):
     x = np.full((1, 4_000_001), 0.1, np.float32)
     model, feeds = node_model("ReduceSum", [x])
-    assert load(model).run(feeds)["y0"].item() == pytest.approx(x.sum(dtype=float), rel=2e-5)
+    assert load(model, target).run(feeds)["y0"].item() == pytest.approx(x.sum(dtype=float), rel=2e-5)
 
 
 def test_a_mean_that_is_spread_over_its_row_again():

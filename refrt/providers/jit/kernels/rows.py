@@ -8,12 +8,14 @@ import functools
 from collections.abc import Callable, Sequence
 
 from refrt.providers.jit.codegen.builder import Operand, Val, Variable
-from refrt.providers.jit.kernels.formula import REDUCTIONS, Evaluation, Formula, apply, identity_of
+from refrt.providers.jit.kernels.formula import REDUCTIONS, Evaluation, Formula, apply, convert, identity_of
 from refrt.providers.jit.kernels.frame import KINDS, Cursor, Frame
 
 STASH_BYTES = 8
 """The room for one stashed element."""
-_BLOCK = 128  # Sums are taken in blocks of this many steps, which keeps the rounding error of long rows small.
+_BLOCK = (
+    32  # A float32 sum takes so many steps before it joins a float64 total, so its error does not grow with the row.
+)
 
 
 class RowPasses:
@@ -139,9 +141,13 @@ class Row:
     def _combine(self, index: int, total: Val, value: Val) -> Val:
         return apply(REDUCTIONS[self._formula[index].op], self._formula[index].dtype, total, value)
 
+    def _as_total(self, index: int, partial: Val) -> Val:
+        term = self._formula[index]
+        return convert(partial, term.dtype, "float64") if (term.op, term.dtype) == ("sum", "float32") else partial
+
     def _reduce(self, number: int, reductions: list[int]) -> None:
         f = self._f
-        totals = {index: Variable(self._identity(index)) for index in reductions}
+        totals = {index: Variable(self._as_total(index, self._identity(index))) for index in reductions}
         span = _BLOCK * (1 if self._across else self._lanes)
         with f.loop(0, self._length, span) as start:
             partial = {index: Variable(self._identity(index)) for index in reductions}
@@ -159,9 +165,11 @@ class Row:
 
             self._sweep(start, f.at_most(start + span, self._length), accumulate)
             for index in reductions:
-                totals[index].set(self._combine(index, totals[index].get(), partial[index].get()))
+                block = self._as_total(index, partial[index].get())
+                totals[index].set(self._combine(index, totals[index].get(), block))
         for index in reductions:
             total, combine = totals[index].get(), functools.partial(self._combine, index)
+            total = total if total.kind == self._kind(index) else total.convert("fptrunc", "float")
             self._settled.values[index] = total if self._across else fold_lanes(total, combine)
 
 

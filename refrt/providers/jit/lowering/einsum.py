@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import onnx_ir as ir
 
+from refrt.providers.jit.lowering import reductions
 from refrt.providers.jit.lowering.products import multiply
 from refrt.providers.jit.lowering.table import Attributes, Site, lowers
 from refrt.providers.jit.tracing.sizes import Shape, product
@@ -27,7 +28,8 @@ class _Labelled(NamedTuple):
         """With one axis for each label: of size 1 where it has none, and summed over its other ones."""
         others = [axis for axis, label in enumerate(self.labels) if label not in labels]
         order = [self.labels.index(label) for label in labels if label in self.labels]
-        return self.tensor.reduce("sum", others).transpose([*order, *others]).reshape(self.sizes(labels))
+        summed = reductions.total(self.tensor, others).cast(self.tensor.dtype) if others else self.tensor
+        return summed.transpose([*order, *others]).reshape(self.sizes(labels))
 
 
 def _labels(term: str, spread: int) -> list[str]:

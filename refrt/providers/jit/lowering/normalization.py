@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 import onnx_ir as ir
 
-from refrt.providers.jit.lowering.reductions import log_sum_exp_of_gaps, mean, over_merged_axes
+from refrt.providers.jit.lowering.reductions import log_sum_exp_of_gaps, mean, over_merged_axes, squares, total
 from refrt.providers.jit.lowering.table import (
     FLOATS,
     Attributes,
@@ -44,12 +44,23 @@ lowers("Softmax")(_along_axis(softmax))
 lowers("LogSoftmax")(_along_axis(log_softmax))
 
 
+def _deviations(x: Tensor, middle: Tensor | None) -> Tensor:
+    """In float64, which holds a large mean closely enough. Each pass computes them anew, rather than store them."""
+    return x.cast(FLOAT64) if middle is None else x.cast(FLOAT64) - middle
+
+
+def statistics(x: Tensor, axis: int, epsilon: float, *, centre: bool) -> tuple[Tensor | None, Tensor]:
+    """The mean along an axis if `centre`, and the inverse of the standard deviation from it, or else from 0."""
+    middle = mean(x, [axis]) if centre else None
+    return middle, 1 / (mean(squares(_deviations(x, middle)), [axis]) + epsilon).apply("sqrt")
+
+
 def standardize(x: Tensor, axis: int, epsilon: float, *, centre: bool = True) -> Tensor:
     """`x` at variance 1, and if `centre` at mean 0, over all axes from `axis` on."""
 
     def rows(x: Tensor) -> Tensor:
-        deviations = x - mean(x, [axis]) if centre else x
-        return deviations * (1 / (mean(deviations * deviations, [axis]) + epsilon).apply("sqrt"))
+        middle, inverse_deviation = statistics(x, axis, epsilon, centre=centre)
+        return (_deviations(x, middle) * inverse_deviation).cast(x.dtype)
 
     return over_merged_axes(x, axis, rows).reshape(x.shape)
 
@@ -119,11 +130,10 @@ def batch_normalization(
 
 @lowers("LpNormalization", types=FLOATS)
 def lp_normalization(x: Tensor, *, axis: int, p: int) -> Tensor:
-    """In float64, the square of no float32 overflows or vanishes."""
     need(p in (1, 2), "p is neither 1 nor 2")
-    wide, axes = x.cast(FLOAT64), [axis_of(axis, x.rank)]
-    norm = abs(wide).reduce("sum", axes) if p == 1 else (wide * wide).reduce("sum", axes).apply("sqrt")
-    return wide * (1 / where(norm.equals(0), 1, norm))
+    axes = [axis_of(axis, x.rank)]
+    norm = total(abs(x), axes) if p == 1 else total(squares(x), axes).apply("sqrt")
+    return x.cast(FLOAT64) * (1 / where(norm.equals(0), 1, norm))
 
 
 def _too_wide(node: ir.Node, attributes: Attributes) -> str | None:
@@ -133,8 +143,8 @@ def _too_wide(node: ir.Node, attributes: Attributes) -> str | None:
 @lowers("LRN", declines=_too_wide)
 def local_response_normalization(x: Tensor, *, alpha: float, beta: float, bias: float, size: int) -> Tensor:
     need(x.rank >= 2, "it needs channels")
-    squares = pad_axis(x * x, 1, (size - 1) // 2, size // 2, 0)
-    sums = functools.reduce(Tensor.__add__, (squares.slice(1, start, x.shape[1]) for start in range(size)))
+    padded = pad_axis(x * x, 1, (size - 1) // 2, size // 2, 0)
+    sums = functools.reduce(Tensor.__add__, (padded.slice(1, start, x.shape[1]) for start in range(size)))
     base = alpha / size * sums + bias
     if beta == 0.75 and min(alpha, bias) >= 0:  # Nearly every network has this one, and roots are far quicker.
         root = base.apply("sqrt")

@@ -105,7 +105,8 @@ def _taps_counted(window: Window, count_include_pad: int) -> Tensor:
 @lowers("GlobalAveragePool")
 def global_average_pool(x: Tensor) -> Tensor:
     need(x.rank >= 3, "it needs a spatial axis")
-    return over_merged_axes(x, 2, lambda rows: mean(rows, [2])).reshape([*x.shape[:2], *[1] * (x.rank - 2)])
+    means = over_merged_axes(x, 2, lambda rows: mean(rows, [2]).cast(x.dtype))
+    return means.reshape([*x.shape[:2], *[1] * (x.rank - 2)])
 
 
 @lowers("GlobalMaxPool")

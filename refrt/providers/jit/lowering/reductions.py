@@ -4,6 +4,8 @@ import functools
 import math
 from collections.abc import Callable, Sequence
 
+import numpy as np
+
 from refrt.providers.jit.lowering.indexing import positions
 from refrt.providers.jit.lowering.scans import Running
 from refrt.providers.jit.lowering.table import FLOATS, NUMBERS, axis_of, lowers
@@ -11,15 +13,26 @@ from refrt.providers.jit.tracing.shape_arithmetic import reduced_axes
 from refrt.providers.jit.tracing.sizes import Dim, product
 from refrt.providers.jit.tracing.tensors import Constant, Tensor, need, scalar_of, where
 from refrt.values import dtypes
-from refrt.values.dtypes import BOOL
+from refrt.values.dtypes import BOOL, FLOAT64
 
 _SUMMABLE = FLOATS | {dtypes.INT32, dtypes.INT64}
 
 
+def total(x: Tensor, axes: Sequence[int]) -> Tensor:
+    """Floats are summed in float64, so terms may cancel or exceed float32's range. Integers keep their type."""
+    return (x.cast(FLOAT64) if x.dtype.kind == "f" else x).reduce("sum", axes)
+
+
 def mean(x: Tensor, axes: Sequence[int]) -> Tensor:
+    """In float64, where the mean of equal float32 values is that value exactly."""
     count = product([x.shape[axis] for axis in axes])
-    divisor = Constant.of(x.dtype.type(count)) if isinstance(count, int) else scalar_of(count, x.dtype)
-    return x.reduce("sum", axes) / divisor
+    return total(x, axes) / (Constant.of(np.float64(count)) if isinstance(count, int) else scalar_of(count, FLOAT64))
+
+
+def squares(x: Tensor) -> Tensor:
+    """In float64, where the square of no float32 overflows or vanishes."""
+    wide = x.cast(FLOAT64)
+    return wide * wide
 
 
 def _kept(y: Tensor, axes: Sequence[int], keepdims: int) -> Tensor:
@@ -35,19 +48,13 @@ def _reduction(function: Callable[[Tensor, Sequence[int]], Tensor]) -> Callable[
 
 
 _reduces = functools.partial(lowers, sizes=["axes"])
-_reduces("ReduceSum", types=_SUMMABLE)(_reduction(lambda x, axes: x.reduce("sum", axes)))
+_reduces("ReduceSum", types=_SUMMABLE)(_reduction(total))
 _reduces("ReduceMax", types=_SUMMABLE)(_reduction(lambda x, axes: x.reduce("largest", axes)))
 _reduces("ReduceMin", types=_SUMMABLE)(_reduction(lambda x, axes: x.reduce("smallest", axes)))
 _reduces("ReduceMean")(_reduction(mean))
-_reduces("ReduceL1")(_reduction(lambda x, axes: abs(x).reduce("sum", axes)))
-_reduces("ReduceSumSquare")(_reduction(lambda x, axes: (x * x).reduce("sum", axes)))
-
-
-@_reduces("ReduceL2")
-@_reduction
-def l2_norm(x: Tensor, axes: Sequence[int]) -> Tensor:
-    wide = x.cast(dtypes.FLOAT64)  # The squares of large or small values must not leave the range.
-    return (wide * wide).reduce("sum", axes).apply("sqrt")
+_reduces("ReduceL1")(_reduction(lambda x, axes: total(abs(x), axes)))
+_reduces("ReduceSumSquare")(_reduction(lambda x, axes: total(squares(x), axes)))
+_reduces("ReduceL2")(_reduction(lambda x, axes: total(squares(x), axes).apply("sqrt")))
 
 
 @_reduces("ReduceProd", types=NUMBERS, widen=False)

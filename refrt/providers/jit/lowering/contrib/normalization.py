@@ -2,8 +2,7 @@
 
 from refrt.providers.jit.lowering.contrib.common import biased, lowers_contrib, vector
 from refrt.providers.jit.lowering.indexing import positions, rows_of
-from refrt.providers.jit.lowering.normalization import standardize
-from refrt.providers.jit.lowering.reductions import mean
+from refrt.providers.jit.lowering.normalization import standardize, statistics
 from refrt.providers.jit.lowering.table import FLOATS
 from refrt.providers.jit.tracing.tensors import Number, Tensor, need, required
 from refrt.values.dtypes import FLOAT32, INT32, INT64
@@ -16,9 +15,8 @@ def _skip_norm(
     need(skip.dtype == x.dtype, "the types differ")
     total, last = biased(x + skip.broadcast_to(x.shape), bias), x.rank - 1
     y = biased(standardize(total, last, epsilon, centre=centre) * vector(gamma, x), beta)
-    middle = mean(total, [last]) if centre else Number(0, FLOAT32).broadcast_to((*x.shape[:-1], 1))
-    deviations = total - middle
-    return y, middle, 1 / (mean(deviations * deviations, [last]) + epsilon).apply("sqrt"), total
+    middle, inverse_deviation = statistics(total, last, epsilon, centre=centre)
+    return y, middle or Number(0, FLOAT32).broadcast_to(inverse_deviation.shape), inverse_deviation, total
 
 
 @lowers_contrib("SkipLayerNormalization")

@@ -16,10 +16,11 @@ from refrt.providers.jit.lowering.pooling import average_pool
 from refrt.providers.jit.lowering.products import swap_last_axes
 from refrt.providers.jit.lowering.quantization import as_scalar, dynamic_quantize_linear, to_levels
 from refrt.providers.jit.lowering.quantized_products import matmul_integer, qlinear_conv
+from refrt.providers.jit.lowering.reductions import mean
 from refrt.providers.jit.lowering.table import EIGHT_BITS, Attributes, Declines, Site, axis_of
 from refrt.providers.jit.tracing.assembly import concatenate
 from refrt.providers.jit.tracing.sizes import product
-from refrt.providers.jit.tracing.tensors import Constant, Tensor, need, required, scalar_of
+from refrt.providers.jit.tracing.tensors import Constant, Tensor, need, required
 from refrt.values.dtypes import FLOAT32, FLOAT64, INT32, DType
 
 _on_bytes = functools.partial(lowers_contrib, types=EIGHT_BITS)
@@ -84,7 +85,7 @@ def qlinear_global_average_pool(
     first, end = (1, x.rank - 1) if channels_last else (2, x.rank)
     count = product(x.shape[first:end])
     rows = _real(x.reshape([*x.shape[:first], count, *x.shape[end:]]), x_scale, x_zero)
-    means = (rows.cast(FLOAT64).reduce("sum", [first]) / scalar_of(count, FLOAT64)).cast(FLOAT32)
+    means = mean(rows, [first]).cast(FLOAT32)
     return _levels(means, y_scale, y_zero, x.dtype).reshape([*x.shape[:first], *[1] * (end - first), *x.shape[end:]])
 
 
