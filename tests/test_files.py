@@ -1,3 +1,5 @@
+import os
+
 import pytest
 
 from refrt import InvalidInputError
@@ -34,5 +36,5 @@ def test_what_is_no_path_is_refused():
 
 def test_a_private_file_is_private_while_it_is_written(tmp_path):
     (path := tmp_path / "file").touch(0o600)
-    with atomic_writer(path):
-        assert [entry.stat().st_mode & 0o777 for entry in tmp_path.iterdir()] == [0o600, 0o600]
+    with atomic_writer(path) as file:
+        assert os.fstat(file.fileno()).st_mode & 0o777 == 0o600

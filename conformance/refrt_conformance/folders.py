@@ -9,7 +9,6 @@ import functools
 import json
 import math
 import os
-import shutil
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, Literal, NoReturn
@@ -18,13 +17,18 @@ import onnx
 from google.protobuf.message import DecodeError
 
 from refrt import _samples
-from refrt._files import write_atomically
+from refrt._files import Drafts, Folder
+from refrt._samples import layout
 from refrt.errors import InvalidInputError, RefrtError, quoted
+from refrt.model import files as model_files
 from refrt.model.types import read_type, type_string
 from refrt.session.meta import IoMeta
 from refrt_conformance.backends.base import as_proto
 from refrt_conformance.case import Case, Content, DataSet, Suite, Tolerance, labels
 from refrt_conformance.results import printable
+
+FILES = (r"model\.onnx", r"data\.json", f"{layout.DATA_SET}/{layout.VALUE}")
+"""What a case that refrt writes consists of."""
 
 _SETTINGS_VERSION = 1
 
@@ -36,6 +40,13 @@ def load(folder: Path) -> Suite:
     root = folder.resolve()
     names = {path: path.relative_to(root).as_posix() if path != root else root.name for path in _case_folders(root)}
     return Suite(printable(root.name), [_case(printable(name), path) for path, name in names.items()])
+
+
+def files_of(root: Path) -> Iterator[Path]:
+    """The files that the cases below `root` are read from."""
+    for folder in _case_folders(root):
+        yield from model_files.files_of(_model_file(folder))
+        yield from layout.files_of(folder)
 
 
 def _case_folders(root: Path) -> Iterator[Path]:
@@ -124,30 +135,33 @@ def _read_tolerance(path: Path) -> Tolerance:
     return Tolerance(**given)
 
 
-def export_case(case: Case, root: Path) -> None:
+def export_target(case: Case, root: Path) -> Folder:
     folder = root / case.name
     if not folder.resolve().is_relative_to(root.resolve()):
         raise InvalidInputError(f"the case {quoted(case.name)} would be written outside {quoted(root)}.")
+    return Folder(folder, FILES)
+
+
+def exported(case: Case) -> dict[str, bytes]:
     try:
-        content = case.load()
-        if content.path is not None and content.path.parent.resolve() == folder.resolve():
-            raise InvalidInputError("it would replace itself.\nGive --export another folder.")
-        write_case(content, folder)
+        return case_files(case.load())
     except (RefrtError, OSError, ValueError, onnx.checker.ValidationError) as error:
         raise InvalidInputError(f"the case {quoted(case.name)} cannot be exported: {error}") from error
 
 
 def write_case(content: Content, folder: Path) -> None:
+    with Drafts() as drafts:
+        drafts.write_folder(Folder(folder, FILES), case_files(content))
+
+
+def case_files(content: Content) -> dict[str, bytes]:
+    """The files of a case's folder, by their relative paths."""
     model = as_proto(content.path or content.model)
     inputs, outputs = _interface(model)
-    write_atomically(folder / "model.onnx", model.SerializeToString())
-    for stale in folder.glob("test_data_set_*"):
-        if stale.name.removeprefix("test_data_set_").isdigit():
-            shutil.rmtree(stale)
-    for number, data_set in enumerate(content.data_sets):
-        data = folder / f"test_data_set_{number}"
-        expected = {meta.name: value for meta, value in zip(outputs, data_set.expected, strict=True)}
-        _samples.write_data_set(data, "input", data_set.feeds, inputs)
-        _samples.write_data_set(data, "output", expected, outputs)
     settings = {"version": _SETTINGS_VERSION, **dataclasses.asdict(content.tolerance)}
-    write_atomically(folder / "data.json", json.dumps(settings) + "\n")
+    files = {"data.json": f"{json.dumps(settings)}\n".encode()}
+    for number, data_set in enumerate(content.data_sets):
+        expected = {meta.name: value for meta, value in zip(outputs, data_set.expected, strict=True)}
+        values = layout.value_files("input", data_set.feeds, inputs) | layout.value_files("output", expected, outputs)
+        files |= {f"test_data_set_{number}/{name}": message for name, message in values.items()}
+    return files | {"model.onnx": model.SerializeToString()}

@@ -4,7 +4,7 @@ import collections
 import fnmatch
 import importlib
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -13,7 +13,7 @@ from refrt_conformance.case import Case, Suite
 
 # Each module has `load() -> Suite`, and is imported only when its suite is asked for.
 _NAMED = {"backend": "refrt_conformance.backend_suite", "cells": "refrt_conformance.cells"}
-# Each module has `load(folder: Path) -> Suite`.
+# Each module has `load(folder: Path) -> Suite`, and `files_of(folder)`.
 _FROM_FOLDER = {"cases": "refrt_conformance.folders", "webnn": "refrt_conformance.webnn_vectors"}
 
 
@@ -29,6 +29,13 @@ def load_suites(names: Sequence[str] = (), folders: Sequence[Path] = (), webnn: 
     for name in dict.fromkeys(names or ([] if sources else ["backend"])):
         suites.append(importlib.import_module(_NAMED[name]).load())
     return _joined(suites)
+
+
+def files_of(folders: Sequence[Path] = (), webnn: Sequence[Path] = ()) -> Iterator[Path]:
+    """The files that the cases in these folders are read from."""
+    for kind, given in ("cases", folders), ("webnn", webnn):
+        for folder in filter(Path.is_dir, given):
+            yield from importlib.import_module(_FROM_FOLDER[kind]).files_of(folder)
 
 
 def _joined(suites: Sequence[Suite]) -> Suite:

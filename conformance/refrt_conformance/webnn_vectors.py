@@ -32,6 +32,10 @@ def load(folder: Path) -> Suite:
     return Suite("webnn", cases, omitted)
 
 
+def files_of(folder: Path) -> list[Path]:
+    return sorted(folder.glob("*.json"))
+
+
 def read_vectors(folder: Path) -> dict[str, _Vector]:
     """Every vector, under a name such as "webnn/abs/abs_float32_1D_tensor"."""
     if not folder.is_dir():
@@ -39,7 +43,7 @@ def read_vectors(folder: Path) -> dict[str, _Vector]:
             f"there is no folder {quoted(folder)}.\nGive the one that holds the vectors' JSON files."
         )
     vectors, seen = {}, Counter[str]()
-    for path in sorted(folder.glob("*.json")):
+    for path in files_of(folder):
         try:
             for vector in json.loads(path.read_bytes())["tests"]:
                 name = f"webnn/{_slug(path.stem)}/{_slug(vector['name'])}"

@@ -15,7 +15,7 @@ import threading
 import traceback
 import types
 import warnings
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from multiprocessing.connection import Connection, wait
 from queue import SimpleQueue
@@ -148,7 +148,7 @@ class Worker:
 
 def spread(
     work: Callable[[Worker, T], R], items: Iterable[T], jobs: int, timeout: float, setup: Setup | None = None
-) -> Iterator[R]:
+) -> Generator[R, None, None]:
     """`work(worker, item)` for each item, `jobs` at a time, in the order in which they finish."""
     if jobs < 1:
         raise InvalidInputError(f"at least one job is needed, not {jobs}.")
@@ -169,7 +169,7 @@ def spread(
         for worker in workers:
             idle.put(worker)
             stack.callback(worker.interrupt)
-        for future in as_completed([threads.submit(run, item) for item in items]):
+        for future in as_completed(threads.submit(run, item) for item in items):  # It lets go of what it has given.
             yield future.result()
 
 

@@ -4,7 +4,6 @@ from refrt._samples.declared import interface
 from refrt._samples.generate import generate_feeds
 from refrt._samples.layout import data_sets, read_data_set, read_value, write_data_set, write_value
 from refrt._samples.reading import read_feeds
-from refrt._samples.saving import save_outputs
 
 __all__ = [
     "data_sets",
@@ -13,7 +12,6 @@ __all__ = [
     "read_data_set",
     "read_feeds",
     "read_value",
-    "save_outputs",
     "write_data_set",
     "write_value",
 ]

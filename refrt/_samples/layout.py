@@ -1,6 +1,5 @@
 """ONNX's test-data layout: `test_data_set_N/input_K.pb` and `output_K.pb`, each one value as a protobuf message."""
 
-import os
 import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -10,14 +9,15 @@ import numpy as np
 from google.protobuf.message import DecodeError
 from onnx import MapProto, OptionalProto, SequenceProto, TensorProto
 
-from refrt._files import write_atomically
+from refrt._files import Drafts, Folder, PathLike, write_atomically
 from refrt.errors import InvalidInputError, RefrtError, listed, quoted
 from refrt.model import tensors
 from refrt.session.meta import IoMeta
 from refrt.values import dtypes
 from refrt.values.arrays import Array
 
-PathLike: TypeAlias = str | os.PathLike[str]
+DATA_SET, VALUE = r"test_data_set_(\d+)", r"(?:in|out)put_(\d+)\.pb"
+
 _Role: TypeAlias = Literal["input", "output"]
 
 _MESSAGES: dict[str, Any] = {"seq": SequenceProto, "map": MapProto, "optional": OptionalProto}
@@ -28,10 +28,15 @@ _FIELDS = {1: "tensor_value", 3: "sequence_value", 4: "map_value", 5: "optional_
 
 def data_sets(folder: PathLike) -> list[Path]:
     """The `test_data_set_N` folders of a case in order, or the folder itself if it holds values."""
-    sets = _numbered(Path(folder), r"test_data_set_(\d+)")
-    if not sets and _numbered(Path(folder), r"(?:in|out)put_(\d+)\.pb"):
+    sets = _numbered(Path(folder), DATA_SET)
+    if not sets and _numbered(Path(folder), VALUE):
         return [Path(folder)]
     return [path for _, path in sets]
+
+
+def files_of(folder: Path) -> list[Path]:
+    """The test data in a case or in a data set."""
+    return Folder(folder, [VALUE, f"{DATA_SET}/{VALUE}", r"data\.json"]).files()
 
 
 def read_data_set(folder: PathLike, role: _Role, metas: Sequence[IoMeta]) -> dict[str, Any]:
@@ -57,20 +62,17 @@ def read_data_set(folder: PathLike, role: _Role, metas: Sequence[IoMeta]) -> dic
     return values
 
 
-def write_data_set(
-    folder: PathLike, role: _Role, values: Mapping[str, Any], metas: Sequence[IoMeta] = ()
-) -> list[Path]:
-    """Write `values`, those that `metas` describes first and in that order, in place of the folder's earlier ones."""
+def write_data_set(folder: PathLike, role: _Role, values: Mapping[str, Any], metas: Sequence[IoMeta] = ()) -> None:
+    """Write `values` in place of the folder's earlier ones of that role."""
+    with Drafts() as drafts:
+        drafts.write_folder(Folder(Path(folder), [role + r"_\d+\.pb"]), value_files(role, values, metas))
+
+
+def value_files(role: _Role, values: Mapping[str, Any], metas: Sequence[IoMeta]) -> dict[str, bytes]:
+    """The files that hold `values`. Those that `metas` describes come first, and in that order."""
     types = {meta.name: meta.type for meta in metas}
     names = [name for name in dict.fromkeys([*types, *values]) if name in values]
-    messages = [_encode(values[name], name, types.get(name)) for name in names]
-    paths = [Path(folder, f"{role}_{number}.pb") for number in range(len(names))]
-    for path, message in zip(paths, messages, strict=True):
-        write_atomically(path, message)
-    for number, stale in _numbered(Path(folder), role + r"_(\d+)\.pb") if paths else ():
-        if number >= len(paths):
-            stale.unlink()
-    return paths
+    return {f"{role}_{number}.pb": _encode(values[name], name, types.get(name)) for number, name in enumerate(names)}
 
 
 def read_value(path: PathLike, type_string: str | None = None) -> Any:

@@ -1,5 +1,7 @@
 """Saves a run's outputs in the form that a path's suffix asks for."""
 
+import os
+import re
 import zipfile
 from collections.abc import Mapping
 from pathlib import Path
@@ -7,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from refrt._files import atomic_writer
+from refrt._files import Drafts, Folder, atomic_writer
 from refrt._samples import layout
 from refrt.errors import InvalidInputError, listed, quoted
 from refrt.values import dtypes
@@ -16,24 +18,46 @@ from refrt.values.arrays import Array, describe
 if TYPE_CHECKING:
     from refrt import InferenceSession
 
+_SUFFIXES = (".npz", ".npy", ".pb")
+_FORMAT = re.compile(r"\.([a-z]+|h5|hdf5|bz2|7z|mp3|mp4|f16|f32|f64)")  # "run-1.2" and "a.seed1" name folders.
 
-def save_outputs(path: Path, session: "InferenceSession", feeds: Mapping[str, Any], outputs: Mapping[str, Any]) -> None:
-    """As .npz, .npy or .pb. Any other path is a folder, which gets the feeds too, as ONNX test data."""
-    suffix = path.suffix.lower()
-    if suffix == ".npz":
+
+def target(name: str) -> Path | Folder:
+    """What saving to `name` writes: a file of a known format, or test data in a folder."""
+    path, suffix = Path(name), Path(name).suffix.lower()
+    is_folder = name.endswith(("/", os.sep)) or path.is_dir()
+    if not name:
+        raise InvalidInputError("the path to save to is empty.\nName a file or a folder.")
+    if suffix in _SUFFIXES and not is_folder:
+        return path
+    if name == "-" or (not is_folder and (_FORMAT.fullmatch(suffix) or path.exists())):
+        raise InvalidInputError(
+            f"outputs cannot be saved as {quoted(name)}.\nUse .npz, .npy, .pb or a folder, whose name may end in /."
+        )
+    if Folder(path, [layout.DATA_SET]).files():
+        raise InvalidInputError(
+            f"{quoted(path)} holds test_data_set_N folders, which would be read in place of what is saved.\n"
+            f"Save to one of them, such as {quoted(path / 'test_data_set_0')}."
+        )
+    return Folder(path, [layout.VALUE])
+
+
+def save_outputs(name: str, session: "InferenceSession", feeds: Mapping[str, Any], outputs: Mapping[str, Any]) -> None:
+    """As .npz, .npy or .pb. A folder gets the feeds too, as ONNX test data."""
+    path, suffix = target(name), Path(name).suffix.lower()
+    if isinstance(path, Folder):
+        files = layout.value_files("input", feeds, session.inputs)
+        with Drafts() as drafts:
+            drafts.write_folder(path, files | layout.value_files("output", outputs, session.outputs))
+    elif suffix == ".npz":
         _save_archive(path, outputs)
     elif suffix == ".npy":
         array = _for_numpy(*_only(outputs, suffix))
         with atomic_writer(path) as file:
             np.save(file, array, allow_pickle=False)
-    elif suffix == ".pb":
+    else:
         name, value = _only(outputs, suffix)
         layout.write_value(path, value, name, next((meta.type for meta in session.outputs if meta.name == name), None))
-    elif suffix[1:].isalpha() and not path.is_dir():
-        raise InvalidInputError(f"outputs cannot be saved as {quoted(suffix)}.\nUse .npz, .npy, .pb or a folder.")
-    else:
-        layout.write_data_set(path, "input", feeds, session.inputs)
-        layout.write_data_set(path, "output", outputs, session.outputs)
 
 
 def _save_archive(path: Path, outputs: Mapping[str, Any]) -> None:

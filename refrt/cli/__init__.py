@@ -10,10 +10,14 @@ from typing import Annotated
 
 import typer
 
+from refrt._files import signals
 from refrt._version import __version__
 from refrt.cli.commands import COMMANDS
 from refrt.cli.output import FAILED, discard, remark
 from refrt.errors import RefrtError
+
+# A plugin may hang within their own process, where Python could then run no handler. They keep SIGTERM's default.
+_PLUGIN_HOSTS = ("run", "inspect", "compile")
 
 
 def build_app() -> typer.Typer:
@@ -38,6 +42,7 @@ def _show_version(asked: bool) -> None:
 
 
 def _root(
+    context: typer.Context,
     version: Annotated[
         bool, typer.Option("--version", callback=_show_version, is_eager=True, help="Print the version.")
     ] = False,
@@ -46,6 +51,8 @@ def _root(
 
     The exit status is 0 when all is fine, 1 for a finding, and 2 when the job could not be done.
     """
+    if context.invoked_subcommand not in _PLUGIN_HOSTS:
+        context.with_resource(signals.exiting())
 
 
 def _list_whole_sentences(app: typer.Typer) -> None:

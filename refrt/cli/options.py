@@ -2,13 +2,13 @@
 
 import os
 import tempfile
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
-from refrt._files import write_atomically
+from refrt._files import signals, write_atomically
 from refrt.errors import InvalidInputError, quoted
 
 _STANDARD_INPUT = Path("/dev/stdin")
@@ -24,6 +24,7 @@ def spooled(context: typer.Context, path: Path | None) -> Path | None:
         return path
     from refrt.model.source import read_file
 
+    context.with_resource(signals.exiting())
     copy = Path(context.with_resource(tempfile.TemporaryDirectory(prefix=_SPOOL_PREFIX)), path.name)
     write_atomically(copy, read_file(path))
     return copy
@@ -31,7 +32,7 @@ def spooled(context: typer.Context, path: Path | None) -> Path | None:
 
 def _is_lasting(path: Path) -> bool:
     """Whether the path can be read again, by workers too. One that names a descriptor means another file to them."""
-    is_descriptor = path == _STANDARD_INPUT or path.parent == Path("/dev/fd")
+    is_descriptor = path == _STANDARD_INPUT or path.parent in (Path("/dev/fd"), Path("/proc/self/fd"))
     return not is_descriptor and (path.is_file() or path.is_dir())
 
 
@@ -90,26 +91,6 @@ Strict = Annotated[bool, typer.Option("--strict", help="Fail if a node falls bac
 AllowNativeCode = Annotated[
     bool, typer.Option("--allow-native-code", help="Run the compiled code in a model's EPContext nodes.")
 ]
-
-
-def refuse_overwriting(*, read: Iterable[Path | str | None], written: Iterable[Path | str | None]) -> None:
-    """Before any work: no file that a command writes may be one that it reads, or one that it writes twice.
-
-    `read` may hold the arguments of --input as they are. None and "-" are no files.
-    """
-    named = [str(argument) for argument in read if argument is not None]
-    named += [argument[at + 1 :] for argument in named for at, sign in enumerate(argument) if sign == "="]
-    sources = {os.path.realpath(path) for path in map(os.path.expanduser, named) if os.path.isfile(path)}
-    targets = set()
-    for path in written:
-        if path is None or path == "-" or (os.path.exists(path) and not os.path.isfile(path)):
-            continue  # Nothing is replaced in a stream, a device or a folder.
-        target = os.path.realpath(path)
-        if target in sources:
-            raise InvalidInputError(f"writing {quoted(path)} would replace a file that is read.\nChoose another name.")
-        if target in targets:
-            raise InvalidInputError(f"two results would go to {quoted(path)}.\nGive each a file of its own.")
-        targets.add(target)
 
 
 def session_arguments(

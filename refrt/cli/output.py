@@ -12,10 +12,11 @@ from rich.console import Console, Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
-from refrt._files import write_atomically
+from refrt._files import PathLike, descriptor_of, write_atomically
 from refrt.errors import InvalidInputError
 
 FINDING, FAILED = 1, 2
+STANDARD_OUTPUT = "/dev/stdout"
 _WIDTH_IN_FILES = 160
 
 JsonOption = Annotated[
@@ -35,12 +36,13 @@ def discard(stream: IO[str]) -> None:
         os.dup2(nowhere.fileno(), stream.fileno())
 
 
-def console(json_file: str | None = None) -> Console:
-    """For people. Names from models stay text, and it moves to standard error when JSON takes standard output."""
-    stream = sys.stderr if json_file == "-" else sys.stdout
+def console(*written: PathLike | None) -> Console:
+    """For people. Names from models stay text, and it moves to standard error when a result takes standard output."""
+    is_taken = any(path == "-" or descriptor_of(path) == 1 for path in written if path is not None)
+    stream = sys.stderr if is_taken else sys.stdout
     has_width = "COLUMNS" in os.environ or (stream is not None and stream.isatty())
     width = None if has_width else _WIDTH_IN_FILES
-    return _Console(stderr=json_file == "-", markup=False, highlight=False, emoji=False, width=width)
+    return _Console(stderr=is_taken, markup=False, highlight=False, emoji=False, width=width)
 
 
 def remark(text: str) -> None:

@@ -1,6 +1,7 @@
 """Writes IR models as protobuf, in memory or to a file."""
 
 import os
+import re
 from collections import ChainMap
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
@@ -10,13 +11,18 @@ from typing import Any
 import onnx_ir as ir
 from onnx import AttributeProto, GraphProto, ModelProto, NodeProto, TensorProto, defs
 
-from refrt._files import atomic_writer, write_atomically
-from refrt.errors import UnsupportedError
+from refrt._files import Drafts, PathLike, is_stream, refuse_conflicts
+from refrt.errors import UnsupportedError, quoted
 from refrt.model import graphs, wire
 from refrt.model.types import write_type
 
 _MAX_MESSAGE_BYTES = (2 << 30) - (64 << 20)  # Protobuf's limit, less room for the graph itself.
 _PAGE = 4096
+# Readers choose their parser by these, so a binary ONNX model under such a name would not open.
+_OTHER_FORMATS = re.compile(
+    r"\.(ort|tflite|lite|litertlm|pt|pth|pt2|pte|ckpt|safetensors|gguf|h5|keras|mlmodel|mlpackage|engine|trt|plan|xml"
+    r"|npy|npz|csv|txt|yaml|zip|gz|bz2|xz|zst|tar|tgz|json|onnxjson|onnxtxt|onnxtext|txtpb|textproto|prototxt|pbtxt)"
+)
 
 _Store = Callable[[ir.TensorProtocol], dict[str, str]]
 """Puts a large tensor somewhere else, and returns the `external_data` entries that say where."""
@@ -63,15 +69,41 @@ def hold_weights(model: ir.Model) -> tuple[ModelProto, list[ir.TensorProtocol]]:
     return to_proto(model, store), held
 
 
-def save_model(model: ir.Model, path: str | os.PathLike[str]) -> None:
-    """Write one file, or, when protobuf cannot hold the weights, also `<name>.data` beside it."""
+def check_format(path: PathLike) -> None:
+    if _OTHER_FORMATS.fullmatch(suffix := Path(path).suffix.lower()):
+        raise UnsupportedError(
+            f"{quoted(path)} asks for the format {suffix}, but refrt writes models only as binary ONNX.\n"
+            "Give a name that ends in .onnx."
+        )
+
+
+def save_model(
+    model: ir.Model, path: PathLike, read: Iterable[PathLike] = (), beside: Mapping[str, bytes] | None = None
+) -> None:
+    """Write one file, or, when protobuf cannot hold the weights, also `<name>.data` beside it. All appear together.
+
+    Args:
+        read: The files that the model came from, none of which may be replaced.
+        beside: Other files that the model refers to, by name.
+    """
+    check_format(path)
     _check_opsets(model)
     weights = [value.const_value for graph in graphs.all_graphs(model.graph) for value in graph.initializers.values()]
-    if sum(tensor.nbytes for tensor in weights if tensor is not None) <= _MAX_MESSAGE_BYTES:
-        write_atomically(path, to_proto(model).SerializeToString())
-        return
+    fits = sum(tensor.nbytes for tensor in weights if tensor is not None) <= _MAX_MESSAGE_BYTES
+    others = {Path(path).parent / name: content for name, content in (beside or {}).items()}
     data_path = Path(f"{os.fspath(path)}.data")
-    with atomic_writer(data_path) as file:
+    refuse_conflicts(read, [path, *others, *([] if fits else [data_path])])
+    if (others or not fits) and is_stream(path):
+        raise UnsupportedError(f"the model needs files beside it, but {quoted(path)} is a stream.\nSave it to a file.")
+    with Drafts() as drafts:
+        for other, content in others.items():
+            drafts.write(other, content, follow_link=False)
+        proto = to_proto(model) if fits else _with_external_data(model, data_path, drafts)
+        drafts.write(path, proto.SerializeToString())
+
+
+def _with_external_data(model: ir.Model, data_path: Path, drafts: Drafts) -> ModelProto:
+    with drafts.open(data_path, follow_link=False) as file:
 
         def store(tensor: ir.TensorProtocol) -> dict[str, str]:
             file.write(bytes(-file.tell() % _PAGE))
@@ -79,8 +111,7 @@ def save_model(model: ir.Model, path: str | os.PathLike[str]) -> None:
             length = file.write(tensor.tobytes())
             return {"location": data_path.name, "offset": str(offset), "length": str(length)}
 
-        message = to_proto(model, store).SerializeToString()
-    write_atomically(path, message)
+        return to_proto(model, store)
 
 
 def _check_opsets(model: ir.Model) -> None:

@@ -8,7 +8,7 @@ from string import Template
 
 import onnx
 
-from refrt._files import write_atomically
+from refrt._files import Drafts, Folder
 from refrt.errors import InvalidInputError, quoted
 from refrt.model.source import read_file
 from refrt.values import dtypes
@@ -23,7 +23,8 @@ from refrt_conformance.diff.findings import Finding
 from refrt_conformance.results import one_line
 
 SCRIPT = "repro.py"
-_FILES = ("model.*", "test_data_set_*", "data.json", SCRIPT)
+FILES = (*folders.FILES, r"model\.tflite", r"repro\.py")
+_SIGNS_OF_A_CASE = ("model.*", "test_data_set_*", "data.json", SCRIPT)
 
 # Each is the body of `prepare(disabled)`, which returns a function from feeds to outputs.
 _REFRT = """
@@ -107,14 +108,19 @@ return lambda feeds: prepared.run(list(feeds.values()))
 """
 
 
-def check_target(folder: Path, model: Path) -> None:
+def target(folder: Path) -> Folder:
+    return Folder(folder, FILES)
+
+
+def checked_target(folder: Path) -> Folder:
     """A reproduction may replace an earlier one, but nothing else."""
     if folder.exists() and not folder.is_dir():
         raise InvalidInputError(f"{quoted(folder)} is a file.\nGive --repro a folder.")
-    taken = [path for pattern in _FILES for path in folder.glob(pattern)]
-    if folder.resolve() == model.resolve().parent or (taken and not _is_repro(folder)):
-        held = f"a model or its data, such as {quoted((taken or [model])[0].name)}"
+    taken = [path for pattern in _SIGNS_OF_A_CASE for path in folder.glob(pattern)]
+    if taken and not _is_repro(folder):
+        held = f"a model or its data, such as {quoted(taken[0].name)}"
         raise InvalidInputError(f"{quoted(folder)} already holds {held}.\nGive --repro a folder of its own.")
+    return target(folder)
 
 
 def _is_repro(folder: Path) -> bool:
@@ -127,12 +133,15 @@ def _template() -> str:
 
 
 def write_repro(folder: Path, backend: str, finding: Finding, timeout: float) -> None:
+    with Drafts() as drafts:
+        drafts.write_folder(target(folder), repro_files(backend, finding, timeout))
+
+
+def repro_files(backend: str, finding: Finding, timeout: float) -> dict[str, bytes]:
     trial, content = finding.arbiter.trial, finding.arbiter.as_content()
-    folders.write_case(dataclasses.replace(content, tolerance=_tolerance(finding, content)), folder)
+    files = folders.case_files(dataclasses.replace(content, tolerance=_tolerance(finding, content)))
     if trial.is_tflite:
-        write_atomically(folder / "model.tflite", as_bytes(trial.model))
-    else:
-        (folder / "model.tflite").unlink(missing_ok=True)  # That of an earlier reproduction.
+        files["model.tflite"] = as_bytes(trial.model)
     script = Template(_template()).substitute(
         backend=repr(backend),
         finding=ascii(one_line(f"{finding.fault.kind}: {finding.fault.detail}", 300)),
@@ -140,7 +149,7 @@ def write_repro(folder: Path, backend: str, finding: Finding, timeout: float) ->
         timeout=repr(timeout),
         prepare=textwrap.indent(_prepare_source(backend, content.model).strip(), "    "),
     )
-    write_atomically(folder / SCRIPT, script)
+    return files | {SCRIPT: script.encode(errors="backslashreplace")}
 
 
 def _tolerance(finding: Finding, content: Content) -> Tolerance:

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 from rich.console import Console
 
-from refrt.cli import options
+from refrt.cli import files, options
 from refrt.cli.output import FINDING, JsonOption, console, duration, plain, table, write_json
 from refrt.errors import InvalidInputError, RefrtError
 
@@ -67,7 +67,8 @@ def bench(
         raise InvalidInputError("--runs and --seconds both say how long a turn is.\nLeave one of them out.")
     if signature and "openvino" in (against or ()):
         raise InvalidInputError("openvino cannot choose a signature.\nCompare with litert.")
-    options.refuse_overwriting(read=[model, *(inputs or ())], written=[json_file])
+    named = [*(inputs or ()), *(provider_options or ())]
+    files.refuse_overwriting(json_file, models=[model], arguments=named, runtimes=providers)
     arguments = options.session_arguments(
         providers,
         provider_options,

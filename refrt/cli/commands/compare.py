@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 from rich.console import Console
 
-from refrt.cli import options
+from refrt.cli import files, options
 from refrt.cli.output import FINDING, JsonOption, console, plain, table, write_json
 from refrt.errors import InvalidInputError, listed, quoted
 
@@ -41,7 +41,7 @@ def compare(
     """
     if not tolerance >= 0:
         raise InvalidInputError(f"--tolerance must be 0 or more, not {tolerance}.")
-    options.refuse_overwriting(read=[original, converted, *(inputs or ())], written=[json_file])
+    files.refuse_overwriting(json_file, models=[original, converted], arguments=inputs)
     from refrt_conformance.compare.losses import compare as compare_models
 
     result = compare_models(original, converted, options.gather_feeds(original, inputs, dims, shapes, seed), tolerance)

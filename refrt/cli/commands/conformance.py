@@ -1,14 +1,16 @@
 """`refrt conformance`: scores backends on a suite, and gates CI on the results."""
 
+import contextlib
 import sys
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, TypeVar
 
 import typer
 
-from refrt.cli import options
+from refrt._files import Drafts, Folder
+from refrt.cli import files
 from refrt.cli.output import FINDING, JsonOption, console, plain, write_json, write_report
 from refrt.errors import InvalidInputError
 
@@ -68,29 +70,37 @@ def conformance(
     The exit status is 1 for a regression (without --expect, for any result but pass or declined), and 2 for an empty
     or shrunken corpus.
     """
-    files = [json_file, junit, markdown, html]
+    reports = [json_file, junit, markdown, html]
     if update and expect is None:
         raise InvalidInputError("--update needs a file to write.\nAdd --expect FILE.toml.")
     if export is not None and (backend or expect or junit or markdown or html):
         raise InvalidInputError("--export runs nothing, so it takes no backend, expectations or reports.")
-    if files.count("-") > 1:
+    if reports.count("-") > 1:
         raise InvalidInputError("only one report can go to standard output.\nGive the others a file.")
-    options.refuse_overwriting(read=[], written=[expect, *files])
     from refrt_conformance import workers
 
     workers.warm_up()
-    from refrt_conformance import expectations, runner, suites
+    from refrt_conformance import expectations, folders, runner, suites
     from refrt_conformance.environment import available_cores
     from refrt_conformance.reports import report, terminal
 
-    start, out = time.perf_counter(), console("-" if "-" in files else None)
+    def refuse_overwriting(*written: Path | Folder | None) -> None:
+        read = suites.files_of(cases or (), webnn or ())
+        files.refuse_overwriting(
+            *written, *reports, arguments=[None if update else expect], runtimes=backend, others=read
+        )
+
+    refuse_overwriting(expect if update else None)
+    start, out = time.perf_counter(), console(*reports)
     selection, jobs = suites.Selection.parse(keyword or (), shard), jobs or available_cores()
     known = None if expect is None else expectations.Expectations(expect, create=update)
     versions = runner.backend_versions([] if export else backend or ["refrt"])
     corpus = suites.load_suites(suite or (), cases or (), webnn or ())
     selected, names = selection.apply(corpus), {case.name for case in corpus.cases}
     if export is not None:
-        _export(selected, export, jobs, timeout)
+        targets = {case.name: folders.export_target(case, export) for case in selected}
+        refuse_overwriting(*targets.values())
+        _export(selected, targets, jobs, timeout)
         out.print(f"Wrote {len(selected):,} cases to {plain(export)}.", soft_wrap=True)
         write_json(json_file, "export", 1, {"cases": [case.name for case in selected], "omitted": corpus.omitted})
         return
@@ -112,22 +122,25 @@ def conformance(
         raise typer.Exit(FINDING)
 
 
-def _export(cases: Sequence["Case"], root: Path, jobs: int, timeout: float) -> None:
+def _export(cases: Sequence["Case"], targets: Mapping[str, Folder], jobs: int, timeout: float) -> None:
+    """Workers make the cases. Only this process writes, since a worker may be killed at any moment."""
     from refrt_conformance import folders, workers
 
-    written = workers.spread(lambda worker, case: worker.call(folders.export_case, case, root), cases, jobs, timeout)
+    made = workers.spread(lambda worker, case: (case.name, worker.call(folders.exported, case)), cases, jobs, timeout)
     try:
-        _tracked(written, len(cases))
+        with Drafts() as drafts, contextlib.closing(made):
+            for name, contents in _tracked(made, len(cases)):
+                drafts.write_folder(targets[name], contents)
     except (workers.Crashed, workers.TimedOut) as error:
-        raise InvalidInputError(f"the export is incomplete, since a worker failed: {error}") from error
+        raise InvalidInputError(f"nothing was exported, since a worker failed: {error}") from error
 
 
-def _tracked(items: Iterable[T], total: int) -> list[T]:
+def _tracked(items: Iterable[T], total: int) -> Iterator[T]:
     from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeRemainingColumn
 
     columns = BarColumn(), MofNCompleteColumn(), TimeRemainingColumn()
     with Progress(*columns, console=console("-"), transient=True, disable=not sys.stderr.isatty()) as progress:
-        return list(progress.track(items, total))
+        yield from progress.track(items, total)
 
 
 def _write_reports(report: "Report", junit: str | None, markdown: str | None, html: str | None) -> None:

@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from refrt.cli import options
+from refrt.cli import files, options
 from refrt.cli.output import JsonOption, console, plain, table, write_json
 
 
@@ -36,11 +36,11 @@ def convert(
     from refrt.session.meta import IoMeta
     from refrt.tflite import interface, lower
 
-    options.refuse_overwriting(read=[model], written=[output, json_file])
+    files.refuse_overwriting(output, json_file, models=[model])
     lowered = lower(model, signature, reference_rounding=reference_rounding)
-    save_model(lowered.model, output)
+    save_model(lowered.model, output, read=[model])
 
-    graph, out = lowered.model.graph, console(json_file)
+    graph, out = lowered.model.graph, console(json_file, output)
     nodes, opset = sum(1 for _ in graph.all_nodes()), graph.opset_imports[""]
     out.print(f"Wrote {plain(output)}: {nodes:,} nodes of opset {opset}.", soft_wrap=True)
     for title, values, ports in (("Inputs", graph.inputs, lowered.inputs), ("Outputs", graph.outputs, lowered.outputs)):

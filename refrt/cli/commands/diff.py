@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 from rich.console import Console
 
-from refrt.cli import options
+from refrt._files import Drafts
+from refrt.cli import files, options
 from refrt.cli.output import FINDING, JsonOption, console, plain, table, write_json
 
 if TYPE_CHECKING:
@@ -42,17 +43,16 @@ def diff(
 
     The exit status is 0 for rounding and for what the spec leaves open, and 1 for a fault.
     """
-    options.refuse_overwriting(read=[model, *(inputs or ())], written=[json_file])
     from refrt_conformance import workers
 
     workers.warm_up()
     from refrt_conformance import runner
     from refrt_conformance.arbiter.trial import Trial
     from refrt_conformance.diff import examine, summary
-    from refrt_conformance.diff.repro import check_target
+    from refrt_conformance.diff.repro import checked_target
 
-    for folder in () if repro is None else (repro, repro / _OTHER):
-        check_target(folder, model)
+    repros = [] if repro is None else [checked_target(folder) for folder in (repro, repro / _OTHER)]
+    files.refuse_overwriting(*repros, json_file, models=[model], arguments=inputs, runtimes=[backend, against])
     trial = Trial(model.absolute(), [options.gather_feeds(model, inputs, dims, shapes, seed)])
     versions = runner.backend_versions([backend, against or ("litert" if trial.is_tflite else "onnxruntime")])
     out = console(json_file)
@@ -75,11 +75,14 @@ def diff(
 
 def _write_repros(out: Console, repro: Path, findings: dict[str, "Finding"], timeout: float) -> dict[str, str]:
     """The folder of each guilty backend. That of --against comes first."""
-    from refrt_conformance.diff.repro import SCRIPT, write_repro
+    from refrt_conformance.diff.repro import SCRIPT, repro_files, target
 
     folders = dict(zip(reversed(findings), (repro, repro / _OTHER), strict=False))
+    contents = {folder: repro_files(name, findings[name], timeout) for name, folder in folders.items()}
+    with Drafts() as drafts:
+        for folder in (repro, repro / _OTHER) if findings else ():  # An earlier second one must not stay.
+            drafts.write_folder(target(folder), contents.get(folder, {}))
     for name, folder in folders.items():
-        write_repro(folder, name, findings[name], timeout)
         command = shlex.join(["python", str(folder / SCRIPT)])
         out.print(plain(f"To see the fault of {name}: {command}"), soft_wrap=True)
     return {name: str(folder) for name, folder in folders.items()}

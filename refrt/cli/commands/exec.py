@@ -14,7 +14,7 @@ from typing import Annotated, Any
 import typer
 
 import refrt
-from refrt.cli import bypass, launching, options
+from refrt.cli import bypass, files, launching
 from refrt.cli.output import FAILED, JsonOption, remark, shortened, write_json
 from refrt.errors import InvalidInputError, quoted
 
@@ -45,7 +45,7 @@ def execute(
     """
     if record is None and record_limit != _RECORD_LIMIT:
         raise InvalidInputError("--record-limit needs a folder to record in.\nAdd --record DIR.")
-    options.refuse_overwriting(read=command, written=[json_file])
+    files.refuse_overwriting(json_file, arguments=command)
     bypass.refuse_isolation(command)
     with tempfile.NamedTemporaryFile(prefix="refrt-exec-") as journal_file:
         journal = Path(journal_file.name)

@@ -9,6 +9,8 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 from rich.console import Console
 
+from refrt._files import Folder
+from refrt.cli import files
 from refrt.cli.output import FINDING, JsonOption, console, plain, write_json
 from refrt.errors import InvalidInputError, UnsupportedError, quoted
 
@@ -57,10 +59,13 @@ def fuzz(
 
     workers.warm_up()
     from refrt_conformance import runner
+    from refrt_conformance.diff.repro import FILES
     from refrt_conformance.diff.summary import explain
     from refrt_conformance.environment import available_cores
     from refrt_conformance.fuzz.campaign import Campaign, FindingGroup, Outcome, Series
 
+    findings = Folder(out, [rf".+-{seed}-\d+/{name}" for name in FILES])
+    files.refuse_overwriting(findings, json_file, runtimes=[backend, against])
     versions, terminal = runner.backend_versions([backend, against]), console(json_file)
 
     def announce(group: FindingGroup) -> None:

@@ -9,7 +9,7 @@ import typer
 from rich.console import Console
 
 import refrt
-from refrt.cli import options
+from refrt.cli import files, options
 from refrt.cli.output import JsonOption, console, plain, shortened, table, write_json
 from refrt.errors import RefrtError
 
@@ -43,7 +43,7 @@ def inspect(
     """
     from refrt.session.loading import load_model
 
-    options.refuse_overwriting(read=[model], written=[json_file])
+    files.refuse_overwriting(json_file, models=[model], arguments=provider_options, runtimes=providers)
     arguments = options.session_arguments(
         providers,
         provider_options,

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 import refrt
-from refrt.cli import options
+from refrt.cli import files, options
 from refrt.cli.output import FINDING, JsonOption, console, duration, plain, plain_lines, write_json
 from refrt.errors import InvalidInputError
 
@@ -40,7 +40,7 @@ def run(
         typer.Option("--output", "-o", metavar="NAME", help="Any value of the graph to compute. Repeatable."),
     ] = None,
     save: Annotated[
-        Path | None,
+        str | None,
         typer.Option(
             metavar="PATH", help="Save the outputs as .npz, .npy or .pb, or with the inputs as a test-data folder."
         ),
@@ -72,7 +72,7 @@ def run(
 
     Inputs that no file gives are generated from a seed, with token ids in range and valid masks.
     """
-    from refrt._samples import digits, read_feeds, save_outputs
+    from refrt._samples import digits, read_feeds, saving
     from refrt.cli import checks, demonstration, results
 
     chooses_values = bool(inputs or dims or shapes or seed or outputs)
@@ -84,7 +84,14 @@ def run(
         raise InvalidInputError("a tolerance needs outputs to compare with.\nAdd --check DIR.")
     demonstrating = model is None and check is None and not chooses_values
     model = model or digits.MODEL
-    options.refuse_overwriting(read=[model, *(inputs or ())], written=[save, trace, json_file])
+    files.refuse_overwriting(
+        None if save is None else saving.target(save),
+        trace,
+        json_file,
+        models=[model],
+        arguments=[check, *(inputs or ()), *(provider_options or ())],
+        runtimes=providers,
+    )
     arguments = options.session_arguments(
         providers,
         provider_options,
@@ -99,7 +106,7 @@ def run(
         memory_limit=memory_limit and memory_limit * 10**6,
         profiling=profile,
     )
-    out = console(json_file)
+    out = console(json_file, save, trace)
     load = refrt.load  # This imports the runtime, which is no part of the model's time.
     started = time.perf_counter()
     with load(model, **arguments) as session:
@@ -125,7 +132,7 @@ def run(
         if data_sets:
             report |= checks.check_data_sets(out, session, data_sets, values, rtol, atol, timeout)
         if save is not None:
-            save_outputs(save, session, feeds, values)
+            saving.save_outputs(save, session, feeds, values)
             out.print(plain(f"Saved to {save}."), soft_wrap=True)
         if profile or trace is not None:
             record = refrt.Profile()

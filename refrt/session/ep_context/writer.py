@@ -1,6 +1,5 @@
 """Writes a model in which each compiled partition is an EPContext node."""
 
-import contextlib
 import os
 import re
 from collections.abc import Sequence
@@ -11,9 +10,10 @@ from typing import Any
 import onnx
 import onnx_ir as ir
 
-from refrt._files import atomic_writer
+from refrt._files import Folder, refuse_conflicts
 from refrt.errors import InvalidInputError, LimitError, UnsupportedError, listed, quoted
 from refrt.model import graphs, write
+from refrt.model.files import files_of
 from refrt.model.source import ModelSource
 from refrt.providers import ep_context as contexts
 from refrt.providers.protocol import Partition, Provider
@@ -53,7 +53,14 @@ def context_path(config: EpContextDumpConfig, model_path: Path | None) -> Path:
         raise InvalidInputError(f"the context would replace the model {quoted(path)}.\nGive another file_path.")
     if path.is_dir():
         raise InvalidInputError(f"{quoted(path)} is a folder.\nGive the path of the file to write.")
+    write.check_format(path)
+    refuse_conflicts(files_of(model_path), [path])
     return path
+
+
+def side_files(path: Path) -> Folder:
+    """The names that payloads get beside the compiled model at `path`, unless their provider chooses its own."""
+    return Folder(path.parent, [re.escape(path.stem) + r"_\w+_\d+\.bin"])
 
 
 def prepare_to_save(
@@ -82,7 +89,7 @@ def save(model: ir.Model, model_path: Path | None, steps: Sequence[Step], config
             f"there is nothing to save: the nodes run on {listed(provider.name for provider in providers)}, "
             "which saved no partition.\nUse a provider that compiles, such as jit or a plugin that writes contexts."
         )
-    writer.write(model)
+    writer.write(model, model_path)
     return path
 
 
@@ -127,7 +134,7 @@ class _ContextWriter:
             saved[contexts.PAYLOAD] = f"{self._path.stem}_{name}.bin"
             self._files[saved[contexts.PAYLOAD]] = payload
 
-    def write(self, model: ir.Model) -> None:
+    def write(self, model: ir.Model, model_path: Path | None) -> None:
         proto, held = write.hold_weights(model)
         self._replace(model.graph, proto.graph)
         if contexts.DOMAIN not in model.opset_imports:
@@ -138,12 +145,7 @@ class _ContextWriter:
             for name, value in list(graph.initializers.items()):
                 if not (value.uses() or value.is_graph_output()):
                     del graph.initializers[name]
-        with contextlib.ExitStack() as drafts:  # No file is replaced before all of them are written.
-            for name, content in self._files.items():
-                file = drafts.enter_context(atomic_writer(self._path.parent / name))
-                file.write(content)
-                file.flush()
-            write.save_model(compiled, self._path)
+        write.save_model(compiled, self._path, files_of(model_path), self._files)
 
     def _replace(self, graph: ir.Graph, proto: onnx.GraphProto) -> None:
         own = {partition: node for partition, node in self.nodes.items() if partition.context.graph is graph}

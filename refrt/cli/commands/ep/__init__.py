@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from refrt._files import write_atomically
-from refrt.cli import options
+from refrt.cli import files
 from refrt.cli.commands.ep import display
 from refrt.cli.output import FINDING, JsonOption, console, plain, write_json
 from refrt.errors import InvalidInputError, ProviderError
@@ -41,7 +41,7 @@ def info(
     from refrt.cli.commands.ep.child import Child, Died, open_subject
     from refrt_capi.check.describe import describe
 
-    options.refuse_overwriting(read=[library], written=[json_file])
+    files.refuse_overwriting(json_file, arguments=plugin_options, runtimes=[f"plugin:{library}"])
     with open_subject(library, hardware, plugin_options, trace) as subject, Child(subject, timeout) as child:
         try:
             report = child.call(describe, subject)
@@ -73,11 +73,12 @@ def check(
     """Check that a plugin keeps the interface's contract, and run the conformance cases that it claims."""
     from refrt.cli.commands.ep.checking import Checker
     from refrt.cli.commands.ep.child import open_subject
-    from refrt_conformance.suites import Selection, load_suites
+    from refrt_conformance.suites import Selection, files_of, load_suites
 
     if contract_only and (keywords or folders):
         raise InvalidInputError("--contract-only runs no cases.\nLeave out -k and --cases.")
-    options.refuse_overwriting(read=[library], written=[json_file])
+    read = files_of(folders or ())
+    files.refuse_overwriting(json_file, arguments=plugin_options, runtimes=[f"plugin:{library}"], others=read)
     cases = [] if contract_only else Selection.parse(keywords or ()).apply(load_suites(folders=folders or ()))
     out = console(json_file)
     with open_subject(f"{library}#{device}", hardware, plugin_options, trace) as subject:
@@ -96,7 +97,7 @@ def header(
     """Write the interface as one C header, enough to build a plugin without onnxruntime's."""
     from refrt_capi.abi.header import c_header
 
-    options.refuse_overwriting(read=[], written=[path, json_file])
+    files.refuse_overwriting(path, json_file)
     write_atomically(path, c_header())
-    console(json_file).print(f"Wrote {plain(path)}.", soft_wrap=True)
+    console(json_file, path).print(f"Wrote {plain(path)}.", soft_wrap=True)
     write_json(json_file, "ep-header", 1, {"output": str(path)})
