@@ -7,6 +7,7 @@ reads keys and values where they lie. It chooses in each run, so that one trace 
 from dataclasses import dataclass
 
 from refrt.providers.jit.codegen.builder import Val, Variable
+from refrt.providers.jit.kernels.carry import Carry, resumes
 from refrt.providers.jit.kernels.elementwise import allocate_stashes
 from refrt.providers.jit.kernels.formula import Formula, Sink, evaluate
 from refrt.providers.jit.kernels.frame import Access, Cursor, Frame, Kernel, Lanes, describe_views
@@ -21,6 +22,7 @@ from refrt.values.dtypes import FLOAT32
 _BLOCK_ROWS = 48
 _PASS_STEPS = 128
 _FEW_QUERIES = 2
+_DEEPEST_IN_PLACE = 2048  # A score in place is one float32 sum in each lane.
 _DENSE = Access("float32", Lanes.DENSE)
 
 
@@ -91,13 +93,18 @@ class Attention(Kernel):
         f, lanes = weights.f, self.mixing.lanes
         starts = range(0, self.mixing.width, lanes)
         masks = [f.first_lanes(count - start, lanes) for start in starts]
-        totals = [Variable(f.constant(0, "float", lanes)) for _ in starts]
-        with f.loop(0, length) as key:
-            weight = f.load(weights.at(key, "float"), "float")
-            for start, mask, total in zip(starts, masks, totals, strict=True):
-                total.set(f.math("fma", weight, values.along(-2, key).along(-1, start).load(mask), total.get()))
-        for start, total in zip(starts, totals, strict=True):
-            f.store(results.at(start, "float"), total.get())
+        carry = Carry(f, 1, self.mixing.width)
+        with f.loop(0, length, _PASS_STEPS) as first:
+            number, end = first // _PASS_STEPS, f.at_most(first + _PASS_STEPS, length)
+            totals = [Variable(f.constant(0, "float", lanes)) for _ in starts]
+            with f.loop(first, end) as key:
+                weight = f.load(weights.at(key, "float"), "float")
+                for start, mask, total in zip(starts, masks, totals, strict=True):
+                    total.set(f.math("fma", weight, values.along(-2, key).along(-1, start).load(mask), total.get()))
+            for start, total in zip(starts, totals, strict=True):
+                place = results.at(start, "float")
+                f.store(place, total.get() + f.select(resumes(number), f.load(place, "float", lanes), 0))
+            carry.after_pass(number, end >= length, results, 0, 0, 1)
 
 
 def _dot(frame: Frame, a: Cursor, b: Cursor, length: Val) -> Val:
@@ -118,23 +125,26 @@ def _multiply(
     f = routine.f
     offsets = micro.even_offsets(pitch)
     pace = micro.step_bytes * micro.rows // _BLOCK_ROWS
-    with f.loop(0, steps, _PASS_STEPS) as step, f.loop(0, rows, micro.rows) as row:
+    carry = Carry(f, _BLOCK_ROWS, micro.width)
+    with f.loop(0, steps, _PASS_STEPS) as step:
         part, length = panel.at(step * micro.step_bytes), f.at_most(steps - step, _PASS_STEPS)
-        call_micro(
-            routine,
-            rows=f.at_most(rows - row, micro.rows),
-            left=left.at(row * pitch + step, "float"),
-            row_offsets=offsets,
-            tap_offsets=offsets,  # Its first entry is zero.
-            taps=f.constant(1),
-            steps=length,
-            panel=part,
-            tile=sums.at(row * sums_pitch, "float"),
-            tile_stride=sums_pitch,
-            resumes=step > 0,
-            ahead=part.at(length * (row // micro.rows * pace + micro.step_bytes)),
-            pace=f.constant(pace),
-        )
+        with f.loop(0, rows, micro.rows) as row:
+            call_micro(
+                routine,
+                rows=f.at_most(rows - row, micro.rows),
+                left=left.at(row * pitch + step, "float"),
+                row_offsets=offsets,
+                tap_offsets=offsets,  # Its first entry is zero.
+                taps=f.constant(1),
+                steps=length,
+                panel=part,
+                tile=sums.at(row * sums_pitch, "float"),
+                tile_stride=sums_pitch,
+                resumes=resumes(step // _PASS_STEPS),
+                ahead=part.at(length * (row // micro.rows * pace + micro.step_bytes)),
+                pace=f.constant(pace),
+            )
+        carry.after_pass(step // _PASS_STEPS, step + length >= steps, sums, sums_pitch, 0, rows)
 
 
 def launch_attention(commands: CommandList, queries: View, keys: View, weights: Sink, values: View, sink: Sink) -> None:
@@ -146,7 +156,8 @@ def launch_attention(commands: CommandList, queries: View, keys: View, weights: 
     rank = len(batch)
     by_key = [keys.permuted([*range(keys.rank - 2), -1, -2]), values]
     readable = all(view.buffer is not None and view.dtype == FLOAT32 and view.is_dense_along(-1) for view in by_key)
-    packed = smaller(larger(query_count - _FEW_QUERIES, 0), 1) if readable else 1
+    excess = larger(query_count - _FEW_QUERIES, queries.shape[-1] - _DEEPEST_IN_PLACE)
+    packed = smaller(larger(excess, 0), 1) if readable else 1
     scoring, mixing = (micro_for(commands, view) for view in (keys, values))
     with commands.only_if(packed):
         panels = [pack_at_run_time(commands, micro, view) for micro, view in ((scoring, keys), (mixing, values))]

@@ -109,9 +109,6 @@ class Micro(Routine):
         ]
         sums = [[Variable(f.constant(0, self.sum_kind, self.lanes)) for _ in row] for row in places]
         cells = [cell for row in zip(places, sums, strict=True) for cell in zip(*row, strict=True)]
-        with f.when(resumes):
-            for place, total in cells:
-                total.set(f.load(place, self.sum_kind, self.lanes))
         right, coming = Variable(panel), Variable(ahead)
         with f.loop(0, taps) as tap:
             window = left.at(f.load(tap_offsets.at(tap, "i64"), "i64"))
@@ -125,6 +122,9 @@ class Micro(Routine):
                         total.set(self._multiply_add(element, column, total.get()))
                 right.set(right.get().at(self.step_bytes))
                 coming.set(coming.get().at(pace))
+        with f.when(resumes):  # Only now, so that no product is rounded against the sums of earlier passes.
+            for place, total in cells:
+                total.set(total.get() + f.load(place, self.sum_kind, self.lanes))
         for place, total in cells:
             f.store(place, total.get())
 

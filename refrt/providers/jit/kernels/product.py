@@ -3,7 +3,8 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
-from refrt.providers.jit.codegen.builder import KIND_BYTES, Val
+from refrt.providers.jit.codegen.builder import KIND_BYTES, Val, Variable
+from refrt.providers.jit.kernels.carry import LONGEST_PASS, PASSES_A_ROUND, Carry, resumes
 from refrt.providers.jit.kernels.elementwise import launch_copy, launch_elementwise
 from refrt.providers.jit.kernels.formula import Epilogue, Formula, Sink, Term, varying
 from refrt.providers.jit.kernels.frame import Access, Cursor, Frame, Kernel, Lanes, describe_views
@@ -32,6 +33,8 @@ class Product(Kernel):
     row_rank: int
     ragged: bool
     """Whether the columns may end within a vector."""
+    carries: bool
+    """Whether the sums are floats, and may take more than one round of passes."""
 
     def run_task(self, frame: Frame) -> None:
         f, micro = frame.f, self.micro
@@ -58,6 +61,8 @@ class Product(Kernel):
             return [cursor.moved(shifts.get(index, 0)).along(-1, column) for index, cursor in enumerate(sink)]
 
         sums = f.stack(micro.sum_kind, _MAX_ROWS * micro.width)
+        carry = Carry(f, _MAX_ROWS, micro.width) if self.carries else None
+        passes = Variable(f.constant(0))
         one_pass = (pass_taps >= taps) & (pass_steps >= steps)
         tiles = (count + micro.rows - 1) // micro.rows
         pace = (tiles + micro.step_bytes - 1) // tiles  # Together, the tiles fetch the part that comes next.
@@ -69,6 +74,8 @@ class Product(Kernel):
             tap_count, step_count = f.at_most(taps - tap, pass_taps), f.at_most(steps - step, pass_steps)
             part = right.pointer.at(((panel * taps + tap) * steps + step) * micro.step_bytes)
             length = tap_count * step_count
+            pass_number = f.select(tap + step > 0, passes.get(), 0)
+            passes.set(pass_number + 1)
             with f.loop(0, tiles) as number:
                 row = number * micro.rows
                 tile = sums.at(f.select(one_pass, 0, row * micro.width), micro.sum_kind)
@@ -87,10 +94,12 @@ class Product(Kernel):
                     panel=part,
                     tile=tile,
                     tile_stride=f.constant(micro.width),
-                    resumes=tap + step > 0,
+                    resumes=resumes(pass_number) if carry else pass_number > 0,
                     ahead=part.at(length * (pace * number + micro.step_bytes)),
                     pace=pace,
                 )
+                if carry:
+                    carry.after_pass(pass_number, finishes, sums, micro.width, row, row + height)
                 with f.when(finishes):
                     self._finish_tile(
                         frame, at, tile, (row, column), (height, f.at_most(columns - column, micro.width))
@@ -151,9 +160,11 @@ def launch_product(
         commands.threads, micro, batches, rows, panel_count, steps * len(taps)
     )
     panel_blocks = ceil_div(panel_count, block_panels)
-    most_steps = _PASS_BYTES // micro.step_bytes
+    most_steps = min(_PASS_BYTES // micro.step_bytes, LONGEST_PASS)
     pass_steps = ceil_div(steps, larger((steps + most_steps // 2) // most_steps, 1))
     pass_taps = larger(most_steps // steps, 1)
+    passes = ceil_div(len(taps), pass_taps) * ceil_div(steps, pass_steps)
+    carries = micro.sum_kind == "float" and (not isinstance(passes, int) or passes > PASSES_A_ROUND)
     ragged = not isinstance(columns, int) or columns % micro.lanes != 0
     accesses = (*(Access(view.dtype.name, Lanes.DENSE) for view in views[:2]), *map(Access.of, views[2:]))
     commands.launch(
@@ -165,6 +176,7 @@ def launch_product(
             batch_rank,
             row_rank,
             ragged,
+            carries,
         ),
         batches * row_blocks * panel_blocks,
         [
