@@ -12,7 +12,6 @@ from refrt import limits
 from refrt.errors import LimitError
 from refrt.providers.context import RunContext
 from refrt.providers.jit.codegen import compiler
-from refrt.providers.jit.kernels.frame import Status
 from refrt.providers.jit.machine import Machine
 from refrt.providers.jit.region import Region
 from refrt.providers.jit.tracing.commands import Template
@@ -31,7 +30,7 @@ Destinations = Sequence[Destination | None] | None
 @dataclass(frozen=True)
 class _Trace:
     kind: Hashable
-    """What the guards do not check: types, ranks, offered buffers and fusions."""
+    """What the guards do not check: types, ranks and offered buffers."""
     template: Template
     outputs: Sequence[Output]
     kernels: Sequence[str]
@@ -57,6 +56,9 @@ class Fallback:
     foreseen: bool = True
 
 
+_UNUSUAL = Fallback("a kernel met an index or a value that it does not handle")
+
+
 class JitProgram(Program):
     def __init__(self, region: Region, machine: Machine) -> None:
         self.region, self.machine = region, machine
@@ -70,13 +72,8 @@ class JitProgram(Program):
                     machine.weights.read_ahead(value.const_value)
 
     def run(self, inputs: Sequence[Value], context: RunContext, out: Destinations = None) -> Sequence[Value]:
-        return self._run(inputs, context, out, self.machine.fusions)
-
-    def _run(
-        self, inputs: Sequence[Value], context: RunContext, out: Destinations, fusions: frozenset[str]
-    ) -> Sequence[Value]:
         machine = self.machine
-        launch = self.prepare(inputs, out, fusions)
+        launch = self.prepare(inputs, out)
         if isinstance(launch, Fallback):
             return self._fall_back(inputs, context, launch)
         arena = machine.arenas.take(launch.arena_size)
@@ -85,7 +82,7 @@ class JitProgram(Program):
             status = self._execute(launch, arrays, context)
         finally:
             machine.arenas.give_back(arena)
-        return self._recover(status, inputs, context, fusions) if status else results
+        return self._fall_back(inputs, context, _UNUSUAL) if status else results
 
     def _execute(self, launch: Launch, arrays: tuple[Array, ...], context: RunContext) -> int:
         runner = self.machine.runner
@@ -103,17 +100,10 @@ class JitProgram(Program):
                 return status
         return 0
 
-    def _recover(
-        self, status: int, inputs: Sequence[Value], context: RunContext, fusions: frozenset[str]
-    ) -> Sequence[Value]:
-        if status == Status.NOT_FINITE:
-            return self._run(inputs, context, None, fusions - {"winograd"})
-        return self._fall_back(inputs, context, Fallback("a kernel met an index or a value that it does not handle"))
-
-    def prepare(self, inputs: Sequence[Value], out: Destinations, fusions: frozenset[str]) -> Launch | Fallback:
+    def prepare(self, inputs: Sequence[Value], out: Destinations) -> Launch | Fallback:
         """The launch for inputs like these, or the reason why there is none."""
         try:
-            key: tuple[object, ...] = (self._identity, fusions, *[(x.shape, x.strides, x.dtype) for x in inputs])
+            key: tuple[object, ...] = (self._identity, *[(x.shape, x.strides, x.dtype) for x in inputs])
         except AttributeError:
             return Fallback("an input is no tensor")
         if self._by_value:
@@ -122,11 +112,11 @@ class JitProgram(Program):
             key += tuple(d and (d.buffer.shape, d.buffer.strides, d.buffer.dtype, _aliasing(d, inputs)) for d in out)
         launch: Launch | Fallback | None = self.machine.launches.get(key)
         if launch is None:
-            launch = self._new_launch(inputs, out, fusions)
+            launch = self._new_launch(inputs, out)
             self.machine.launches.put(key, launch)
         return launch
 
-    def _new_launch(self, inputs: Sequence[Array], out: Destinations, fusions: frozenset[str]) -> Launch | Fallback:
+    def _new_launch(self, inputs: Sequence[Array], out: Destinations) -> Launch | Fallback:
         arrays, offers = list(inputs), list[Offer | None]()
         for destination in out or [None] * len(self.region.outputs):
             usable = destination is not None and _aliasing(destination, inputs) != _OVERLAPS
@@ -134,14 +124,14 @@ class JitProgram(Program):
             arrays += [destination.buffer] if destination else []
         if any(stride % x.itemsize for x in arrays for stride in x.strides):
             return Fallback("an array's strides are no multiples of its item size")
-        kind = (fusions, *offers, *((x.dtype, x.ndim) for x in arrays))
+        kind = (*offers, *((x.dtype, x.ndim) for x in arrays))
         try:
             if launch := self._reuse(kind, arrays):
                 return launch
             with compiler.LOCK:
                 if launch := self._reuse(kind, arrays):  # Another thread may have traced meanwhile.
                     return launch
-                self._traces.appendleft(self._trace(kind, arrays, offers, fusions))
+                self._traces.appendleft(self._trace(kind, arrays, offers))
                 return _fill(self._traces[0], arrays) or Fallback("the inputs fail their own guards", foreseen=False)
         except LimitError:
             raise
@@ -154,11 +144,9 @@ class JitProgram(Program):
         launches = (_fill(trace, arrays) for trace in tuple(self._traces) if trace.kind == kind)
         return next(filter(None, launches), None)
 
-    def _trace(
-        self, kind: Hashable, arrays: list[Array], offers: list[Offer | None], fusions: frozenset[str]
-    ) -> _Trace:
+    def _trace(self, kind: Hashable, arrays: list[Array], offers: list[Offer | None]) -> _Trace:
         machine = self.machine
-        tracer = Tracer(machine.target, machine.runner.threads, machine.weights, fusions, arrays)
+        tracer = Tracer(machine.target, machine.runner.threads, machine.weights, machine.fusions, arrays)
         with np.errstate(all="ignore"):
             commands, outputs = tracer.trace(self.region, offers)
         routines = [a for c in commands for a in (c.kernel, *c.arguments) if isinstance(a, compiler.Routine)]
@@ -183,7 +171,7 @@ class JitProgram(Program):
         return results
 
     def capture(self, inputs: Sequence[Value], context: RunContext, out: Destinations = None) -> Recording:
-        launch = self.prepare(inputs, out, self.machine.fusions)
+        launch = self.prepare(inputs, out)
         if isinstance(launch, Fallback):
             raise NotCapturableError(f"these inputs run on the reference kernels: {launch.reason}")
         return _Recording(self, launch, inputs, out)
@@ -197,8 +185,8 @@ class _Recording(Recording):
 
     def replay(self, context: RunContext) -> None:
         program = self._program
-        if status := program._execute(self._launch, self._arrays, context):
-            results = program._recover(status, self._inputs, context, program.machine.fusions)
+        if program._execute(self._launch, self._arrays, context):
+            results = program._fall_back(self._inputs, context, _UNUSUAL)
             for output, result in zip(self.outputs, results, strict=True):
                 output[...] = result
 

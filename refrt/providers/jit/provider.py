@@ -93,7 +93,7 @@ class _SavableProgram(JitProgram):
         for size in _SAMPLE_SIZES:
             samples = [_sample(value, size) for value in self.region.inputs]
             if not self.kernels and all(sample is not None for sample in samples):
-                self.prepare(samples, None, self.machine.fusions)
+                self.prepare(samples, None)
         return {
             "source": saved.SOURCE,
             "ep_sdk_version": __version__,

@@ -42,7 +42,7 @@ def test_winograd_on_images_that_do_not_fill_their_tiles(channels, filters):
     feeds = [{"x": random(n, channels, h, w)} for n, h, w in [(1, 1, 1), (2, 5, 7), (1, 8, 13), (2, 59, 61)]]
     session = check(model, *feeds, tolerance=3e-6)
     direct = load(model, disabled_passes=["winograd"])
-    assert kernels_run(session, feeds[1]).count("Conv") == 5
+    assert kernels_run(session, feeds[1]).count("Conv") == 6
     assert not np.array_equal(direct.run(feeds[1])["y"], session.run(feeds[1])["y"])
 
 

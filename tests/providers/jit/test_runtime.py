@@ -156,7 +156,7 @@ def test_every_kind_of_kernel_compiles_for_aarch64(monkeypatch):
         (step,) = load(model)._runner.plans.main.executor.plan.steps
         step.program.machine.target = AARCH64
         inputs = [feeds[value.name] for value in step.partition.inputs]
-        assert isinstance(step.program.prepare(inputs, None, step.program.machine.fusions), Launch)
+        assert isinstance(step.program.prepare(inputs, None), Launch)
     for routine in (CommandLoop(), Worker(), Micro.choose(AARCH64, Arithmetic.HALF_WEIGHTS, 16)):
         cross_compile(None, routine)
     kinds = {kind for base in (compiler.Routine, Kernel, Micro) for kind in base.__subclasses__()} - {Kernel}

@@ -29,8 +29,6 @@ class Status(enum.IntFlag):
 
     UNUSUAL = 1
     """An index out of range, a division by zero or the like: the reference kernels say what follows."""
-    NOT_FINITE = 2
-    """Winograd's transforms would spread a NaN or an infinity further than the convolution does."""
 
 
 class Lanes(enum.Enum):

@@ -155,15 +155,17 @@ def launch_sliding(
     padding: View,
     sink: Sink,
     *,
-    reduction: str = "sum",
-    weights: View | None = None,
+    reduction: str,
+    sums: str,
+    weights: View | None,
 ) -> None:
-    """`padding` is [channels] and `weights` [height, width, channels], of the type in which sums are taken."""
+    """`padding` is [channels], and `weights` is [height, width, channels] of the type `sums`."""
     down, across = windows
     batch, height, width, channels = image.shape
     views = [image, *sink.views]
     shallow = down.kernel <= _MAX_UNROLLED_ROWS
-    two_lines = shallow and down.stride * down.dilation < down.kernel and commands.target.registers >= 32
+    roomy = commands.target.registers >= 32 and sums != "float64"
+    two_lines = shallow and down.stride * down.dilation < down.kernel and roomy
     rows = _Axis(down.kernel, down.stride, down.dilation, 1 + two_lines, shallow)
     columns = _Axis(across.kernel, across.stride, across.dilation, _TILE_WIDTH, across.kernel <= _MAX_UNROLLED_COLUMNS)
     bands = ceil_div(down.count, rows.tile)
@@ -172,7 +174,7 @@ def launch_sliding(
     kernel = Sliding(
         reduction,
         weights is not None,
-        (weights or image).dtype.name,
+        sums,
         rows,
         columns,
         sink.formula,

@@ -25,7 +25,8 @@ from refrt.providers.jit.tracing.scheduler import Scheduler
 from refrt.providers.jit.tracing.sizes import Dim, pinned, same, typical
 from refrt.providers.jit.tracing.tensors import Anchor, Constant, Number, Tensor, extent, need
 from refrt.providers.jit.tracing.views import View
-from refrt.values.dtypes import FLOAT32, INT32, DType
+from refrt.values.arrays import Array
+from refrt.values.dtypes import FLOAT32, FLOAT64, INT32, DType
 
 sliding_windows: Any = geometry.sliding_windows.__wrapped__  # Symbolic sizes cannot be keys of its cache.
 
@@ -33,6 +34,7 @@ _WINOGRAD_TILES = ((256 * 256, 4), (512 * 512, 2))
 """The tile for up to so many channels times filters. Larger weights cost more to fetch than the tile saves."""
 _FEWEST_WINOGRAD_CHANNELS = 32
 _LARGEST_UNROLLED_STEP = 1 << 20
+_MOST_FLOAT32_TAPS = 1024
 
 
 def channels_last(rank: int) -> list[int]:
@@ -104,25 +106,28 @@ class Convolution(_OverImage):
 
 
 class WinogradConvolution(_OverImage):
-    def __init__(self, x: Tensor, w: Constant, windows: Sequence[Window], tile: int) -> None:
+    def __init__(self, x: Tensor, w: Constant, windows: Sequence[Window], tile: int, gains: Array) -> None:
         super().__init__([x], w.sizes[0], windows, x.dtype)
-        self._weights, self._tile = w, tile
+        self._weights, self._tile, self._gains = w, tile, gains
 
     def emit(self, scheduler: Scheduler, sink: Sink) -> None:
         filters, channels = self._weights.sizes[:2]
-        points = (self._tile + 2) ** 2
+        count = winograd.matrix_count(self._tile)
         transform = functools.partial(winograd.transform_filters, tile=self._tile)
-        weights = self._weights.derived((points, 1, channels, filters), self.dtype, transform, ("winograd", self._tile))
+        weights = self._weights.derived((count, 1, channels, filters), self.dtype, transform, ("winograd", self._tile))
         micro = Micro.choose(scheduler.commands.target, Arithmetic.FLOAT, filters)
         image = self._image(scheduler, channels)
-        panels = packed_panels(scheduler, micro, weights, (points,))
+        panels = packed_panels(scheduler, micro, weights, (count,))
         winograd.launch_winograd(
-            scheduler.commands, micro, self._tile, image, self._windows, panels, self._channels_last(sink)
+            scheduler.commands, micro, self._tile, image, self._windows, panels, self._gains, self._channels_last(sink)
         )
 
 
 class PerChannel(_OverImage):
-    """Each channel on its own, over one or two spatial axes. `weights` is [channels, 1, kernel...]."""
+    """Each channel on its own, over one or two spatial axes. `weights` is [channels, 1, kernel...].
+
+    It computes in the type of the weights. Without any, it sums in float64, where no sum of a mean overflows.
+    """
 
     def __init__(
         self, x: Tensor, windows: Sequence[Window], fill: Tensor, reduction: str, weights: Constant | None = None
@@ -134,7 +139,8 @@ class PerChannel(_OverImage):
             if isinstance(fill, Constant)
             else fill.broadcast_to((channels,))
         )
-        super().__init__([x, pixel], channels, windows, (weights or x).dtype)
+        dtype = weights.dtype if weights else FLOAT64 if reduction == "sum" else x.dtype
+        super().__init__([x, pixel], channels, windows, dtype)
         self._reduction, self._weights = reduction, weights
 
     def emit(self, scheduler: Scheduler, sink: Sink) -> None:
@@ -145,7 +151,16 @@ class PerChannel(_OverImage):
             windows = [single_taps(1), *windows]
         padding = scheduler.dense(self.inputs[1], [0])
         weights = scheduler.view(self._weights.transpose([*range(1, self.rank), 0])) if self._weights else None
-        launch_sliding(scheduler.commands, image, windows, padding, sink, reduction=self._reduction, weights=weights)
+        launch_sliding(
+            scheduler.commands,
+            image,
+            windows,
+            padding,
+            sink,
+            reduction=self._reduction,
+            sums=self.dtype.name,
+            weights=weights,
+        )
 
 
 def filter_windows(
@@ -160,6 +175,13 @@ def filter_windows(
 
 def _is_depthwise(w: Constant, group: int) -> bool:
     return w.sizes[:2] == (group, 1) and w.rank <= 4 and group > 1
+
+
+def _depthwise_filters(w: Constant) -> Constant:
+    """In the type in which their products are summed."""
+    if math.prod(w.sizes[2:]) <= _MOST_FLOAT32_TAPS:
+        return w
+    return w.derived(w.sizes, FLOAT64, lambda array: array.astype(FLOAT64), FLOAT64)
 
 
 def _convolve(
@@ -187,15 +209,15 @@ def convolve_levels(
     return PerChannel(x, windows, zero, "sum", Constant.of(filters)) - zero.cast(INT32) * totals
 
 
-def _winograd_tile(w: Constant, group: int, windows: Sequence[Window], site: Site) -> int | None:
+def _by_winograd(x: Tensor, w: Constant, group: int, windows: Sequence[Window], site: Site) -> Tensor | None:
     filters, channels, *kernel = w.sizes
     plain = kernel == [3, 3] and group == 1 and all(window.stride == window.dilation == 1 for window in windows)
     wide = all(n >= _FEWEST_WINOGRAD_CHANNELS and n % site.target.lanes == 0 for n in (filters, channels))
     tile = next((tile for most, tile in _WINOGRAD_TILES if filters * channels <= most), None)
     if not (tile and plain and wide and "winograd" in site.fusions):
         return None
-    largest = site.weights.fact(w, "largest", lambda array: np.maximum(array.max(), -array.min()))
-    return tile if largest <= winograd.LARGEST_VALUE else None
+    gains = site.weights.fact(w, "gains", winograd.channel_gains)
+    return WinogradConvolution(x, w, windows, tile, gains) if gains.size else None
 
 
 @lowers("Conv", constants=["w"])
@@ -221,9 +243,7 @@ def conv(
         sums = convolve_levels(exact.levels, exact.zero_point, exact.weights, group, windows, site)
         y = sums.cast(FLOAT32) * Constant.of(exact.scales.reshape(-1, *[1] * len(windows)))
     elif _is_depthwise(w, group):
-        y = PerChannel(x, windows, zero, "sum", w)
-    elif tile := _winograd_tile(w, group, windows, site):
-        y = WinogradConvolution(x, w, windows, tile)
+        y = PerChannel(x, windows, zero, "sum", _depthwise_filters(w)).cast(FLOAT32)
     else:
-        y = _convolve(x, w, group, windows, zero, arithmetic_for(w))
+        y = _by_winograd(x, w, group, windows, site) or _convolve(x, w, group, windows, zero, arithmetic_for(w))
     return y if bias is None else y + per_channel(bias, y)

@@ -22,7 +22,7 @@ from refrt.providers.jit.lowering.table import (
 from refrt.providers.jit.tracing.sizes import pinned, product
 from refrt.providers.jit.tracing.tensors import Constant, Number, Source, Tensor, extent, need, scalar_of
 from refrt.providers.jit.tracing.views import View
-from refrt.values.dtypes import FLOAT32, INT64
+from refrt.values.dtypes import FLOAT64, INT64
 
 
 def _pools_oddly(node: ir.Node, attributes: Attributes) -> str | None:
@@ -88,18 +88,18 @@ def average_pool(
     windows = _pool_windows(x, kernel_shape, auto_pad=auto_pad, **options)
     counts = [_taps_counted(window, count_include_pad) for window in windows]
     divisor = functools.reduce(lambda rows, columns: rows.reshape([*rows.shape, 1]) * columns, counts)
-    return _pooled(x, windows, "sum") / divisor
+    return (_pooled(x, windows, "sum") * (1 / divisor)).cast(x.dtype)
 
 
 def _taps_counted(window: Window, count_include_pad: int) -> Tensor:
     """At each position along one axis, how many taps an average counts."""
     if window.dilation > 1:
         fixed = Window(*map(pinned, vars(window).values()))
-        return Constant.of(window_divisors(fixed, count_include_pad).astype(np.float32))
+        return Constant.of(window_divisors(fixed, count_include_pad).astype(np.float64))
     low, high = (-window.begin, window.size + window.end) if count_include_pad else (0, window.size)
     starts = Source(View(None, INT64, (extent(window.count),), (window.stride,), -window.begin))
     ends = (starts + window.kernel).apply("at_most", scalar_of(high))
-    return (ends - starts.apply("at_least", scalar_of(low))).cast(FLOAT32)
+    return (ends - starts.apply("at_least", scalar_of(low))).cast(FLOAT64)
 
 
 @lowers("GlobalAveragePool")
