@@ -12,6 +12,7 @@ from refrt.ops.data_checks import require_below
 from refrt.ops.kernel import Subgraph
 from refrt.ops.operands import require_broadcast, require_shape
 from refrt.ops.registry import op
+from refrt.ops.sums import accumulator, product
 from refrt.values import dtypes
 from refrt.values.arrays import Array, describe, namespace
 
@@ -47,8 +48,7 @@ def grouped_product(a: Array, b: Array) -> Array:
     batch, heads, rows, depth = a.shape
     shape = (batch, heads, rows, b.shape[3])
     limits.check_tensor_size(shape, a.itemsize)
-    product: Array = a.reshape(batch, b.shape[1], heads // b.shape[1] * rows, depth) @ b
-    return product.reshape(shape)
+    return product(a.reshape(batch, b.shape[1], heads // b.shape[1] * rows, depth), b).reshape(shape)
 
 
 def attention_scores(q: Array, k: Array, scale: float | None = None) -> Array:
@@ -64,7 +64,7 @@ def masked_softmax(scores: Array) -> Array:
     peaks = scores.max(-1, keepdims=True)
     weights: Array = scores - xp.where(peaks == -math.inf, 0, peaks)
     xp.exp(weights, out=weights)
-    totals = weights.sum(-1, keepdims=True)
+    totals = weights.sum(-1, accumulator(weights.dtype, weights.shape[-1]), keepdims=True).astype(weights.dtype)
     weights /= xp.where(totals == 0, 1, totals)
     return weights
 

@@ -9,6 +9,7 @@ from refrt.ops.activations import swish
 from refrt.ops.checks import one_of, per_axis, require, require_positive
 from refrt.ops.operands import per_channel, require_rank, require_shape
 from refrt.ops.registry import op
+from refrt.ops.sums import product
 from refrt.ops.windows import Ints, Windows, counts_of, sliding_windows, transposed_windows
 from refrt.values.arrays import Array, namespace
 
@@ -76,7 +77,7 @@ def _correlate(x: Array, filters: Array, windows: Windows) -> Array:
     if not y.size:
         return y
     if all(window.kernel == window.stride == 1 and window.count == window.size for window in windows):
-        xp.matmul(filters, x.reshape(len(x), group, depth, rows * row), out=y)
+        product(filters, x.reshape(len(x), group, depth, rows * row), out=y)
         return y
     view = patches.unfold(x, windows)
     kernel = (slice(None),) * len(windows)
@@ -87,7 +88,7 @@ def _correlate(x: Array, filters: Array, windows: Windows) -> Array:
         for top in range(0, rows, block_rows):
             target = y[images, :, :, top * row : (top + block_rows) * row]
             block = xp.ascontiguousarray(view[images, :, *kernel, top : top + block_rows])
-            xp.matmul(filters, block.reshape(len(block), group, depth, target.shape[-1]), out=target)
+            product(filters, block.reshape(len(block), group, depth, target.shape[-1]), out=target)
     return y
 
 
@@ -139,9 +140,9 @@ def _spread(x: Array, w: Array, group: int, windows: Windows) -> Array:
         return patches.cropped(canvas, windows)
     columns = x.reshape(len(x), group, channels, math.prod(x.shape[2:]))
     by_tap = w.reshape(group, channels, maps, math.prod(w.shape[2:])).transpose(3, 0, 1, 2)
-    product = xp.multiply if channels == 1 else xp.matmul  # An outer product is quicker without BLAS.
+    multiply = xp.multiply if channels == 1 else product  # An outer product is quicker without BLAS.
     for filters, (_, where) in zip(xp.ascontiguousarray(by_tap), patches.taps(windows), strict=True):
-        canvas[where] += product(filters.swapaxes(1, 2), columns).reshape(*canvas.shape[:2], *x.shape[2:])
+        canvas[where] += multiply(filters.swapaxes(1, 2), columns).reshape(*canvas.shape[:2], *x.shape[2:])
     return patches.cropped(canvas, windows)
 
 

@@ -84,7 +84,7 @@ def _pooled_bins(image: Array, rows: tuple[Array, Array], columns: tuple[Array, 
     terms *= xp.asarray(np.multiply.outer(row_weights, column_weights)[..., None], image.dtype)
     # ONNX's tests fix "max" as the largest weighted neighbour, not the largest interpolated sample.
     within_bin, samples = (0, 2, 3, 5), row_indices.shape[2] * column_indices.shape[2]
-    return terms.max(within_bin) if mode == "max" else terms.sum(within_bin) / samples
+    return terms.max(within_bin) if mode == "max" else terms.sum(within_bin, np.float64) / samples
 
 
 @op("MaxRoiPool", host=("rois",))

@@ -10,6 +10,7 @@ from refrt.ops.cast import finite_range
 from refrt.ops.checks import one_of, present, single
 from refrt.ops.data_checks import require_all
 from refrt.ops.registry import op
+from refrt.ops.sums import accumulator
 from refrt.values import dtypes
 from refrt.values.arrays import Array, namespace, special
 
@@ -148,12 +149,17 @@ def minimum(*inputs: Array, version: int) -> Array:
 
 @op("Sum")
 def total(*inputs: Array, version: int) -> Array:
-    return _fold("add", inputs, version)
+    first = inputs[0].astype(accumulator(inputs[0].dtype, len(inputs)), copy=False)
+    return _fold("add", (first, *inputs[1:]), version)
 
 
 @op("Mean")
 def mean(*inputs: Array, version: int) -> Array:
-    return _fold("add", (inputs[0].astype(dtypes.FLOAT64), *inputs[1:]), version) / len(inputs)
+    xp, count = namespace(*inputs), len(inputs)
+    y: Array = _fold("add", (inputs[0].astype(dtypes.FLOAT64), *inputs[1:]), version) / count
+    if inputs[0].dtype != dtypes.FLOAT64:
+        return y
+    return xp.where(xp.isfinite(y), y, _fold("add", tuple(x / count for x in inputs), version))  # The sum may overflow.
 
 
 @op("Clip", since=11, widen=False)

@@ -1,6 +1,8 @@
 """Matrix products and determinants."""
 
+import functools
 import math
+import operator
 import re
 
 import numpy as np
@@ -12,6 +14,7 @@ from refrt.ops.checks import require
 from refrt.ops.data_checks import require_below
 from refrt.ops.operands import require_broadcast, require_rank, require_shape
 from refrt.ops.registry import op
+from refrt.ops.sums import accumulator, product
 from refrt.values import dtypes
 from refrt.values.arrays import Array, namespace
 from refrt.values.dtypes import DType
@@ -56,7 +59,7 @@ def _product(a: Array, b: Array) -> Array:
         carrier = exact_float(a.shape[-1] * _magnitude(a) * _magnitude(b))
         if carrier is not None:
             return (a.astype(carrier) @ b.astype(carrier)).astype(np.int64).astype(a.dtype, copy=False)
-    return a @ b
+    return product(a, b)
 
 
 def _magnitude(x: Array) -> int:
@@ -85,17 +88,26 @@ def gemm(
         require_broadcast("C", c, y.shape)
     else:
         require_shape("without broadcast=1, C", c, *y.shape)
-    y = _scaled(y, alpha)
-    return y if c is None or beta == 0 else y + _scaled(c, beta)
+    terms = [(y, alpha)] if c is None or beta == 0 else [(y, alpha), (c, beta)]
+    if y.dtype.kind in "iu" and not all(float(factor).is_integer() for _, factor in terms):
+        return _truncated_sum(terms).astype(y.dtype)
+    return functools.reduce(operator.add, (_scaled(x, factor) for x, factor in terms))
 
 
 def _scaled(x: Array, factor: float) -> Array:
-    """Integers stay exact under a whole factor."""
     if factor == 1:
         return x
-    if x.dtype.kind in "iu" and float(factor).is_integer():
-        return x * np.uint64(int(factor) % 2**64).astype(x.dtype)
-    return x * factor
+    return x * (np.uint64(int(factor) % 2**64).astype(x.dtype) if x.dtype.kind in "iu" else factor)
+
+
+def _truncated_sum(terms: list[tuple[Array, float]]) -> Array:
+    """The exact sum of integers times floats, rounded toward zero. It needs more bits than any type of NumPy's has."""
+    if not all(math.isfinite(factor) for _, factor in terms):
+        raise InvalidModelError("integers can only be scaled by a finite alpha and beta.")
+    ratios = [(x.astype(object), *factor.as_integer_ratio()) for x, factor in terms]
+    common = math.lcm(*(denominator for _, _, denominator in ratios))
+    total = np.asarray(sum(x * (numerator * common // denominator) for x, numerator, denominator in ratios), object)
+    return np.asarray(np.where(total < 0, -(-total // common), total // common) % 2**64).astype(np.uint64)
 
 
 @op("GroupedMatMul")
@@ -113,8 +125,8 @@ def grouped_matmul(x: Array, weights: Array, group_indices: Array, bias: Array |
     y: Array = xp.empty((*group_indices.shape, columns), x.dtype)
     for group in xp.unique(group_indices).tolist():
         rows, selections = xp.nonzero(group_indices == group)
-        product = x[rows] @ weights[group]
-        y[rows, selections] = product if bias is None else product + bias[group]
+        part = product(x[rows], weights[group])
+        y[rows, selections] = part if bias is None else part + bias[group]
     return y
 
 
@@ -131,7 +143,9 @@ def einsum(*operands: Array, equation: str) -> Array:
     limits.check_tensor_size([*ellipsis, *(sizes[label] for label in labels)], operands[0].itemsize)
     xp, large = namespace(*operands), math.prod(sizes.values()) + sum(x.size for x in operands) > _SMALL_PRODUCT
     summed_ellipsis = bool(arrow) and "..." in terms and "..." not in result  # NumPy refuses to sum these axes.
-    y: Array = xp.einsum(equation + "..." * summed_ellipsis, *operands, optimize=large and len(operands) > 1)
+    summed = [size for label, size in sizes.items() if label not in labels] + [*ellipsis] * summed_ellipsis
+    wide = [x.astype(accumulator(x.dtype, math.prod(summed)), copy=False) for x in operands]
+    y: Array = xp.einsum(equation + "..." * summed_ellipsis, *wide, optimize=large and len(operands) > 1)
     return y.sum(tuple(range(len(labels), y.ndim)), y.dtype) if summed_ellipsis else y
 
 

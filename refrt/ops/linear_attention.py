@@ -8,6 +8,7 @@ from refrt.ops.attention import merge_heads, split_heads
 from refrt.ops.checks import one_of, require, require_positive
 from refrt.ops.operands import require_shape
 from refrt.ops.registry import op
+from refrt.ops.sums import accumulator
 from refrt.values import dtypes
 from refrt.values.arrays import Array, namespace
 
@@ -34,8 +35,9 @@ def linear_attention(
     require_positive("chunk_size", chunk_size)
     _check_rule(update_rule, decay, beta)
     heads = _state_heads(q_num_heads, kv_num_heads, v_num_heads)
-    wide = dtypes.FLOAT64 if query.dtype == dtypes.FLOAT64 else dtypes.FLOAT32
     require_shape("query", query, "B", "T", "H_q * d_k")
+    terms = max(query.shape[1], query.shape[2] // q_num_heads)
+    wide = dtypes.FLOAT64 if query.dtype == dtypes.FLOAT64 else accumulator(dtypes.FLOAT32, terms)
     q = split_heads("query", query.astype(wide, copy=False), q_num_heads)
     batch, _, length, key_size = q.shape
     require_shape("key", key, batch, length, kv_num_heads * key_size)

@@ -1,4 +1,7 @@
-"""Normalization by the statistics of a batch, a layer, a group of channels or a neighbourhood."""
+"""Normalization by the statistics of a batch, a layer, a group of channels or a neighbourhood.
+
+Statistics are taken in float64: the rounding error of a float32 mean would pass for the spread of a constant row.
+"""
 
 import math
 
@@ -9,32 +12,45 @@ from refrt.ops.cast import at_precision
 from refrt.ops.checks import float_type, normalize_axes, normalize_axis, one_of, require, require_positive
 from refrt.ops.operands import per_channel, require_broadcast, require_rank, require_shape
 from refrt.ops.registry import op
+from refrt.ops.sums import mean_over, norm_over
 from refrt.ops.windows import Ints
 from refrt.values import dtypes
 from refrt.values.arrays import Array, namespace
 
-
-def mean_over(x: Array, axes: Ints) -> Array:
-    """NumPy sums pairwise only along memory, so any other sum gets a wide accumulator."""
-    pairwise = x.flags.c_contiguous and axes == tuple(range(x.ndim - len(axes), x.ndim))
-    total = x.sum(axes, None if pairwise else np.float64, keepdims=True)
-    return (total / math.prod(x.shape[axis] for axis in axes)).astype(x.dtype, copy=False)
+_LARGEST_ROOT = 1e150
+"""float64 holds the square of this, and no epsilon counts beside it."""
+_LRN_SCALE = 2.0**600
 
 
-def _moments(x: Array, axes: Ints) -> tuple[Array, Array, Array]:
-    """A new array of the deviations from the mean, the mean, and the population variance."""
+def root_mean_square(x: Array, axes: Ints, epsilon: float = 0) -> Array:
+    """`sqrt(mean(x * x) + epsilon)` in float64, with the axes kept."""
+    return _with_epsilon(norm_over(x, axes, divisor=math.prod(x.shape[axis] for axis in axes)), epsilon)
+
+
+def _with_epsilon(root: Array, epsilon: float) -> Array:
+    xp = namespace(root)
+    return xp.where(root > _LARGEST_ROOT, root, xp.sqrt(root * root + epsilon)) if epsilon else root
+
+
+def _centered(x: Array, axes: Ints) -> tuple[Array, Array]:
+    """A new array of the deviations from the mean, and the mean, both in float64."""
     mean = mean_over(x, axes)
     deviations = x - mean
-    return deviations, mean, mean_over(deviations * deviations, axes)
+    if x.dtype == dtypes.FLOAT64:  # No wider type holds this mean, so its rounding error is taken away in turn.
+        xp, error = namespace(x), mean_over(deviations, axes)
+        deviations -= error
+        mean = xp.where(xp.isfinite(error), mean + error, mean)
+    return deviations, mean
 
 
 def _standardize(x: Array, axes: Ints, epsilon: float, stash_type: int = 1) -> tuple[Array, Array, Array]:
     """A new array of `x` at mean 0 and variance 1 over `axes`, the mean, and the inverse standard deviation."""
     stash = float_type("stash_type", stash_type)
-    y, mean, variance = _moments(at_precision(x, stash), axes)
-    inverse_deviation = 1 / namespace(x).sqrt(variance + epsilon)
-    y *= inverse_deviation
-    return at_precision(y, stash), mean, inverse_deviation
+    x = at_precision(x, stash)
+    y, mean = _centered(x, axes)
+    spread = root_mean_square(y, axes, epsilon)
+    y /= spread
+    return at_precision(y.astype(x.dtype, copy=False), stash), mean, 1 / spread
 
 
 def _axes_from(axis: int, x: Array) -> Ints:
@@ -67,8 +83,8 @@ def rms_normalization(x: Array, scale: Array, *, axis: int = -1, epsilon: float 
     require_broadcast("scale", scale, x.shape)
     stash = float_type("stash_type", stash_type)
     x = at_precision(x, stash)
-    root_mean_square = namespace(x).sqrt(mean_over(x * x, _axes_from(axis, x)) + epsilon)
-    return at_precision(x / root_mean_square, stash) * scale
+    y = x / root_mean_square(x, _axes_from(axis, x), epsilon)
+    return at_precision(y.astype(x.dtype, copy=False), stash) * scale
 
 
 @op("InstanceNormalization")
@@ -125,14 +141,16 @@ def batch_normalization(
         require_shape(name, values, data.shape[1])
     statistics: tuple[Array, ...] = ()
     if training_mode:
-        y, batch_mean, batch_var = _moments(data, (0, *range(2, data.ndim)))
-        batch = batch_mean.ravel(), batch_var.ravel()
+        axes = (0, *range(2, data.ndim))
+        y, batch_mean = _centered(data, axes)
+        deviation = root_mean_square(y, axes).ravel()
+        batch = batch_mean.ravel(), deviation * deviation
         running = (old * momentum + new * (1 - momentum) for old, new in zip((mean, var), batch, strict=True))
-        statistics, var = (*running, *batch), batch[1]
+        statistics, spread = (*running, *batch), _with_epsilon(deviation, epsilon)
     else:
         y = data - per_channel(mean, data.ndim)
-    wide = np.result_type(y.dtype, var.dtype)
-    y *= per_channel(scale / namespace(x).sqrt(var.astype(wide, copy=False) + epsilon), data.ndim)
+        spread = namespace(x).sqrt(var.astype(np.result_type(y.dtype, var.dtype), copy=False) + epsilon)
+    y *= per_channel(scale / spread, data.ndim)
     y += per_channel(bias, data.ndim)
     return y.reshape(x.shape), *statistics
 
@@ -171,17 +189,15 @@ def batch_normalization_by_outputs(
 
 @op("MeanVarianceNormalization")
 def mean_variance_normalization(x: Array, *, axes: Ints, epsilon: float = 1e-9) -> Array:
-    deviations, _, variance = _moments(x, normalize_axes(axes or range(x.ndim), x.ndim))
-    return deviations / (namespace(x).sqrt(variance) + epsilon)
+    axes = normalize_axes(axes or range(x.ndim), x.ndim)
+    deviations, _ = _centered(x, axes)
+    return deviations / (root_mean_square(deviations, axes) + epsilon)
 
 
 @op("LpNormalization")
 def lp_normalization(x: Array, *, axis: int, p: int) -> Array:
-    """The norm is taken in float64, where the square of no float32 overflows or vanishes."""
-    xp = namespace(x)
-    powers = abs(x).astype(np.float64, copy=False) ** one_of("p", p, (1, 2))
-    norm = powers.sum(normalize_axis(axis, x.ndim), keepdims=True) ** (1 / p)
-    return x / xp.where(norm == 0, 1, norm)
+    norm = norm_over(x, (normalize_axis(axis, x.ndim),), one_of("p", p, (1, 2)))
+    return x / namespace(x).where(norm == 0, 1, norm)
 
 
 @op("LRN")
@@ -190,10 +206,21 @@ def local_response_normalization(x: Array, *, alpha: float, beta: float, bias: f
     require_positive("size", size)
     if not x.size:
         return x
-    squares = x * x
+    xp, sums = namespace(x), _sums_of_squares(x, size)
+    y: Array = x / (bias + alpha / size * sums) ** beta
+    if x.dtype != dtypes.FLOAT64 or not alpha:
+        return y
+    # Where float64 cannot hold the squares, those of smaller values stand in, and the bias does not count.
+    roots = xp.sqrt(alpha / size * _sums_of_squares(x / _LRN_SCALE, size)) * _LRN_SCALE
+    return xp.where(xp.isinf(sums), x / roots**beta / roots**beta, y)
+
+
+def _sums_of_squares(x: Array, size: int) -> Array:
+    """In float64, over the `size` channels around each."""
+    squares: Array = namespace(x).square(x, dtype=np.float64)
     sums = squares.copy()
     for shift in range(1, min(size // 2 + 1, x.shape[1])):
         sums[:, :-shift] += squares[:, shift:]
         if shift <= (size - 1) // 2:
             sums[:, shift:] += squares[:, :-shift]
-    return x / (bias + alpha / size * sums) ** beta
+    return sums

@@ -1,11 +1,13 @@
 """Moving data between an image and the patches under its sliding windows. Spatial axes come last."""
 
 import itertools
+import math
 from collections.abc import Iterator
 from types import EllipsisType
 
 from refrt import limits
 from refrt.ops.operands import blank
+from refrt.ops.sums import accumulator
 from refrt.ops.windows import Ints, Windows, counts_of, sizes_of
 from refrt.values.arrays import Array, namespace
 
@@ -51,10 +53,11 @@ def fold(patches: Array, windows: Windows) -> Array:
 
 
 def blank_canvas(like: Array, leading: Ints, windows: Windows) -> Array:
-    """A padded image of zeros (or of empty strings) to add patches into."""
+    """A padded image of zeros (or of empty strings) to add patches into. Where many overlap, its type is wider."""
     shape = leading + _padded_sizes(windows)
-    limits.check_tensor_size(shape, like.itemsize)
-    return namespace(like).full(shape, blank(like.dtype), like.dtype)
+    dtype = accumulator(like.dtype, math.prod(min(window.kernel, window.count) for window in windows))
+    limits.check_tensor_size(shape, dtype.itemsize)
+    return namespace(like).full(shape, blank(dtype), dtype)
 
 
 def cropped(canvas: Array, windows: Windows) -> Array:

@@ -13,11 +13,14 @@ from refrt.ops.checks import one_of, per_axis, require, require_positive
 from refrt.ops.data_checks import require_below
 from refrt.ops.operands import require_rank, require_shape
 from refrt.ops.registry import op
+from refrt.ops.sums import mean_over, norm_over, without_overflow
 from refrt.ops.windows import Ints, Window, Windows, counts_of, sizes_of, sliding_windows, transposed_windows
+from refrt.values import dtypes
 from refrt.values.arrays import Array, namespace
 
 _MAX_TAPS = 32
 """A longer kernel is reduced by one call, not tap by tap."""
+_MAX_EXPONENT = 960
 
 
 @op("MaxPool")
@@ -71,9 +74,12 @@ def average_pool(
 ) -> Array:
     xp = namespace(x)
     windows = _windows(x, kernel_shape, auto_pad, ceil_mode, dilations, pads, strides)
-    sums = _pool(x, windows, xp.add, "sum", 0)
     divisors = math.prod(np.ix_(*(window_divisors(window, count_include_pad) for window in windows)))
-    return sums / xp.asarray(divisors, x.dtype)
+
+    def averages(x: Array) -> Array:
+        return _pool(x.astype(np.float64, copy=False), windows, xp.add, "sum", 0) / xp.asarray(divisors, np.float64)
+
+    return without_overflow(averages, x, math.prod(kernel_shape)).astype(x.dtype, copy=False)
 
 
 def window_divisors(window: Window, count_include_pad: int) -> Array:
@@ -102,13 +108,22 @@ def lp_pool(
     if kernel_shape is None:  # Opset 1 forgets to require it.
         raise InvalidModelError('its required attribute "kernel_shape" is missing.')
     windows = _windows(x, kernel_shape, auto_pad, ceil_mode, dilations, pads, strides)
-    return _pool(_powers(x, p), windows, namespace(x).add, "sum", 0) ** (1 / p)
-
-
-def _powers(x: Array, p: float) -> Array:
-    """In float64, so that a norm which fits the type does not overflow on the way."""
     require_positive("p", p)
-    return abs(x).astype(np.float64, copy=False) ** p
+    xp, magnitudes = namespace(x), abs(x).astype(np.float64, copy=False)
+    if not x.size or _powers_fit(x, p):
+        return _pool(magnitudes**p, windows, xp.add, "sum", 0) ** (1 / p)
+    # Each window is scaled, exactly, by a power of two of its own.
+    _, exponent = xp.frexp(_pool(magnitudes, windows, xp.maximum, "max", 0))
+    padded = patches.padded(magnitudes, windows)
+    powers = (xp.ldexp(padded[where], -exponent) ** p for _, where in patches.taps(windows))
+    return xp.ldexp(sum(powers) ** (1 / p), exponent) if exponent.size else exponent.astype(x.dtype)
+
+
+def _powers_fit(x: Array, p: float) -> bool:
+    """Whether float64 is sure to hold every |x| ** p, and their sums. A device is not waited for to tell."""
+    if x.dtype == dtypes.FLOAT32 and p <= 2:
+        return True
+    return namespace(x) is np and abs(np.frexp(x)[1]).max() * p + p < _MAX_EXPONENT
 
 
 def _windows(
@@ -145,7 +160,7 @@ def _pool(x: Array, windows: Windows, combine: Any, reduction: str, fill: float)
 
 @op("GlobalAveragePool")
 def global_average_pool(x: Array) -> Array:
-    return x.sum(_spatial_axes(x), np.float64, keepdims=True) / math.prod(x.shape[2:])
+    return mean_over(x, _spatial_axes(x))
 
 
 @op("GlobalMaxPool")
@@ -157,7 +172,8 @@ def global_max_pool(x: Array) -> Array:
 
 @op("GlobalLpPool")
 def global_lp_pool(x: Array, *, p: float) -> Array:
-    return _powers(x, p).sum(_spatial_axes(x), keepdims=True) ** (1 / p)
+    require_positive("p", p)
+    return norm_over(x, _spatial_axes(x), p)
 
 
 def _spatial_axes(x: Array) -> Ints:

@@ -16,6 +16,7 @@ from refrt.ops.data_checks import require_below
 from refrt.ops.linalg import matmul
 from refrt.ops.operands import require_shape
 from refrt.ops.registry import op
+from refrt.ops.sums import product
 from refrt.values.arrays import Array, namespace
 
 _Activation = Callable[[Array], Array]
@@ -199,7 +200,7 @@ class RNN(_Recurrence):
 
     def _cell(self, direction: _Direction) -> _Step:
         recurrence, bias, (f,), _ = direction
-        return lambda x, states: (f(self._clipped(x + states[0] @ recurrence + bias)),)
+        return lambda x, states: (f(self._clipped(x + product(states[0], recurrence) + bias)),)
 
 
 @op("GRU", host=("sequence_lens",))
@@ -217,12 +218,12 @@ class GRU(_Recurrence):
 
         def step(x: Array, states: _States) -> _States:
             (h,) = states
-            opened = f(self._clipped(x[:, gates] + h @ recurrence[:, gates] + bias[gates]))
+            opened = f(self._clipped(x[:, gates] + product(h, recurrence[:, gates]) + bias[gates]))
             update, reset = opened[:, :hidden], opened[:, hidden:]
             if self.linear_before_reset:
-                recalled = reset * (h @ recurrence[:, candidate] + bias[candidate])
+                recalled = reset * (product(h, recurrence[:, candidate]) + bias[candidate])
             else:
-                recalled = (reset * h) @ recurrence[:, candidate] + bias[candidate]
+                recalled = product(reset * h, recurrence[:, candidate]) + bias[candidate]
             return ((1 - update) * g(self._clipped(x[:, candidate] + recalled)) + update * h,)
 
         return step
@@ -262,7 +263,7 @@ class LSTM(_Recurrence):
             return f(self._clipped(sums[:, part] if peepholes is None else sums[:, part] + peepholes[part] * cell))
 
         def step(x: Array, states: _States) -> _States:
-            sums, cell = x + self._fed_back(states[0]) @ recurrence + bias, states[1]
+            sums, cell = x + product(self._fed_back(states[0]), recurrence) + bias, states[1]
             admitted = gate(sums, entry, cell)
             retained = 1 - admitted if self.input_forget else gate(sums, forget, cell)
             cell = retained * cell + admitted * g(self._clipped(sums[:, candidate]))

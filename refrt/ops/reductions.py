@@ -9,6 +9,7 @@ from refrt.ops.activations import log_sum_exp_of_shifted
 from refrt.ops.cast import extremes
 from refrt.ops.checks import ints, normalize_axis, scalar
 from refrt.ops.registry import op
+from refrt.ops.sums import mean_over, norm_over
 from refrt.values import dtypes
 from refrt.values.arrays import Array, namespace
 from refrt.values.dtypes import DType
@@ -54,11 +55,10 @@ def reduce_prod(x: Array, axes: _Axes) -> Array:
 
 @_reduction("ReduceMean")
 def reduce_mean(x: Array, axes: _Axes) -> Array:
-    count = math.prod(x.shape[axis] for axis in axes)
     if x.dtype.kind == "f":
-        return reduce_sum(x, axes) / count
+        return mean_over(x, axes) if axes else x
     # Quotients and remainders are added apart, because the plain sum may overflow where the mean does not.
-    x, count = x.astype(_accumulator(x)), max(count, 1)
+    x, count = x.astype(_accumulator(x)), max(math.prod(x.shape[axis] for axis in axes), 1)
     remainders = reduce_sum(x % count, axes)
     floored = reduce_sum(x // count, axes) + remainders // count
     return floored + ((floored < 0) & (remainders % count != 0))
@@ -77,13 +77,9 @@ def reduce_sum_square(x: Array, axes: _Axes) -> Array:
 @_reduction("ReduceL2")
 def reduce_l2(x: Array, axes: _Axes) -> Array:
     xp = namespace(x)
-    if x.dtype.kind != "f":
-        return xp.asarray(_integer_norm(x if xp is np else xp.asnumpy(x), axes))
-    if x.dtype != dtypes.FLOAT64:
-        return xp.sqrt(reduce_sum_square(x, axes))
-    # No wider type holds these squares, so they are scaled, exactly, by a power of two.
-    _, exponent = xp.frexp(reduce_max(abs(x), axes))
-    return xp.ldexp(xp.sqrt(reduce_sum_square(xp.ldexp(x, -exponent), axes)), exponent)
+    if x.dtype.kind == "f":
+        return norm_over(x, axes)
+    return xp.asarray(_integer_norm(x if xp is np else xp.asnumpy(x), axes))
 
 
 def _integer_norm(x: Array, axes: _Axes) -> Array:

@@ -9,6 +9,7 @@ from refrt.ops.data_checks import require_within
 from refrt.ops.indexing import element_coordinates, tuple_coordinates
 from refrt.ops.registry import op
 from refrt.ops.shape import without
+from refrt.ops.sums import accumulator
 from refrt.values import dtypes
 from refrt.values.arrays import Array, namespace
 
@@ -55,6 +56,8 @@ def _scatter(x: Array, coordinates: tuple[Array, ...], updates: Array, reduction
         require(x.dtype != dtypes.STRING or reduction != "mul", "strings cannot be multiplied.")
         require(x.dtype.kind != "c" or reduction in ("add", "mul"), "complex numbers have no order.")
         working = dtypes.FLOAT32 if x.dtype in dtypes.NARROW_FLOATS else x.dtype
+        if reduction in ("add", "mul"):
+            working = accumulator(working, len(rows))
         y = _combined(_UFUNCS[reduction], table.astype(working, copy=False), rows, updates.astype(working, copy=False))
     return y.reshape(x.shape)
 

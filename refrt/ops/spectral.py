@@ -16,10 +16,13 @@ from refrt.values.arrays import Array, namespace
 
 
 def _numbers(x: Array) -> Array:
-    """Real or complex numbers from a last axis of 1 or 2."""
+    """Real or complex numbers from a last axis of 1 or 2, in double precision.
+
+    A transform's error in each bin is a share of the largest, so in float32 small bins are noise, or exactly zero.
+    """
     require(x.shape[-1] in (1, 2), f"the last axis must have size 1 (real) or 2 (complex), but has {x.shape[-1]}.")
-    numbers: Array = namespace(x).ascontiguousarray(x)
-    return (numbers if x.shape[-1] == 1 else numbers.view(np.result_type(x.dtype, np.complex64)))[..., 0]
+    numbers: Array = namespace(x).ascontiguousarray(x.astype(np.float64, copy=False))
+    return (numbers if x.shape[-1] == 1 else numbers.view(np.complex128))[..., 0]
 
 
 def _parts(spectrum: Array) -> Array:
@@ -84,19 +87,17 @@ def _as_output(values: Array, element_type: int, double: bool) -> Array:
     return values if double and dtype in dtypes.FLOATS else values.astype(dtype)
 
 
-def _cosine_window(size: Array, periodic: int, *coefficients: float) -> Array:
-    """The sum of `coefficients[k] * cos(k * angle)`. A symmetric window of one element is its own peak."""
+def _hann(size: Array, periodic: int) -> Array:
+    """(1 - cos(angle)) / 2 as a squared sine, which does not cancel. A symmetric window of one element is its peak."""
     length = _count(size, "size", 0)
     limits.check_tensor_size((length,), 8)
-    period = length if periodic else length - 1
-    angles = 2 * math.pi * np.arange(length) / period if period else np.full(length, math.pi)
-    # Summed from the highest term down, Blackman's window is exactly 0 and 1 at its extremes.
-    return sum((c * np.cos(k * angles) for k, c in reversed(list(enumerate(coefficients)))), np.zeros(length))
+    period, places = length if periodic else length - 1, np.arange(length)
+    return np.sin(math.pi * np.minimum(places, period - places) / period) ** 2 if period else np.ones(length)
 
 
 @op("HannWindow", host=("size",), device=False)
 def hann_window(size: Array, *, output_datatype: int, periodic: int, double: bool = False) -> Array:
-    return _as_output(_cosine_window(size, periodic, 0.5, -0.5), output_datatype, double)
+    return _as_output(_hann(size, periodic), output_datatype, double)
 
 
 @op("HammingWindow", host=("size",), device=False)
@@ -110,12 +111,15 @@ def hamming_window(
     double: bool = False,
 ) -> Array:
     """The defaults here are the fixed coefficients of opset 17."""
-    return _as_output(_cosine_window(size, periodic, alpha, -beta), output_datatype, double)
+    hann = _hann(size, periodic)
+    return _as_output((alpha - beta) * (1 - hann) + (alpha + beta) * hann, output_datatype, double)
 
 
 @op("BlackmanWindow", host=("size",), device=False)
 def blackman_window(size: Array, *, output_datatype: int, periodic: int, double: bool = False) -> Array:
-    return _as_output(_cosine_window(size, periodic, 0.42, -0.5, 0.08), output_datatype, double)
+    """0.42 - 0.5 cos(angle) + 0.08 cos(2 angle), as a polynomial in Hann's window."""
+    hann = _hann(size, periodic)
+    return _as_output(hann * (0.36 + 0.64 * hann), output_datatype, double)
 
 
 @op("MelWeightMatrix", device=False)

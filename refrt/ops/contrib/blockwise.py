@@ -13,6 +13,7 @@ from refrt.ops.data_checks import require_below
 from refrt.ops.linalg import matmul
 from refrt.ops.operands import require_shape
 from refrt.ops.shape import ceil_div, checked_shape
+from refrt.ops.sums import product
 from refrt.values.arrays import Array, namespace
 from refrt.values.dtypes import DType
 
@@ -92,7 +93,7 @@ def panel_product(a: Array, weight_rows: Callable[[slice], Array], count: int) -
     step = max(_PANEL // depth, 1) if xp is np else count
     for start in range(0, count, step):
         panel = slice(start, min(start + step, count))
-        y[:, panel] = rows @ weight_rows(panel).T
+        y[:, panel] = product(rows, weight_rows(panel).T)
     return y.reshape(shape)
 
 

@@ -10,7 +10,7 @@ from refrt.ops.checks import normalize_axis, one_of, require
 from refrt.ops.contrib.common import channels_first, contrib_op, given, like_first_input, require_floats, supported
 from refrt.ops.contrib.qlinear import dequantized
 from refrt.ops.data_checks import require_below
-from refrt.ops.normalization import group_normalization, layer_normalization, mean_over, rms_normalization
+from refrt.ops.normalization import group_normalization, layer_normalization, rms_normalization, root_mean_square
 from refrt.ops.operands import require_broadcast, require_rank, require_shape
 from refrt.ops.registry import op
 from refrt.values.arrays import Array, namespace
@@ -38,7 +38,7 @@ def simplified_layer_normalization(
     if output_count == 1:
         return (y,)
     axes = tuple(range(normalize_axis(axis, x.ndim), x.ndim))
-    return y, 1 / namespace(x).sqrt(mean_over(x * x, axes) + epsilon)
+    return y, 1 / root_mean_square(x, axes, epsilon)
 
 
 @contrib_op("SkipLayerNormalization", types=_SKIP_TYPES, shapes=_skip_shapes)

@@ -6,6 +6,7 @@ import numpy as np
 
 from refrt import limits
 from refrt.errors import InvalidInputError, InvalidModelError, quoted
+from refrt.ops.cast import convert
 from refrt.ops.checks import one_of, require
 from refrt.ops.ml.common import OptionalFloats, OptionalInts, OptionalStrings, check_length, exactly_one, ml_op
 from refrt.ops.operands import blank
@@ -176,9 +177,9 @@ def cast_map(x: dict[Any, Any], *, cast_to: str, map_form: str, max_map: int) ->
 def _cast_value(value: Any, dtype: dtypes.DType) -> object:
     if dtype == dtypes.STRING:
         return value if isinstance(value, str) else str(np.float32(value))
-    if dtype == dtypes.INT64 and isinstance(value, str) and value.strip().lstrip("+-").isdigit():
-        return int(value)
-    return int(float(value)) if dtype == dtypes.INT64 else float(value)
+    if isinstance(value, str):
+        return convert(np.array(value, object), dtype).item()
+    return int(value) if dtype == dtypes.INT64 else float(value)
 
 
 def _check_keys(x: dict[Any, Any], *, textual: bool) -> None:

@@ -9,6 +9,7 @@ from refrt.errors import InvalidModelError
 from refrt.ops.checks import one_of, require
 from refrt.ops.data_checks import require_below
 from refrt.ops.ml.common import OptionalFloats, OptionalInts, check_length, doubles, exactly_one, ml_op
+from refrt.ops.sums import norm_over
 from refrt.values.arrays import Array
 
 
@@ -32,9 +33,11 @@ class Scaler:
         self._offset, self._scale = doubles(offset or [0]), doubles(scale or [1])
 
     def __call__(self, x: Array) -> Array:
-        dtype = x.dtype if x.dtype.kind == "f" else np.float64
         offset, scale = _per_feature("offset", self._offset, x), _per_feature("scale", self._scale, x)
-        return (x - offset.astype(dtype)) * scale.astype(dtype)
+        if x.dtype.kind == "f":
+            return (x - offset.astype(x.dtype)) * scale.astype(x.dtype)
+        low = x & 0x7FF  # float64 holds these bits exactly, and the others too.
+        return ((x - low) - offset + low) * scale
 
 
 @ml_op("Imputer")
@@ -73,7 +76,7 @@ def normalizer(x: Array, *, norm: str) -> Array:
     if one_of("norm", norm, ("MAX", "L1", "L2")) == "MAX":
         divisor = x.max(-1, keepdims=True, initial=-np.inf)
     else:
-        divisor = np.linalg.norm(x, 1 if norm == "L1" else 2, axis=-1, keepdims=True)
+        divisor = norm_over(x, (x.ndim - 1,), 1 if norm == "L1" else 2)
     return x / np.where(divisor == 0, 1, divisor)
 
 

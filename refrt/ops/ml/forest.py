@@ -8,6 +8,7 @@ from refrt import limits
 from refrt.errors import InvalidModelError
 from refrt.ops.checks import require
 from refrt.ops.ml.common import samples
+from refrt.values import dtypes
 from refrt.values.arrays import Array
 
 MODES = ("BRANCH_LEQ", "BRANCH_LT", "BRANCH_GTE", "BRANCH_GT", "BRANCH_EQ", "BRANCH_NEQ", "BRANCH_MEMBER", "LEAF")
@@ -59,7 +60,7 @@ class Forest:
         self._vote_targets, self._vote_weights = _vote_tables(votes, len(nodes.modes), targets)
 
     def __call__(self, x: Array, aggregate: str = "SUM") -> Array:
-        x = samples(x)
+        x = samples(_comparable(x) if x.dtype == dtypes.INT64 else x)
         require(x.shape[1] >= self._feature_count, f"the trees read {self._feature_count} features.")
         limits.check_tensor_size((len(x), self._targets), 8)
         scores = np.empty((len(x), self._targets))
@@ -99,6 +100,16 @@ class Forest:
         scores[cells] = weights
         (np.minimum if aggregate == "MIN" else np.maximum).at(scores, cells, weights)
         return scores.reshape(-1, width)[:, :-1]
+
+
+def _comparable(x: Array) -> Array:
+    """int64 as float64. An inexact result is odd, so it never lands on, or beyond, a threshold of float32's."""
+    low = x & 0x7FF
+    high = (x - low).astype(np.float64)
+    nearest = high + low
+    error = low - (nearest - high)
+    moves = (error != 0) & (nearest.view(np.int64) & 1 == 0)
+    return np.where(moves, np.nextafter(nearest, np.copysign(np.inf, error)), nearest)
 
 
 class _Sets:

@@ -75,6 +75,8 @@ def _lacking(name: str, attributes: Mapping[str, Any], dtype: DType) -> str | No
         return "CuPy's remainder of floats is not exact"
     if name == "Shrink" and dtype in dtypes.INTEGERS:
         return "it compares integers with a threshold that their type may not hold"
+    if name == "Gemm" and dtype in dtypes.INTEGERS and (attributes["alpha"] % 1 or attributes["beta"] % 1):
+        return "exact fractions of integers need more than 64 bits"
     if name == "ReduceL2" and dtype in dtypes.INTEGERS:
         return "exact norms of integers need more than 64 bits"
     return None
