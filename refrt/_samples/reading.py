@@ -1,6 +1,5 @@
 """Reads feeds from the files that users hold them in."""
 
-import cmath
 import json
 import math
 import os
@@ -8,6 +7,7 @@ import re
 import zipfile
 import zlib
 from collections.abc import Iterable, Sequence
+from decimal import Decimal
 from pathlib import Path
 from tokenize import TokenError
 from typing import Any
@@ -17,7 +17,7 @@ import numpy as np
 from refrt._samples import layout
 from refrt.errors import InvalidInputError, listed, quoted
 from refrt.session.meta import IoMeta
-from refrt.values import dtypes
+from refrt.values import dtypes, literals
 from refrt.values.arrays import Array
 
 _NUMPY_FAILURES = (OSError, EOFError, ValueError, MemoryError, OverflowError, SyntaxError, TokenError, zlib.error)
@@ -131,11 +131,17 @@ def _read_numpy(path: Path) -> dict[str, Any]:
 
 def _read_json(path: Path) -> Any:
     try:
-        return json.loads(layout.file_bytes(path), object_pairs_hook=_without_repeats)
+        return json.loads(layout.file_bytes(path), object_pairs_hook=_without_repeats, parse_float=_json_number)
     except (ValueError, RecursionError) as error:
         raise InvalidInputError(
             f'{quoted(path)} is not valid JSON: {error}.\nWrite it in UTF-8, as in {{"x": [[1.0, 2.0]]}}.'
         ) from error
+
+
+def _json_number(text: str) -> float | Decimal:
+    """A number with a point or an exponent. One that may be meant for a 64-bit integer keeps all its digits."""
+    number = float(text)
+    return Decimal(text) if literals.EXACT_IN_FLOAT64 <= abs(number) <= 2**64 else number
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -160,27 +166,24 @@ def _retyped(value: Any, meta: IoMeta | None) -> Any:
 
 
 def _from_lists(value: Any, name: str, dtype: dtypes.DType) -> Array:
-    items, wanted = np.array(value, object), dtypes.display_name(dtype)
-    for index, item in np.ndenumerate(items):
-        if isinstance(item, list):
-            raise InvalidInputError(f"the lists of input {quoted(name)} differ in length.\nPad them to one shape.")
-        if not _fits(item, dtype):
-            raise InvalidInputError(
-                f"input {quoted(name)} has {json.dumps(item)[:60]} at {list(index)}, which is no {wanted}.\n"
-                "Write numbers in the type's range and without quotes, text within them, and a missing number as NaN."
-            )
-    return items if dtype == dtypes.STRING else np.array(value, dtype)
-
-
-def _fits(item: object, dtype: dtypes.DType) -> bool:
-    if dtype == dtypes.STRING or not isinstance(item, int | float):
-        return dtype == dtypes.STRING and isinstance(item, str)
+    items = np.array(value, object)
+    if any(isinstance(item, list) for item in items.flat):
+        raise InvalidInputError(f"the lists of input {quoted(name)} differ in length.\nPad them to one shape.")
     try:
-        with np.errstate(all="ignore"):
-            stored = np.array(item, dtype).item()
-    except (OverflowError, ValueError, TypeError):
-        return False
-    if dtype in dtypes.INTEGERS or dtype == dtypes.BOOL:
-        return bool(stored == item)
-    is_special = isinstance(item, float) and not math.isfinite(item)
-    return is_special or cmath.isfinite(stored)  # A float may be rounded, but not to infinity.
+        array = literals.as_type(items, dtype)
+    except literals.MisfitError as error:
+        raise _misfit(name, items, error.index, dtype) from error
+    if dtype in dtypes.FLOATS or dtype.kind == "c":  # A float may be rounded, but not to infinity.
+        for index in map(tuple, np.argwhere(~np.isfinite(array)).tolist()):
+            if math.isfinite(items[index]):
+                raise _misfit(name, items, index, dtype)
+    return array
+
+
+def _misfit(name: str, items: Array, index: tuple[int, ...], dtype: dtypes.DType) -> InvalidInputError:
+    item = items[index]
+    shown = str(item) if isinstance(item, Decimal) else json.dumps(item, default=float)
+    return InvalidInputError(
+        f"input {quoted(name)} has {shown[:60]} at {list(index)}, which is no {dtypes.display_name(dtype)}.\n"
+        "Write numbers in the type's range and without quotes, text within them, and a missing number as NaN."
+    )

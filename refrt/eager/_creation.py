@@ -10,8 +10,11 @@ from refrt.eager._literals import from_literal, is_literal
 from refrt.eager._scopes import MEMORY
 from refrt.errors import InvalidInputError
 from refrt.ops.cast import convert
+from refrt.values import dtypes, literals
 from refrt.values.allocator import checked_dtype
+from refrt.values.arrays import Array
 from refrt.values.device import HOST, Device
+from refrt.values.dtypes import DType
 from refrt.values.tensor import Tensor
 
 
@@ -30,8 +33,18 @@ def tensor(data: Any, dtype: DTypeLike | None = None, *, device: Device | str | 
         if source.dtype.kind == "c" and wanted.kind != "c":
             raise InvalidInputError("complex numbers can only become other complex numbers.\nTake their real part.")
         with np.errstate(all="ignore"):
-            source = Tensor(convert(source.numpy(), wanted))
+            source = Tensor(_converted(data, source.numpy(), wanted))
     return place(source.data, source.memory, target)
+
+
+def _converted(data: Any, given: Array, dtype: DType) -> Array:
+    """`given` is the array of `data`. In a list that also holds floats, its large integers are already rounded."""
+    y = convert(given, dtype)
+    if dtype in dtypes.INTEGERS and isinstance(data, list | tuple) and literals.may_be_rounded(given):
+        for index, item in np.ndenumerate(literals.items_of(data)):
+            if literals.is_integer(item):
+                y[index] = convert(np.array(item % 2**64, np.uint64), dtype)
+    return y
 
 
 def from_dlpack(exporter: Any) -> Tensor:

@@ -10,6 +10,7 @@ from refrt.ops.signature import Parameter, Signature
 from refrt.values import dtypes
 from refrt.values.arrays import Array
 from refrt.values.dtypes import DType
+from refrt.values.literals import MisfitError, as_type
 from refrt.values.tensor import Tensor
 
 _DEFAULTS = {"i": dtypes.INT64, "f": dtypes.FLOAT32, "c": np.dtype(np.complex64)}
@@ -23,26 +24,22 @@ def is_literal(x: object) -> bool:
     return isinstance(x, (int, float, complex, str)) and not isinstance(x, np.generic)
 
 
-@np.errstate(all="ignore")
 def from_literal(x: Any, dtype: DType | None = None) -> Array:
     """Python's floats are float32 by default, and its integers int64."""
-    given: Array = Tensor(x).data
-    return fitted(given, _default(given.dtype) if dtype is None else dtype)
+    return fitted(x, _default(Tensor(x).dtype) if dtype is None else dtype)
 
 
-def fitted(given: Array, dtype: DType) -> Array:
-    """What NumPy made of a literal, as `dtype`. A float type rounds; a number that no other type holds is refused."""
-    kind = given.dtype.kind
-    if given.dtype == dtype:
-        return given
-    if not given.size or (kind in "biuf" and dtype in dtypes.FLOATS) or (kind != "O" and dtype.kind == "c"):
-        return given.astype(dtype)
-    if kind in "biuf" and dtype != dtypes.STRING and (array := given.astype(dtype)).tolist() == given.tolist():
-        return array
-    raise InvalidInputError(
-        f"{printable(repr(given.tolist()))} is no {dtypes.display_name(dtype)}.\n"
-        "Cast the tensor beside it, or pass a tensor."
-    )
+def fitted(literal: Any, dtype: DType) -> Array:
+    """A literal, or an array that holds it exactly, as `dtype`. A float type rounds; any other must hold it."""
+    if type(literal) is np.ndarray and literal.dtype == dtype:
+        return literal
+    try:
+        return as_type(literal, dtype)
+    except MisfitError as error:
+        shown = printable(repr(literal.tolist() if isinstance(literal, np.ndarray) else literal))
+        raise InvalidInputError(
+            f"{shown} is no {dtypes.display_name(dtype)}.\nCast the tensor beside it, or pass a tensor."
+        ) from error
 
 
 def literal_dtypes(

@@ -16,6 +16,7 @@ from refrt.values import dtypes
 from refrt.values.allocator import checked_dtype
 from refrt.values.arrays import Value, read_only
 from refrt.values.device import HOST, Memory, memory_of
+from refrt.values.literals import may_be_rounded
 from refrt.values.sequence import TensorSequence
 from refrt.values.tensor import Tensor
 
@@ -48,7 +49,7 @@ def host_arrays(inputs: Sequence[Any]) -> tuple[list[Any], tuple[Hashable, ...]]
             described.append((x.dtype, x.shape))
         elif kind in _NUMBERS or (kind in _LISTS and x and _NUMBERS.issuperset(map(type, x))):
             x = np.array(x)
-            if x.dtype.hasobject:  # An integer of more than 64 bits.
+            if x.dtype.hasobject or (x.ndim and may_be_rounded(x)):  # No one type of NumPy's holds these integers.
                 return None
             described.append((x.dtype, x.shape, LITERAL))
         elif kind is np.ndarray and x.dtype in _NUMERIC:
@@ -70,7 +71,7 @@ def to_operands(signature: Signature, inputs: Sequence[Any]) -> list[Any]:
     literals = [at for at, x in enumerate(inputs) if is_literal(x) and isinstance(operands[at], Tensor)]
     given = [x.dtype if isinstance(x, Tensor | TensorSpec) else None for x in operands]
     for position, dtype in literal_dtypes(signature, given, literals):
-        operands[position] = Tensor(fitted(operands[position].data, dtype), HOST)
+        operands[position] = Tensor(fitted(inputs[position], dtype), HOST)
     return operands
 
 

@@ -8,7 +8,7 @@ from numpy.typing import DTypeLike
 
 from refrt import _forks
 from refrt.errors import InvalidInputError
-from refrt.values import dlpack, dtypes
+from refrt.values import dlpack, dtypes, literals
 from refrt.values.arrays import Array
 from refrt.values.device import HOST, Device, Memory, memory_of
 from refrt.values.dtypes import DType
@@ -207,7 +207,7 @@ def _as_array(data: Any) -> Any:
 
 def _as_host_array(data: Any) -> Array:
     try:
-        array = np.asarray(data)
+        array = literals.as_array(data)
     except (TypeError, ValueError) as error:
         raise InvalidInputError(f"the data cannot be read as an array: {str(error)[:200]}") from error
     if array.dtype.kind in "UT":

@@ -12,6 +12,7 @@ from numpy.typing import ArrayLike, DTypeLike
 
 from refrt import limits
 from refrt.errors import InvalidInputError, listed, quoted
+from refrt.values import literals
 from refrt.values.arrays import Array, read_only
 
 DATA_TYPES = ("float32", "float16", "int32", "uint32", "int64", "uint64", "int8", "uint8")
@@ -122,20 +123,18 @@ def as_array(what: str, data: Data, data_type: str) -> Array:
             data = np.asarray(data)
         if isinstance(data, bytes | bytearray | memoryview):
             return np.frombuffer(bytes(data), data_type)
+        if not hasattr(data, "dtype"):
+            return np.asarray(literals.as_type(data, np.dtype(data_type)), order="C")
         given = np.asarray(data)
-        if hasattr(data, "dtype") and given.dtype.name != data_type:
+        if given.dtype.name != data_type:
             raise InvalidInputError(
                 f"{what} is {given.dtype.name}, but must be {data_type}.\nConvert it with .astype(np.{data_type})."
             )
-        if given.dtype.kind not in "biuf":
-            raise ValueError("it holds other things than numbers")
-        with np.errstate(over="ignore"):
-            array = np.array(given if hasattr(data, "dtype") else data, data_type, order="C")
-        if array.dtype.kind != "f" and not np.array_equal(array, given):
-            raise ValueError("it holds fractions")
-    except (ValueError, TypeError, OverflowError) as error:
+        return np.array(given, data_type, order="C")
+    except literals.MisfitError as error:
+        raise InvalidInputError(f"{what} cannot be read as {data_type}: it has {error}.") from error
+    except (ValueError, TypeError) as error:
         raise InvalidInputError(f"{what} cannot be read as {data_type}: {str(error)[:200]}.") from error
-    return array
 
 
 def fill(what: str, data: Data, descriptor: MLOperandDescriptor) -> Array:

@@ -25,7 +25,7 @@ def session():
         ({"ids": IDS}, r'"mask" is missing.\nFeed it int64\[n, k\]'),
         ({"ids": IDS.astype(np.int32), "mask": IDS}, r"is int32, but the model wants int64\[n, 3\].\n.*np.int64"),
         ({"ids": IDS.view(np.float64), "mask": IDS}, "is float64"),
-        ({"ids": [[1.5, 2, 3]], "mask": IDS}, "is float64"),
+        ({"ids": [[1.5, 2, 3]], "mask": IDS}, r"has 1.5 at \[0, 0\], which is no int64"),
         ({"ids": IDS[0], "mask": IDS}, "of rank 2.\nAdd the missing axis"),
         ({"ids": IDS[:, :2], "mask": IDS}, "Give axis 1 the size 3"),
         ({"ids": [[1], [2, 3]], "mask": IDS}, "cannot be read as an array"),

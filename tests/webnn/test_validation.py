@@ -190,7 +190,7 @@ def test_a_size_beyond_memory():
     ("arguments", "message"),
     [
         ((np.zeros(2),), "astype"),
-        (([1.5], None, "int32"), "fractions"),
+        (([1.5], None, "int32"), "it has 1.5 at"),
         (([300], None, "uint8"), "cannot be read"),
         (([[1], [1, 2]],), "cannot be read"),
         ((f(2, 3), [3, 2]), "must fill"),

@@ -10,7 +10,7 @@ import onnx_ir as ir
 from refrt.errors import InvalidInputError, listed, quoted, suggestion
 from refrt.model.types import MapType, type_string
 from refrt.session.meta import IoMeta, Quantization
-from refrt.values import dtypes
+from refrt.values import dtypes, literals
 from refrt.values.arrays import Array, Value, describe, read_only
 from refrt.values.dtypes import DType
 from refrt.values.sequence import TensorSequence
@@ -155,14 +155,9 @@ class InputChecker:
                 return self.as_tensor(feed).numpy()
             if dtype == dtypes.STRING and not hasattr(feed, "__array__"):
                 return np.array(feed, object)  # NumPy's own strings drop the null characters at their end.
-            array = np.asarray(feed)
-            convertible = "biufc" if dtype.kind == "c" else "biuf"
-            if hasattr(feed, "__array__") or array.dtype.kind not in convertible:
-                return array
-            with np.errstate(all="ignore"):
-                fitted = array.astype(dtype)
-            exact = dtype in dtypes.INTEGERS or dtype == dtypes.BOOL
-            return array if exact and not np.array_equal(fitted, array) else fitted
+            return np.asarray(feed) if hasattr(feed, "__array__") else literals.as_type(feed, dtype)
+        except literals.MisfitError as error:
+            raise InvalidInputError(f"{self._label} has {error}.\nPass {self.meta.description}.") from error
         except (ValueError, TypeError, BufferError, RuntimeError) as error:
             raise InvalidInputError(
                 f"{self._label} cannot be read as an array: {str(error)[:200]}\nPass {self.meta.description}."
