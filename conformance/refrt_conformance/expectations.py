@@ -14,18 +14,20 @@ A case that no group names must pass. The first group that names a case counts.
 """
 
 import collections
+import contextlib
 import enum
 import glob
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import tomlkit
+from filelock import FileLock
 from tomlkit.exceptions import TOMLKitError
 from tomlkit.items import AoT, InlineTable
 
-from refrt._files import write_atomically
+from refrt._files import is_stream, write_atomically
 from refrt.errors import InvalidInputError, listed, quoted, suggestion
 from refrt_conformance.results import Result, Status, gist, one_line
 from refrt_conformance.suites import matches
@@ -68,6 +70,8 @@ def judge_alone(result: Result) -> Judged:
 
 class Expectations:
     def __init__(self, path: Path, create: bool = False) -> None:
+        if create and is_stream(path):
+            raise InvalidInputError(f"{quoted(path)} is a stream, which cannot be updated.\nGive --expect a file.")
         self._path, self._create = path, create
         self._open()
 
@@ -157,6 +161,10 @@ class Expectations:
 
         Comments, reasons, patterns that still hold and cases that did not run all stay.
         """
+        with _exclusive(self._path):
+            return self._update(results, corpus)
+
+    def _update(self, results: Sequence[Result], corpus: Collection[str]) -> int:
         self._open()  # It may have been edited during the run, or updated by another shard.
         news = sum(self.judge(result).verdict in (Verdict.NEW_PASS, Verdict.REGRESSION) for result in results)
         by_backend: dict[str, dict[str, Result]] = collections.defaultdict(dict)
@@ -182,6 +190,21 @@ class Expectations:
             _drop_empty_groups(part)
         last = next((part for part in reversed(parts) if "known" in part), parts[-1])
         _add_groups(last, [ran[name] for name in sorted(unclaimed & ran.keys())])
+
+
+@contextlib.contextmanager
+def _exclusive(path: Path) -> Iterator[None]:
+    """The lock lies beside the file, where all who share the file see it.
+
+    It is removed while it is held. Whoever waited on the removed one is made by filelock to start again.
+    """
+    lock = path.resolve().with_name(f".{path.resolve().name}.lock")
+    with FileLock(lock):
+        try:
+            yield
+        finally:
+            with contextlib.suppress(OSError):
+                lock.unlink()
 
 
 def _revise(entry: Any, group: _KnownGroup, ran: Mapping[str, Result], unclaimed: set[str]) -> None:

@@ -1,4 +1,4 @@
-"""Worker processes, so that a crash or a hang costs one call.
+"""Worker processes, so that a crash or a hang costs one call. What a worker starts ends with it.
 
 They are forked from a server that has imported the runtime and run nothing. The caller's own process is no safe
 parent: it may hold native threads or a device. This module imports nothing heavy, so that the server starts early.
@@ -22,13 +22,14 @@ from queue import SimpleQueue
 from typing import Any, Self, TypeAlias, TypeVar
 
 from refrt.errors import InvalidInputError, RefrtError
+from refrt_conformance import keeper
 from refrt_conformance.environment import available_cores, describe_ending
 
 T = TypeVar("T")
 R = TypeVar("R")
 Setup: TypeAlias = Callable[[], object]
 
-_CAN_FORK = "forkserver" in multiprocessing.get_all_start_methods()
+_CAN_FORK = keeper.CAN_KEEP and "forkserver" in multiprocessing.get_all_start_methods()
 _CONTEXT: Any = multiprocessing.get_context("forkserver" if _CAN_FORK else "spawn")
 _MAX_LOG_LENGTH = 1500
 _MAX_TIMEOUT = 1e6
@@ -128,7 +129,7 @@ class Worker:
     def _stop(self) -> None:
         process, self._process = self._process, None
         if process is not None:
-            process.kill()
+            _end(process)
             process.join()
             self._pipe.close()
             os.unlink(self._log)
@@ -137,13 +138,18 @@ class Worker:
         """End the call in progress and refuse further ones. Another thread may call this."""
         self._closed = True
         if (process := self._process) is not None:
-            process.kill()
+            _end(process)
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
         self._stop()
+
+
+def _end(process: Any) -> None:
+    """A keeper takes SIGTERM as the order to kill. A worker without one is not asked."""
+    (process.terminate if keeper.CAN_KEEP else process.kill)()
 
 
 def spread(
@@ -187,6 +193,7 @@ def _without_main_module() -> Iterator[None]:
 def _serve(pipe: Connection, log: str, environment: dict[str, str], threads: int | None) -> None:
     from threadpoolctl import threadpool_limits
 
+    keeper.go_on_under_a_keeper(_wait_for_parent)
     threadpool_limits(threads)
     os.environ.clear()
     os.environ.update(environment)
@@ -197,7 +204,6 @@ def _serve(pipe: Connection, log: str, environment: dict[str, str], threads: int
     warnings.simplefilter("ignore")
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     multiprocessing.current_process().daemon = False  # A backend may start processes of its own.
-    threading.Thread(target=_end_with_parent, daemon=True).start()
     pipe.send(None)
     while True:
         request = pipe.recv_bytes()
@@ -216,7 +222,7 @@ def _answer(request: bytes) -> tuple[bool, Any]:
         return False, RefrtError(f"a worker failed at {place} with {type(error).__name__}: {error}")
 
 
-def _end_with_parent() -> None:
-    if (parent := multiprocessing.parent_process()) is not None:
-        parent.join()
-        os._exit(1)
+def _wait_for_parent() -> None:
+    parent = multiprocessing.parent_process()
+    assert parent is not None
+    parent.join()

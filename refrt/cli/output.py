@@ -36,9 +36,13 @@ def discard(stream: IO[str]) -> None:
         os.dup2(nowhere.fileno(), stream.fileno())
 
 
+def takes_standard_output(path: PathLike | None) -> bool:
+    return path is not None and (path == "-" or descriptor_of(path) == 1)
+
+
 def console(*written: PathLike | None) -> Console:
     """For people. Names from models stay text, and it moves to standard error when a result takes standard output."""
-    is_taken = any(path == "-" or descriptor_of(path) == 1 for path in written if path is not None)
+    is_taken = any(map(takes_standard_output, written))
     stream = sys.stderr if is_taken else sys.stdout
     has_width = "COLUMNS" in os.environ or (stream is not None and stream.isatty())
     width = None if has_width else _WIDTH_IN_FILES

@@ -1,6 +1,7 @@
 import contextlib
 import math
 import os
+import signal
 
 import numpy as np
 import onnx
@@ -10,7 +11,7 @@ from refrt import ProviderError
 from refrt._samples import digits
 from refrt_conformance.bench import Engine, Timing, distances, measure
 from refrt_conformance.bench.turns import EngineProcess
-from tests.cli.calling import call
+from tests.cli.calling import call, eventually, state_of
 from tests.support import parse_model, shared_data
 
 QUICKLY = ["--rounds", 2, "--runs", 3, "--threads", 1, "-p", "reference"]
@@ -43,8 +44,8 @@ def test_a_waiting_engine_is_suspended_and_failures_are_reported():
     with contextlib.closing(EngineProcess("peer", 1)) as worker:
         with pytest.raises(ProviderError, match="peer failed: NoSuchFile"):
             worker.call("prepare", Engine("onnxruntime"), "absent.onnx", [{}], 1, 0)
-        assert os.WIFSTOPPED(os.waitpid(worker.process.pid, os.WUNTRACED)[1])
-        worker.process.kill()
+        assert eventually(lambda: state_of(worker.pid) == "T")
+        os.kill(worker.pid, signal.SIGKILL)
         with pytest.raises(ProviderError, match="ended unexpectedly"):
             worker.call("take_turn", 0, 1)
 

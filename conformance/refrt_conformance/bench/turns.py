@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from refrt.errors import InvalidInputError, ProviderError, RefrtError, listed, quoted, suggestion
+from refrt_conformance import keeper
 from refrt_conformance.bench.engines import KINDS, PEERS, Engine
 from refrt_conformance.bench.timing import Timing
 from refrt_conformance.environment import available_cores, describe_ending
@@ -76,39 +77,46 @@ class EngineProcess:
         self._connection, theirs = multiprocessing.Pipe()
         pools = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"), str(threads))
         with theirs:
-            self.process = subprocess.Popen(
+            self._keeper = subprocess.Popen(
                 [sys.executable, "-P", "-m", "refrt_conformance.bench.worker", str(theirs.fileno())],
-                stdin=subprocess.DEVNULL,
+                stdin=subprocess.PIPE,
                 stdout=self._log,
                 stderr=self._log,
                 env=os.environ | pools | {"REFRT_EXEC": ""},  # Under `refrt exec`, the peer is still the real one.
                 pass_fds=[theirs.fileno()],
-                process_group=0,  # If we are killed, the system hangs up on a suspended group that we leave behind.
             )
+        self.pid: int | None = None
+        """That of the engine, which is a child of the process that we start."""
 
     def call(self, method: str, *arguments: object) -> Any:
-        self.process.send_signal(signal.SIGCONT)
         try:
+            self.pid = self.pid or self._connection.recv()
+            self._signal("SIGCONT")
             self._connection.send((method, arguments))
             answer = self._connection.recv()
+            self._signal("SIGSTOP")
         except (EOFError, OSError) as error:
             raise self._crash() from error
-        self.process.send_signal(signal.SIGSTOP)
         if isinstance(answer, ProviderError):
             raise ProviderError(f"{self._name} failed: {answer}")
         if isinstance(answer, RefrtError):
             raise answer
         return answer
 
+    def _signal(self, name: str) -> None:
+        """To the engine's whole group. Where there is no job control, engines are not suspended."""
+        if self.pid and keeper.CAN_KEEP and hasattr(signal, "SIGSTOP") and hasattr(signal, "SIGCONT"):
+            os.kill(-self.pid, getattr(signal, name))
+
     def _crash(self) -> ProviderError:
-        status = self.process.wait()
+        status = self._keeper.wait()
         self._log.seek(0)
         said = [f"Its last words: {quoted(line)}" for line in self._log.read().decode(errors="replace").splitlines()]
         problem = f"the process of {self._name} ended unexpectedly: {describe_ending(status)}."
         return ProviderError("\n".join([problem, *said[-1:]]))
 
     def close(self) -> None:
-        self.process.kill()
-        self.process.wait()
+        self._keeper.terminate()
+        self._keeper.communicate()
         self._connection.close()
         self._log.close()

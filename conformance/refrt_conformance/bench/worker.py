@@ -2,6 +2,7 @@
 
 import contextlib
 import gc
+import os
 import re
 import sys
 from collections.abc import Mapping, Sequence
@@ -11,6 +12,7 @@ from time import perf_counter
 from typing import Any
 
 from refrt.errors import ProviderError, RefrtError
+from refrt_conformance import keeper
 from refrt_conformance.bench.engines import KINDS, Engine
 from refrt_conformance.bench.timing import Timing
 
@@ -66,6 +68,7 @@ def _peak_memory() -> int | None:
 def _serve(connection: Connection) -> None:
     bench = _Bench()
     with contextlib.suppress(EOFError, ConnectionError):
+        connection.send(os.getpid())
         while True:
             method, arguments = connection.recv()
             try:
@@ -78,4 +81,5 @@ def _serve(connection: Connection) -> None:
 
 
 if __name__ == "__main__":
+    keeper.go_on_under_a_keeper(lambda: os.read(0, 1))  # Nothing comes but the end.
     _serve(Connection(int(sys.argv[1])))

@@ -1,9 +1,12 @@
 """`refrt exec`: runs an unmodified program with `import onnxruntime` served by refrt."""
 
+import contextlib
 import functools
 import json
 import os
+import secrets
 import shlex
+import shutil
 import sys
 import tempfile
 from collections import Counter
@@ -15,7 +18,7 @@ import typer
 
 import refrt
 from refrt.cli import bypass, files, launching
-from refrt.cli.output import FAILED, JsonOption, remark, shortened, write_json
+from refrt.cli.output import FAILED, JsonOption, remark, shortened, takes_standard_output, write_json
 from refrt.errors import InvalidInputError, quoted
 
 _RECORD_LIMIT = 20
@@ -45,27 +48,34 @@ def execute(
     """
     if record is None and record_limit != _RECORD_LIMIT:
         raise InvalidInputError("--record-limit needs a folder to record in.\nAdd --record DIR.")
-    files.refuse_overwriting(json_file, arguments=command)
+    files.refuse_overwriting(json_file, models=command, arguments=command)
     bypass.refuse_isolation(command)
-    with tempfile.NamedTemporaryFile(prefix="refrt-exec-") as journal_file:
-        journal = Path(journal_file.name)
-        environment = _environment(journal, record and _writable_folder(record), record_limit)
+    with contextlib.ExitStack() as stack:
+        drafts = record and stack.enter_context(_place_for_drafts(record))
+        files.refuse_overwriting(json_file, others=record.glob("*/**/*") if record else ())
+        journal = Path(stack.enter_context(tempfile.NamedTemporaryFile(prefix="refrt-exec-")).name)
+        environment = _environment(journal, drafts, record_limit)
         # With the report on standard output, the program's own output moves to standard error.
-        process = launching.start(command, environment, to_stderr=json_file == "-")
-        with bypass.watching(process.pid, _served_processes(journal)) as bypassed:
-            status = launching.wait(process)
-        report = {"command": command, "status": status, **_tally(_events(journal)), "bypassed": [*bypassed.values()]}
-    for text in _remarks(report, record, record_limit):
+        with (
+            launching.Program(command, environment, to_stderr=takes_standard_output(json_file)) as program,
+            bypass.watching(program.pid, _served_processes(journal)) as bypassed,
+        ):
+            status = program.wait()
+        events = _events(journal)
+        report = {"command": command, "status": status, **_tally(events), "bypassed": [*bypassed.values()]}
+    for text in (*dict.fromkeys(_noted(events, "outdated", "message")), *_remarks(report, record, record_limit)):
         remark(f"refrt: {text}")
+    files.refuse_overwriting(json_file, models=filter(None, _noted(events, "session", "file")))
     write_json(json_file, "exec", 1, report)
     raise typer.Exit(status or (FAILED if report["failures"] else 0))
 
 
-def _environment(journal: Path, record: Path | None, record_limit: int) -> dict[str, str]:
+def _environment(journal: Path, drafts: Path | None, record_limit: int) -> dict[str, str]:
     """What makes each Python process install the import hook, and tells it what to do."""
     settings = {
         "journal": str(journal),
-        "record": record and str(record),
+        "record": drafts and str(drafts.parent),
+        "drafts": drafts and drafts.name,
         "record_limit": record_limit,
         "python": sys.implementation.cache_tag,
         # For a program whose environment lacks refrt. The first entry is the folder of our own script, if there is one.
@@ -90,16 +100,22 @@ def _served_processes(journal: Path) -> Callable[[], set[int]]:
     return lambda: up_to(journal.stat().st_size)
 
 
+def _noted(events: list[dict[str, Any]], kind: str, key: str) -> list[Any]:
+    return [event[key] for event in events if event["event"] == kind]
+
+
 def _tally(events: list[dict[str, Any]]) -> dict[str, Any]:
     return {
         "processes": sum(event["event"] == "import" for event in events),
-        "sessions": [event["model"] for event in events if event["event"] == "session"],
-        "recorded": Counter(event["case"] for event in events if event["event"] == "recorded"),
-        "failures": [event["message"] for event in events if event["event"] == "failure"],
+        "sessions": _noted(events, "session", "model"),
+        "recorded": Counter(_noted(events, "recorded", "case")),
+        "failures": _noted(events, "failure", "message"),
     }
 
 
-def _writable_folder(folder: Path) -> Path:
+@contextlib.contextmanager
+def _place_for_drafts(folder: Path) -> Iterator[Path]:
+    """What the names of the program's drafts begin with. Those of a process that was killed are removed at the end."""
     try:
         folder.mkdir(parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=folder).close()
@@ -107,7 +123,12 @@ def _writable_folder(folder: Path) -> Path:
         raise InvalidInputError(
             f"cannot record in {quoted(folder)}: {error.strerror}.\nName another folder."
         ) from error
-    return folder.resolve()
+    prefix = folder.resolve() / f".{secrets.token_hex(8)}"
+    try:
+        yield prefix
+    finally:
+        for draft in prefix.parent.glob(f"{prefix.name}*.part"):
+            shutil.rmtree(draft, ignore_errors=True)
 
 
 def _remarks(report: dict[str, Any], record: Path | None, limit: int) -> Iterator[str]:

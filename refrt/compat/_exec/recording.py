@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from refrt import _samples
-from refrt._files import write_atomically
+from refrt._files import signals, write_atomically
 from refrt.compat._exec import journal
 from refrt.errors import RefrtError
 from refrt.model.source import open_model, read_file
@@ -26,7 +26,8 @@ if TYPE_CHECKING:
 
 def observe(model: str | bytes, session: "InferenceSession") -> "Recorder | None":
     """Tell `refrt exec` of a new session, and give its recorder if calls are being recorded."""
-    journal.note("session", model=model if isinstance(model, str) else None)
+    path = model if isinstance(model, str) else None
+    journal.note("session", model=path, file=path and os.path.abspath(path))
     settings = journal.settings()
     if not settings.get("record"):
         return None
@@ -78,12 +79,14 @@ class Recorder:
 
     @contextlib.contextmanager
     def _draft(self) -> Iterator[Path]:
-        draft = self._root / f".{secrets.token_hex(8)}.part"
-        draft.mkdir(parents=True)
-        try:
-            yield draft
-        finally:
-            shutil.rmtree(draft, ignore_errors=True)
+        """Its name lets `refrt exec` remove it, should this process be killed."""
+        draft = self._root / f"{journal.settings().get('drafts', '')}.{secrets.token_hex(8)}.part"
+        with signals.unwinding():
+            try:
+                draft.mkdir(parents=True)
+                yield draft
+            finally:
+                shutil.rmtree(draft, ignore_errors=True)
 
     @contextlib.contextmanager
     def _sparing_the_program(self) -> Iterator[None]:

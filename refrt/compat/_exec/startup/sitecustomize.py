@@ -11,6 +11,8 @@ import sys
 from importlib.machinery import PathFinder
 from types import ModuleType
 
+_MODULES = "refrt.compat._exec.modules"
+
 
 class Finder:
     """Hands each import of onnxruntime to refrt, which is loaded only then."""
@@ -30,9 +32,29 @@ class Finder:
         return self._modules().find_distributions() if getattr(context, "name", None) == "onnxruntime" else ()
 
     def _modules(self) -> ModuleType:
-        if importlib.util.find_spec("refrt") is None:
-            self._borrow_refrt()
-        return importlib.import_module("refrt.compat._exec.modules")
+        if _MODULES not in sys.modules:
+            if importlib.util.find_spec("refrt") is None:
+                self._borrow_refrt()
+            self._check_packages()
+            try:
+                importlib.import_module(_MODULES)
+            except Exception:  # A package without metadata tells its version only once it is imported.
+                self._check_packages(has_failed=True)
+                raise
+        return importlib.import_module(_MODULES)
+
+    def _check_packages(self, has_failed: bool = False) -> None:
+        """The program may catch the error, so `refrt exec` is told too."""
+        requirements = importlib.import_module("refrt._requirements")
+        outdated = requirements.outdated_packages()
+        if outdated:
+            message = requirements.explanation(outdated)
+            line = json.dumps({"event": "outdated", "process": os.getpid(), "message": message})
+            if os.path.exists(str(self.settings["journal"])):
+                with open(str(self.settings["journal"]), "a") as journal:
+                    journal.write(line + "\n")
+            if has_failed or any(package.is_essential for package in outdated):
+                raise ImportError("refrt cannot serve onnxruntime: " + message) from None
 
     def _borrow_refrt(self) -> None:
         """The program has an environment of its own. Its packages stay first, and refrt's fill the gaps."""
