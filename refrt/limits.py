@@ -13,6 +13,7 @@ from pathlib import Path
 from refrt.errors import LimitError
 
 __all__ = [
+    "MAX_COPIED_BYTES",
     "MAX_EXPANDED_BYTES",
     "MAX_FOLDED_BYTES",
     "MAX_FOLDED_TOTAL_BYTES",
@@ -49,6 +50,9 @@ MAX_FOLDING_STEPS: int = 1 << 31
 
 MAX_PACKED_BYTES: int = 2 << 30
 """The float32 matrices of one graph that the JIT may copy into its own layout. Larger ones are multiplied in place."""
+
+MAX_COPIED_BYTES: int = 1 << 62
+"""The size of a file of weights that a session copies for itself. A larger one must not change while it is in use."""
 
 MAX_NODES: int = 1_000_000
 """The nodes in a model once its functions are expanded."""

@@ -13,10 +13,11 @@ import onnx
 import onnx_ir as ir
 from google.protobuf.message import DecodeError, EncodeError
 
+from refrt import limits
 from refrt.errors import InvalidInputError, InvalidModelError, LimitError, RefrtError, UnsupportedError, quoted
 from refrt.model import formats, wire
 from refrt.model.build import IR_VERSIONS_WITHOUT_OPSETS, build_model
-from refrt.model.storage import ExternalData, OpenFile
+from refrt.model.storage import ExternalData, OpenFile, private_file
 from refrt.model.tensors import HeldBytes, TensorReader
 from refrt.model.types import read_metadata
 from refrt.model.write import hold_weights
@@ -25,6 +26,7 @@ from refrt.values.arrays import Array
 _T = TypeVar("_T")
 ModelLike: TypeAlias = str | os.PathLike[str] | bytes | bytearray | memoryview | onnx.ModelProto | ir.Model
 
+_ALIGNMENT = 64
 _MAX_BYTES_READ_WHOLE = 32 << 20
 _MAX_STREAM_BYTES = 2 << 30  # No model in one message is larger.
 
@@ -33,7 +35,11 @@ class ModelSource:
     """An opened ONNX model. It is never changed: each `build` gives a new graph, and all of them share the weights."""
 
     def __init__(
-        self, proto: onnx.ModelProto, held: Sequence[HeldBytes | ir.TensorProtocol] = (), path: Path | None = None
+        self,
+        proto: onnx.ModelProto,
+        held: Sequence[HeldBytes | ir.TensorProtocol] = (),
+        path: Path | None = None,
+        lasting: bool = False,
     ) -> None:
         if proto.ir_version > onnx.IR_VERSION:
             raise UnsupportedError(
@@ -42,7 +48,7 @@ class ModelSource:
             )
         self.path = path
         self._proto = proto
-        self._tensors = TensorReader(held, ExternalData(path))
+        self._tensors = TensorReader(held, ExternalData(path, lasting))
 
     @property
     def metadata(self) -> dict[str, str]:
@@ -51,11 +57,18 @@ class ModelSource:
     def build(self) -> ir.Model:
         return build_model(self._proto, self._tensors)
 
+    def close(self) -> None:
+        """Let go of the weights and their files. The graphs that it has built can no longer read the large ones."""
+        self._tensors.release()
+        self._proto, self._tensors = onnx.ModelProto(), TensorReader((), ExternalData(None))
 
-def open_model(model: ModelLike) -> ModelSource:
+
+def open_model(model: ModelLike, *, lasting: bool = False) -> ModelSource:
+    """With `lasting`, its weights stay what they are, whatever happens to their files once it has been built."""
     if isinstance(model, ir.Model):
         try:
-            return ModelSource(*hold_weights(model))
+            proto, held = hold_weights(model)
+            return ModelSource(proto, _detached(held) if lasting else held)
         except RefrtError:
             raise
         except Exception as error:  # The IR lets a model hold anything.
@@ -71,20 +84,43 @@ def open_model(model: ModelLike) -> ModelSource:
         raise InvalidInputError(
             f"a model is a path, bytes, an onnx.ModelProto or an onnx_ir.Model, not {type(model).__name__}."
         )
-    return _from_path(os.fsdecode(model))
+    return _from_path(os.fsdecode(model), lasting)
 
 
-def _from_path(given: str) -> ModelSource:
+def _detached(held: Sequence[ir.TensorProtocol]) -> Sequence[HeldBytes | ir.TensorProtocol]:
+    """The IR's own external tensors would map the user's files, and by paths that may be relative."""
+    external = [tensor for tensor in held if isinstance(tensor, ir.ExternalTensor)]
+    size, starts = sum(tensor.nbytes for tensor in external), {}
+    if not 0 < size <= limits.MAX_COPIED_BYTES:
+        return held
+
+    def fill(file: BinaryIO) -> None:
+        for tensor in external:
+            starts[id(tensor)] = file.seek(file.tell() + -file.tell() % _ALIGNMENT)
+            tensor.tofile(file)
+
+    def content(tensor: ir.TensorProtocol) -> HeldBytes:
+        part = np.frombuffer(tensor.tobytes(), np.uint8) if whole is None else whole[starts[id(tensor)] :]
+        return HeldBytes(tensor.nbytes, part[: tensor.nbytes].view)
+
+    copy = private_file(size, fill)
+    whole = None if copy is None else np.frombuffer(OpenFile(Path(external[0].path), copy).mapped(), np.uint8)
+    return [content(tensor) if isinstance(tensor, ir.ExternalTensor) else tensor for tensor in held]
+
+
+def _from_path(given: str, lasting: bool) -> ModelSource:
     path, label = Path(given).absolute(), quoted(given)
     if _is_stream(given):
         return _from_bytes(read_file(given), label, None)
     head = read_file(given, formats.HEAD)
-    if path.stat().st_size <= _MAX_BYTES_READ_WHOLE or formats.text_format(head, path.suffix):
-        return _from_bytes(read_file(given), label, path)
-    formats.refuse_impostors(head, label)
-    file = OpenFile(path)
+    file: OpenFile | None = None
+    if path.stat().st_size > _MAX_BYTES_READ_WHOLE and not formats.text_format(head, path.suffix):
+        formats.refuse_impostors(head, label)
+        file = OpenFile(path).lasting() if lasting else OpenFile(path)
+    if file is None:
+        return _from_bytes(read_file(given), label, path, lasting)
     with file.mapped() as data:
-        return _parse(data, file.read, label, path)
+        return _parse(data, file.read, label, path, lasting)
 
 
 def _is_stream(path: str | os.PathLike[str]) -> bool:
@@ -129,14 +165,16 @@ def _drained(stream: BinaryIO, path: str | os.PathLike[str]) -> bytes:
     return content.getvalue()
 
 
-def _from_bytes(data: bytes, label: str, path: Path | None) -> ModelSource:
+def _from_bytes(data: bytes, label: str, path: Path | None, lasting: bool = False) -> ModelSource:
     formats.refuse_impostors(data[: formats.HEAD], label)
     if form := formats.text_format(data[: formats.HEAD], path.suffix if path else ""):
         data = formats.parse_text(data, form, label)
-    return _parse(data, lambda span: np.frombuffer(data, np.uint8, len(span), span.start), label, path)
+    return _parse(data, lambda span: np.frombuffer(data, np.uint8, len(span), span.start), label, path, lasting)
 
 
-def _parse(data: wire.Buffer, read: Callable[[range], Array], label: str, path: Path | None) -> ModelSource:
+def _parse(
+    data: wire.Buffer, read: Callable[[range], Array], label: str, path: Path | None, lasting: bool
+) -> ModelSource:
     try:
         message, spans = wire.split_weights(data)
         proto = onnx.ModelProto.FromString(message)
@@ -150,4 +188,4 @@ def _parse(data: wire.Buffer, read: Callable[[range], Array], label: str, path: 
         raise InvalidModelError(f"{label} holds no graph: it is truncated, or not an ONNX model.\nExport it again.")
     if not proto.opset_import and proto.ir_version not in IR_VERSIONS_WITHOUT_OPSETS and proto.graph.node:
         raise InvalidModelError(f"{label} declares no opset: it is truncated, or incomplete.\nExport it again.")
-    return ModelSource(proto, [HeldBytes(len(span), functools.partial(read, span)) for span in spans], path)
+    return ModelSource(proto, [HeldBytes(len(span), functools.partial(read, span)) for span in spans], path, lasting)

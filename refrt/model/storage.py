@@ -1,36 +1,61 @@
-"""Where the bytes of large weights stay until a provider asks for them: in the model file, or in files beside it."""
+"""Where the bytes of large weights stay until a provider asks for them: in the model file, or in files beside it.
 
+Files are often overwritten in place, which would change a mapping's content or crash whoever reads it. So a model that
+must last reads from private copies. Those are temporary files without a name, which end with their last reader.
+"""
+
+import contextlib
+import io
 import mmap
 import os
+import shutil
+import tempfile
 import weakref
+from collections.abc import Callable
 from pathlib import Path, PurePosixPath, PureWindowsPath
+from typing import BinaryIO
 
 import numpy as np
 
-from refrt import _forks
+from refrt import _forks, limits
 from refrt.errors import InvalidModelError, quoted
 from refrt.model import formats
 from refrt.values.arrays import Array
 
 _MIN_MAPPED_BYTES = 1 << 20  # A mapping keeps its file open, and some exporters write a file for each tensor.
+_BLOCK = 1 << 20
 
 
 class OpenFile:
-    """A large model file, read on demand.
+    """A large file, read on demand. `path` is what messages call it."""
 
-    It is read, not mapped, because models are often overwritten in place, and a mapping would then crash the process.
-    """
-
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, file: BinaryIO | None = None) -> None:
         self._path = path
-        self._file = path.open("rb", buffering=0)
-        weakref.finalize(self, self._file.close)
+        self._file = path.open("rb", buffering=0) if file is None else file
+        weakref.finalize(self, self._file.close).atexit = False
         self._stamp = self._current_stamp()
         self._lock = _forks.lock()
 
     def _current_stamp(self) -> tuple[int, int]:
         status = os.fstat(self._file.fileno())
         return status.st_size, status.st_mtime_ns
+
+    def lasting(self) -> "OpenFile | None":
+        """A private copy, or None if there is no room for one. Above the user's limit, it is the file itself."""
+        size, _ = self._stamp
+        if size > limits.MAX_COPIED_BYTES:
+            return self
+        copy = private_file(size, self._copy_to)
+        return None if copy is None else OpenFile(self._path, copy)
+
+    def _copy_to(self, target: BinaryIO) -> None:
+        (size, _), zeros = self._stamp, bytes(_BLOCK)
+        for start in range(0, size, _BLOCK):
+            block = self.read(range(start, min(start + _BLOCK, size)))
+            if block[:64].any() or block.tobytes() != zeros:  # A sparse file stays sparse.
+                target.seek(start)
+                target.write(block.data)
+        target.truncate(size)
 
     def mapped(self) -> mmap.mmap:
         try:
@@ -44,25 +69,34 @@ class OpenFile:
         while done < len(span) and (count := self._read_into(content[done:].data, span.start + done)):
             done += count
         if done < len(span) or self._current_stamp() != self._stamp:
-            raise InvalidModelError(
-                f"{quoted(self._path)} was overwritten after it was loaded, and its weights are needed again.\n"
-                "Load the model again."
-            )
+            raise InvalidModelError(f"{quoted(self._path)} was changed while it was being read.\nLoad the model again.")
         return content
 
     def _read_into(self, target: memoryview, position: int) -> int:
         if hasattr(os, "preadv"):  # Forked processes share the file's position, so it must not be used.
             return os.preadv(self._file.fileno(), [target], position)
-        with self._lock:
-            self._file.seek(position)
-            return self._file.readinto(target) or 0
+        with self._lock, io.FileIO(self._file.fileno(), closefd=False) as file:
+            file.seek(position)
+            return file.readinto(target) or 0
+
+
+def private_file(size: int, fill: Callable[[BinaryIO], object]) -> BinaryIO | None:
+    """A temporary file that `fill` has written, or None if it cannot be made or would take most of the free space."""
+    with contextlib.suppress(OSError), contextlib.ExitStack() as unfinished:
+        if 2 * size <= shutil.disk_usage(tempfile.gettempdir()).free:
+            file = unfinished.enter_context(tempfile.TemporaryFile(prefix="refrt-"))
+            fill(file)
+            file.flush()
+            unfinished.pop_all()
+            return file
+    return None
 
 
 class ExternalData:
-    """The files that hold a model's external data, each mapped once."""
+    """The files that hold a model's external data, each mapped once. `lasting` makes them outlive any change."""
 
-    def __init__(self, model_path: Path | None) -> None:
-        self._model_path = model_path
+    def __init__(self, model_path: Path | None, lasting: bool = False) -> None:
+        self._model_path, self._lasting = model_path, lasting
         self._maps: dict[str, Array] = {}
 
     def view(self, location: str, offset: int, length: int) -> Array:
@@ -79,14 +113,16 @@ class ExternalData:
     def _map(self, location: str) -> Array:
         path = file_beside(self._model_path, location)
         try:
-            with path.open("rb") as file:
-                if os.fstat(file.fileno()).st_size < _MIN_MAPPED_BYTES:
-                    content = file.read()
-                    formats.refuse_placeholders(content[: formats.HEAD], f"its external data {quoted(location)}")
-                    return np.frombuffer(content, np.uint8)
-                return np.frombuffer(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ), np.uint8)
+            file: OpenFile | None = None
+            if path.stat().st_size >= _MIN_MAPPED_BYTES:
+                file = OpenFile(path).lasting() if self._lasting else OpenFile(path)
+            if file is not None:
+                return np.frombuffer(file.mapped(), np.uint8)
+            content = path.read_bytes()
         except OSError as error:
             raise InvalidModelError(f"its external data {quoted(location)} is unreadable: {error.strerror}.") from error
+        formats.refuse_placeholders(content[: formats.HEAD], f"its external data {quoted(location)}")
+        return np.frombuffer(content, np.uint8)
 
 
 def file_beside(model_path: Path | None, location: str) -> Path:

@@ -12,7 +12,7 @@ import onnx_ir as ir
 from onnx import TensorProto, numpy_helper
 
 from refrt import limits
-from refrt.errors import InvalidModelError, quoted
+from refrt.errors import InvalidInputError, InvalidModelError, quoted
 from refrt.model.storage import ExternalData
 from refrt.model.wire import HELD_KEY
 from refrt.values import dtypes
@@ -57,12 +57,19 @@ def deferred(compute: Callable[[], Array], dtype: DType, shape: Sequence[int], n
     return ir.LazyTensor(load, ir.DataType(dtypes.to_code(dtype)), ir.Shape(shape), cache=False, name=name)
 
 
-@dataclass(frozen=True)
+@dataclass
 class HeldBytes:
     """The raw content of a tensor that was cut out of its model's message."""
 
     size: int
     read: Callable[[], Array]
+
+    def release(self) -> None:
+        self.read = _released
+
+
+def _released() -> Array:
+    raise InvalidInputError("the model is closed.\nLoad it again.")
 
 
 class TensorReader:
@@ -72,6 +79,12 @@ class TensorReader:
         self._held = {str(index): item for index, item in enumerate(held)}
         self._external = external
         self._shared: dict[tuple[object, ...], ir.TensorProtocol] = {}
+        self._read_from: list[HeldBytes] = []
+
+    def release(self) -> None:
+        """Cut its large tensors off from their content, whichever graphs still hold them."""
+        for held in self._read_from:
+            held.release()
 
     def dense(self, proto: TensorProto) -> ir.TensorProtocol:
         try:
@@ -112,6 +125,7 @@ class TensorReader:
         if not isinstance(held, HeldBytes):
             return held
         _check_size(held.size, dtype, shape)
+        self._read_from.append(held)
         return deferred(lambda: _from_raw(held.read(), dtype, shape), dtype, shape, name)
 
     def _mapped(self, entries: dict[str, str], size: int) -> HeldBytes:

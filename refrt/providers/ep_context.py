@@ -94,6 +94,21 @@ def read_payload(node: ir.Node, model: ir.Model, model_path: Path | None) -> byt
         raise InvalidModelError(f"{graphs.describe_node(main)}: {quoted(path)} is unreadable: {error}.") from error
 
 
+class Payloads:
+    """Reads each file once, so that a later plan gets the same content whatever has become of the file."""
+
+    def __init__(self) -> None:
+        self._files: dict[str, bytes] = {}
+
+    def read(self, node: ir.Node, model: ir.Model, model_path: Path | None) -> bytes:
+        main = main_node(node, model)
+        if _is_embedded(main):
+            return read_payload(main, model, model_path)
+        if (name := text_attribute(main, PAYLOAD)) not in self._files:
+            self._files[name] = read_payload(main, model, model_path)
+        return self._files[name]
+
+
 def check_nodes(model: ir.Model, model_path: Path | None, allow_native_code: bool) -> None:
     """Refuse EPContext nodes that are malformed or not trusted, before any provider sees them."""
     for node in filter(is_context_node, model.graph.all_nodes()):

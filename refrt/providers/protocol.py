@@ -126,6 +126,10 @@ class Program(ABC):
         """The attributes of an EPContext node that restores this program, or None if it cannot be saved."""
         return None
 
+    def release(self) -> None:
+        """Drop the weights of a closed session's program, which a captured run or a traceback may still hold."""
+        return
+
 
 @dataclass(frozen=True)
 class ProviderStats:

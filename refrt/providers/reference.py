@@ -71,3 +71,6 @@ class NodeProgram(Program):
         except Exception as error:
             raise located(error, self._place, arguments)  # noqa: B904 (it sets the cause)
         return results if len(results) == len(self._kept) else [results[index] for index in self._kept]
+
+    def release(self) -> None:
+        vars(self).clear()

@@ -20,6 +20,7 @@ _V = TypeVar("_V")
 
 DEFAULT_ENTRIES = 32
 DEFAULT_BYTES = 64 << 20
+_INTERRUPTED = "the compile that this run waited for was interrupted."
 
 
 @dataclass(frozen=True)
@@ -116,10 +117,11 @@ class LeaseCache(Closing, Generic[_K, _V]):
             with self._lock:
                 self._end_build(key, entry)
             self._unreleased.end(entry)
-            if not isinstance(error, Exception):  # An interrupt is meant for this thread, not for those that wait.
-                entry.built.set_exception(ProviderError("the compile that this run waited for was interrupted."))
+            interrupted = not isinstance(error, Exception)  # That is meant for this thread, not for those that wait.
+            entry.built.set_exception(ProviderError(_INTERRUPTED) if interrupted else error)
+            self._give_back([entry])
+            if interrupted:
                 raise
-            entry.built.set_exception(error)
             return
         evicted = []
         with self._lock:
@@ -152,8 +154,11 @@ class LeaseCache(Closing, Generic[_K, _V]):
             for entry in entries:
                 entry.holders -= 1
             unused = [entry for entry in entries if not entry.holders]
-        for entry in unused:  # A failed build keeps its hold, so each of these has a value.
-            self._release(cast(_V, entry.value)).add_done_callback(functools.partial(self._released, entry))
+        for entry in unused:
+            if entry.value is None:  # Its error's traceback leads back to the entry, and holds the model.
+                entry.built = promise()
+            else:
+                self._release(entry.value).add_done_callback(functools.partial(self._released, entry))
 
     def _released(self, entry: _Entry[_V], _: object) -> None:
         self._unreleased.end(entry)

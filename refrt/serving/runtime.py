@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import enum
 import logging
+import traceback
 from collections.abc import Iterator
 from concurrent.futures import Future
 from dataclasses import dataclass
@@ -106,6 +107,8 @@ class Runtime(Closing):
             try:
                 return self._cache.run(*arguments, device=self._device, pool_size=size, state=state, cancel=cancel)
             except Exception as error:
+                if not self._retries(error):
+                    raise
                 with self._retrying(error):
                     return self._cpu_cache.run(*arguments, device="cpu", pool_size=size, state=state, cancel=cancel)
 
@@ -123,6 +126,8 @@ class Runtime(Closing):
                 try:
                     return await self._cache._run_in_turn(*arguments, self._device, size, state)
                 except Exception as error:
+                    if not self._retries(error):
+                        raise
                     with self._retrying(error):
                         return await self._cpu_cache._run_in_turn(*arguments, "cpu", size, state)
 
@@ -135,16 +140,19 @@ class Runtime(Closing):
         finally:
             self._running.end(run)
 
+    def _retries(self, error: Exception) -> bool:
+        """Whether the CPU may do better."""
+        return self._fallback is Fallback.CPU and not isinstance(error, _NEVER_RETRIED)
+
     @contextlib.contextmanager
     def _retrying(self, error: Exception) -> Iterator[None]:
-        """Raise `error` unless the CPU may do better, and keep it in sight either way."""
-        if self._fallback is Fallback.DISABLED or isinstance(error, _NEVER_RETRIED):
-            raise error
+        """Keep `error` in sight, whatever comes of the retry."""
         with self._lock:
             self._fallbacks += 1
             self.first_error, self.last_error = self.first_error or error, error
         level = logging.WARNING if self.first_error is error else logging.DEBUG
         _log.log(level, "device %s failed, so the CPU takes the run: %s", self.device, error)
+        _drop_tracebacks(error)
         try:
             yield
         except Exception as second:
@@ -163,3 +171,11 @@ class Runtime(Closing):
 
     def _shut(self) -> "Future[None]":
         return after(self._running.shut(), lambda: after(self._cache._shut(), self._cpu_cache._shut))
+
+
+def _drop_tracebacks(error: BaseException | None) -> None:
+    """They become notes, since their frames would keep the model and the feeds for as long as the error is kept."""
+    while error is not None and error.__traceback__ is not None:
+        error.add_note("It was raised at:\n" + "".join(traceback.format_tb(error.__traceback__)).rstrip())
+        error.__traceback__ = None
+        error = error.__cause__ or error.__context__

@@ -7,7 +7,7 @@ from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import TypeVar
+from typing import TypeVar, cast
 
 from refrt import _forks
 from refrt.errors import InvalidInputError
@@ -27,7 +27,7 @@ def require_count(name: str, value: object, least: int = 1) -> int:
 
 @dataclass(eq=False)
 class _Ticket:
-    start: Callable[[], object]
+    start: Callable[["_Ticket"], object]
     lane: object
     """Tickets of one lane hold a slot one after another. None is no lane."""
 
@@ -59,7 +59,7 @@ class Slots:
         """If `check` raises, waiting work leaves the queue."""
         turn = threading.Lock()
         turn.acquire()
-        ticket = _Ticket(turn.release, lane)
+        ticket = _Ticket(lambda _: turn.release(), lane)
         try:
             self._enter(ticket)
             while not turn.acquire(timeout=-1 if check is None else _POLL_SECONDS):
@@ -71,30 +71,36 @@ class Slots:
 
     async def run_async(self, work: Callable[[], _T], interrupt: Callable[[], None], lane: object = None) -> _T:
         """If the caller is cancelled, waiting work never starts, and running work is told to stop by `interrupt`."""
-        result: Future[_T] = Future()
-        ticket = _Ticket(lambda: self._workers.submit(self._work_for, result, work, ticket), lane)
+        result: Future[_T | None] = Future()
+        errors: list[BaseException] = []  # In the future, an error would form a cycle with its traceback and the model.
+        ticket = _Ticket(lambda own: self._workers.submit(self._work_for, result, errors, work, own), lane)
         self._enter(ticket)
         try:
-            return await asyncio.wrap_future(result)
+            value = await asyncio.wrap_future(result)
         except asyncio.CancelledError:
             if result.cancel():
                 self._leave(ticket)
             else:
                 interrupt()
+                result.add_done_callback(lambda _: errors.clear())
             raise
+        if errors:
+            raise errors.pop()
+        return cast(_T, value)
 
-    def _work_for(self, result: "Future[_T]", work: Callable[[], _T], ticket: _Ticket) -> None:
-        if not result.set_running_or_notify_cancel():
-            self._leave(ticket)
-            return
+    def _work_for(
+        self, result: "Future[_T | None]", errors: list[BaseException], work: Callable[[], _T], ticket: _Ticket
+    ) -> None:
+        value = None
         try:
             try:
-                value = work()
+                if result.set_running_or_notify_cancel():
+                    value = work()
             finally:
                 self._leave(ticket)  # First, so that a caller who has its answer finds the slot free.
         except BaseException as error:
-            result.set_exception(error)
-        else:
+            errors.append(error)
+        if not result.cancelled():
             result.set_result(value)
 
     def _enter(self, ticket: _Ticket) -> None:
@@ -123,7 +129,7 @@ class Slots:
             self.waiting.remove(ticket)
             self.holding.add(ticket)
             self.peak = max(self.peak, len(self.holding))
-            ticket.start()
+            ticket.start(ticket)
 
     def shut(self) -> "Future[None]":
         """Refuse new work. The future is done once accepted work has ended and `on_drained` has run."""

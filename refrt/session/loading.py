@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from refrt.errors import InvalidInputError
+from refrt.model.owned import OwnedModel
 from refrt.model.source import ModelLike, ModelSource, open_model, read_file
 from refrt.session.meta import Quantization
 from refrt.tflite import LoweredModel, Port, interface, is_tflite, lower
@@ -21,18 +22,27 @@ class LoadedModel:
     quantization: Mapping[str, Quantization] = field(default_factory=dict)
 
 
-def load_model(model: ModelLike | LoweredModel, signature: str | None) -> LoadedModel:
+def load_model(model: ModelLike | LoweredModel, signature: str | None, *, lasting: bool = False) -> LoadedModel:
+    """`lasting` is as for `open_model`."""
     if isinstance(model, str | os.PathLike) and is_tflite(read_file(model, _HEAD)):
-        return _opened(lower(model, signature), Path(os.fsdecode(model)).absolute())
+        return _lowered(model, signature, Path(os.fsdecode(model)).absolute())
     if isinstance(model, bytes | bytearray | memoryview) and is_tflite(bytes(model[:_HEAD])):
-        return _opened(lower(model, signature))
+        return _lowered(model, signature, None)
     if signature is not None:
         raise InvalidInputError("only TFLite files have signatures.\nLeave the option out for this model.")
     if isinstance(model, LoweredModel):
         return _opened(model)
-    source = open_model(model)
+    source = open_model(model, lasting=lasting)
     described = source.metadata.get(interface.KEY)
     return LoadedModel(source, {}, {} if described is None else quantization_of(interface.ports(described)))
+
+
+def _lowered(
+    model: str | os.PathLike[str] | bytes | bytearray | memoryview, signature: str | None, path: Path | None
+) -> LoadedModel:
+    lowered = lower(model, signature)
+    with OwnedModel(lowered.model):
+        return _opened(lowered, path)
 
 
 def _opened(lowered: LoweredModel, path: Path | None = None) -> LoadedModel:

@@ -1,5 +1,6 @@
 """A loaded model, ready to run."""
 
+import contextlib
 import dataclasses
 import os
 import weakref
@@ -14,6 +15,7 @@ from numpy.typing import DTypeLike
 from refrt import _forks, limits
 from refrt._cache import CacheStats
 from refrt.errors import InvalidInputError, UnsupportedError, listed, quoted
+from refrt.model.owned import OwnedModel
 from refrt.model.source import ModelLike, rereadable
 from refrt.model.write import save_model
 from refrt.passes import pipeline
@@ -68,9 +70,20 @@ class InferenceSession:
         if not isinstance(options, Options):
             raise InvalidInputError("options are keywords of refrt.load.\nFor onnxruntime's API, import refrt.compat.")
         self.profile: Profile | None = Profile() if options.profiling else None
-        with phase(self.profile, "load"):
-            self._loaded = load_model(rereadable(model), options.signature)
-            built = self._loaded.source.build()
+        with contextlib.ExitStack() as on_failure:
+            with phase(self.profile, "load"):
+                self._loaded = load_model(rereadable(model), options.signature, lasting=True)
+                on_failure.callback(self._loaded.source.close)
+                built = OwnedModel(self._loaded.source.build())
+                on_failure.callback(built.close)
+            self._describe(built.model, options)
+            release = weakref.finalize(self, self._resources.release)
+            release.atexit = False  # Other threads, and other handlers of the exit, may still use the session.
+            on_failure.callback(release)
+            self._start(built, options, release)
+            on_failure.pop_all()
+
+    def _describe(self, built: ir.Model, options: Options) -> None:
         self.metadata = ModelMetadata._of(built)
         self._interface = Interface(built.graph, options.conversions, self._loaded.quantization)
         self._resources = SessionResources(options, options.settings(), self._loaded.source.path, self.profile)
@@ -79,14 +92,8 @@ class InferenceSession:
         self._stateful = bool(self._loaded.state)
         self._state: dict[str, Value] = {}
         self._state_lock = _forks.lock()
-        release = weakref.finalize(self, self._resources.release)
-        try:
-            self._start(built, options, release)
-        except BaseException:
-            release()
-            raise
 
-    def _start(self, built: ir.Model, options: Options, release: Callable[[], object]) -> None:
+    def _start(self, built: OwnedModel, options: Options, release: Callable[[], object]) -> None:
         """Open the providers, plan the model, and do what the options ask for while loading."""
         resources = self._resources
         for name, own in options.provider_list():
@@ -94,8 +101,8 @@ class InferenceSession:
         check_providers(options.device, resources.providers)
         dump = options.ep_context if options.ep_context and options.ep_context.enable else None
         if dump is not None:
-            writer.prepare_to_save(built, resources.path, resources.providers, dump)
-        ep_context.check_nodes(built, resources.path, options.allow_native_code)
+            writer.prepare_to_save(built.model, resources.path, resources.providers, dump)
+        ep_context.check_nodes(built.model, resources.path, options.allow_native_code)
         self._plans = PlanCache(self._loaded.source, built, resources)
         self._runner = Runner(self._interface, self._output_names, self._plans, release)
         self._buffers = Buffers(self._plans)
@@ -253,7 +260,8 @@ class InferenceSession:
         path, original = checked_path("path", path), self._resources.path
         if original is not None and os.path.realpath(path) == os.path.realpath(original):
             raise InvalidInputError(f"the optimized model would replace the original {quoted(path)}.\nGive a new path.")
-        save_model(self._planned_model().model, path)
+        with self._runner:
+            save_model(self._plans.main.model, path)
 
     def _save_ep_context(self, config: writer.EpContextDumpConfig) -> Path:
         if self._stateful:
@@ -282,12 +290,13 @@ class InferenceSession:
     @_forks.cached_property
     def outputs(self) -> tuple[IoMeta, ...]:
         """The outputs in graph order, with inferred types and shapes where the model declares none."""
-        if all(meta.dtype is not None and meta.shape is not None for meta in self._declared_outputs):
-            return self._declared_outputs
-        model = self._loaded.source.build()
-        pipeline.normalize(model, self._resources.settings.semantics)
-        infer_shapes(model)
-        return self._describe_outputs(model)
+        declared = self._declared_outputs
+        if self._runner.closed or all(meta.dtype is not None and meta.shape is not None for meta in declared):
+            return declared
+        with self._runner, OwnedModel(self._loaded.source.build()) as model:
+            pipeline.normalize(model, self._resources.settings.semantics)
+            infer_shapes(model)
+            return self._describe_outputs(model)
 
     @_forks.cached_property
     def _outputs_by_name(self) -> dict[str, IoMeta]:
@@ -341,7 +350,7 @@ class InferenceSession:
         return self._buffers.counts
 
     def close(self) -> None:
-        """Release the providers as soon as the runs in progress end, rather than when the session is collected."""
+        """Free the weights and the providers as soon as the runs in progress end. Dropping the session does so too."""
         self._runner.close()
 
     def __enter__(self) -> Self:

@@ -94,5 +94,6 @@ def _compile(key: ProgramKey, compiler: Callable[[], MLGraph]) -> tuple[Program,
             f"the key's inputs are {quoted(dict(key.input_shapes))}, but the graph's are {quoted(_shapes(graph))}.\n"
             "Make the compiler build the graph that the key names."
         )
-    constants = (value.const_value for value in graph._open_model().graph.initializers.values())
+    with graph._open_model() as model:
+        constants = [value.const_value for value in model.graph.initializers.values()]
     return Program(graph, key.pool_size, None), sum(tensor.nbytes for tensor in constants if tensor is not None)

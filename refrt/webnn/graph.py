@@ -1,10 +1,11 @@
 """A built graph, and the three forms in which it runs: a session, a prepared execution and a program."""
 
 import asyncio
+import contextlib
 import hashlib
 import json
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Self
 
@@ -14,6 +15,7 @@ import onnx_ir as ir
 from refrt import _forks
 from refrt.errors import InvalidInputError, quoted
 from refrt.model import write
+from refrt.model.owned import OwnedModel
 from refrt.serving.runner import Runner
 from refrt.serving.slots import require_count
 from refrt.session.session import InferenceSession
@@ -34,7 +36,7 @@ class MLGraph(Resource):
     def __init__(self, context: "MLContext", model: ir.Model, ports: Ports) -> None:
         self.context = context
         self._ports = ports
-        self._model: ir.Model | None = model
+        self._owned: OwnedModel | None = OwnedModel(model)
         self._session: InferenceSession | None = None
         self._unused_session: InferenceSession | None = None
         """Compiled by `build`. It goes to whichever form of running asks first."""
@@ -51,7 +53,8 @@ class MLGraph(Resource):
     @_forks.cached_property
     def digest(self) -> str:
         """SHA-256 of the structure, the names and the weights. Graphs that are built alike have the same one."""
-        message, weights = write.hold_weights(self._open_model())
+        with self._open_model() as model:
+            message, weights = write.hold_weights(model)
         digest = hashlib.sha256(json.dumps(list(self.outputs)).encode())
         digest.update(message.graph.SerializeToString(deterministic=True))
         for tensor in weights:
@@ -59,18 +62,20 @@ class MLGraph(Resource):
         return digest.hexdigest()
 
     def to_onnx(self) -> onnx.ModelProto:
-        return write.to_proto(self._open_model())
+        with self._open_model() as model:
+            return write.to_proto(model)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the graph as standard ONNX."""
-        write.save_model(self._open_model(), path)
+        with self._open_model() as model:
+            write.save_model(model, path)
 
     def compile_session(self) -> InferenceSession:
         """An ordinary session on the context's providers. It is the caller's, and outlives the graph."""
-        with self._lock:
-            model = self._open_model()
-            session, self._unused_session = self._unused_session, None
-        return InferenceSession(model, self.context._options) if session is None else session
+        with self._open_model() as model:
+            with self._lock:
+                session, self._unused_session = self._unused_session, None
+            return InferenceSession(model, self.context._options) if session is None else session
 
     def compile_prepared(self) -> "PreparedExecution":
         return PreparedExecution(self)
@@ -79,11 +84,13 @@ class MLGraph(Resource):
         """It outlives the graph, and closes with the context."""
         return Program(self, pool_size, self.context)
 
-    def _open_model(self) -> ir.Model:
-        model = self._model
+    @contextlib.contextmanager
+    def _open_model(self) -> Iterator[ir.Model]:
+        """Within the block the model keeps its weights, even if another thread closes the graph."""
+        owned = self._owned
         self._require_open()
-        assert model is not None
-        return model
+        assert owned is not None
+        yield owned.model
 
     def _compile_ahead(self) -> None:
         with self._lock:
@@ -101,7 +108,7 @@ class MLGraph(Resource):
 
     def _release(self) -> None:
         sessions = self._session, self._unused_session
-        self._session = self._unused_session = self._model = None
+        self._session = self._unused_session = self._owned = None
         for session in sessions:
             if session is not None:
                 session.close()

@@ -51,6 +51,7 @@ class Recording:
     def __init__(self, context: Resource) -> None:
         self.nodes: list[ir.Node] = []
         self.inputs: dict[str, MLOperand] = {}
+        self._constants: list[ir.Value] = []
         self._context = context
         self._finished = False
 
@@ -75,7 +76,8 @@ class Recording:
         return self.inputs[name]
 
     def add_constant(self, array: Array) -> MLOperand:
-        return MLOperand(self, constant_value(array), MLOperandDescriptor(array.shape, array.dtype))
+        self._constants.append(constant_value(array))
+        return MLOperand(self, self._constants[-1], MLOperandDescriptor(array.shape, array.dtype))
 
     def check_input_name(self, name: str) -> None:
         if check_name("input", name) in self.inputs:
@@ -102,7 +104,10 @@ class Recording:
         inputs = [operand._value for operand in self.inputs.values() if operand._value in used]
         constants = [value for value in used if value.const_value is not None]
         _name_all(inputs, results, constants, nodes)
-        self.nodes = []
+        for value in self._constants:
+            if value not in used:
+                value.const_value = None
+        self.nodes, self._constants = [], []
         graph = ir.Graph(
             inputs, list(results), nodes=nodes, initializers=constants, opset_imports={"": OPSET}, name="webnn"
         )

@@ -187,20 +187,6 @@ def test_an_endless_stream_is_refused(monkeypatch):
         refrt.load("/dev/zero")
 
 
-@pytest.mark.parametrize("providers", [None, ["reference"]])
-@pytest.mark.parametrize("content", [b"", product(WEIGHT + 1).SerializeToString() + b"\x32\x00"], ids=["cut", "other"])
-def test_a_large_file_may_be_overwritten_after_loading(tmp_path, monkeypatch, providers, content):
-    monkeypatch.setattr(source, "_MAX_BYTES_READ_WHOLE", 0)
-    onnx.save(product(), path := tmp_path / "model.onnx")
-    session = refrt.load(path, providers=providers)
-    path.write_bytes(content)
-    np.testing.assert_array_equal(session.run({"x": X})["y"], -X @ WEIGHT)
-    try:
-        np.testing.assert_array_equal(session.run({"x": X}, ["p"])["p"], X @ WEIGHT)
-    except InvalidModelError as error:  # A new plan may need the weights again, but never gets wrong ones.
-        assert "overwritten" in str(error)
-
-
 def test_the_callers_model_is_left_as_it_was():
     model = ir.from_proto(product())
     before = ir.to_proto(model)

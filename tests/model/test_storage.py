@@ -124,7 +124,7 @@ def test_a_file_for_each_tensor_holds_no_descriptor_for_each(tmp_path):
 
 
 @pytest.mark.parametrize("providers", [None, ["reference"]])
-def test_three_gigabytes_are_mapped_and_not_copied(tmp_path, providers):
+def test_three_gigabytes_are_mapped_and_not_read_into_memory(tmp_path, providers):
     rows, width = 3 << 18, 1024
     with (tmp_path / "table").open("wb") as file:  # A sparse file: only the last row is written.
         file.seek((rows - 1) * width * 4)

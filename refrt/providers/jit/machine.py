@@ -104,6 +104,11 @@ class Machine:
             self._linked[routine] = compiler.link(routine, self.target)
         return self._linked[routine]
 
+    def close(self) -> None:
+        self.launches.clear()
+        self.weights = Weights()
+        self.arenas.release()
+
     def note_fallback(self, reason: str) -> None:
         self.fallbacks += 1
         self.fallback_reasons.append(reason)

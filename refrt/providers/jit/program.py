@@ -2,6 +2,7 @@
 
 import time
 import warnings
+import weakref
 from collections import deque
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
@@ -66,10 +67,13 @@ class JitProgram(Program):
         self.host_inputs = frozenset(self._by_value)
         self._traces: deque[_Trace] = deque(maxlen=_MAX_TRACES)
         self._identity = object()
-        for node, _ in region.nodes:
-            for value in node.inputs:
-                if value is not None and value.const_value is not None:
-                    machine.weights.read_ahead(value.const_value)
+        self._recordings: weakref.WeakSet[_Recording] = weakref.WeakSet()
+
+    def release(self) -> None:
+        for recording in list(self._recordings):
+            recording.release()
+        self._traces.clear()
+        self.region = Region((), (), ())
 
     def run(self, inputs: Sequence[Value], context: RunContext, out: Destinations = None) -> Sequence[Value]:
         machine = self.machine
@@ -182,6 +186,10 @@ class _Recording(Recording):
         self._program, self._launch, self._inputs = program, launch, list(inputs)
         arena = program.machine.arenas.take_for(self, launch.arena_size)
         self.outputs, self._arrays = _bind(launch, arena, inputs, out)
+        program._recordings.add(self)
+
+    def release(self) -> None:
+        vars(self).clear()
 
     def replay(self, context: RunContext) -> None:
         program = self._program

@@ -1,5 +1,6 @@
 """The provider's face to the session."""
 
+import weakref
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -8,17 +9,20 @@ import onnx_ir as ir
 
 from refrt._version import __version__
 from refrt.model import graphs
+from refrt.model.owned import OwnedModel
 from refrt.ops.failures import located
 from refrt.providers import ep_context
+from refrt.providers.context import RunContext
 from refrt.providers.jit import saved
 from refrt.providers.jit.claims import claim_nodes
 from refrt.providers.jit.codegen import compiler
 from refrt.providers.jit.codegen.target import choose_target
 from refrt.providers.jit.machine import Machine
-from refrt.providers.jit.program import JitProgram
+from refrt.providers.jit.program import Destinations, JitProgram
 from refrt.providers.jit.region import Region
 from refrt.providers.protocol import Claim, GraphContext, Partition, Program, Provider, ProviderSettings, ProviderStats
 from refrt.providers.registry import refuse_unknown_options
+from refrt.values.arrays import Value
 
 _SAMPLE_SIZES = (32, 224)  # For symbolic sizes after the first axis, when kernels must be known before any run.
 
@@ -37,29 +41,37 @@ class JitProvider(Provider):
         with compiler.LOCK:
             target = choose_target(settings.options.get("target"))
         self.machine = None if target is None else Machine(target, settings)
+        self._payloads = ep_context.Payloads()
+        self._restored: weakref.WeakKeyDictionary[Program, OwnedModel] = weakref.WeakKeyDictionary()
 
     def claim(self, nodes: Sequence[ir.Node], context: GraphContext) -> Claim:
-        if self.machine is None:
-            return Claim(declined=dict.fromkeys(nodes, "it needs Linux or macOS on a CPU with AVX2 or NEON"))
         own = {
             node: [node] for node in nodes if self._allows_native_code and ep_context.source_of(node) == saved.SOURCE
         }
-        claim = claim_nodes([node for node in nodes if node not in own], self._semantics)
+        others = [node for node in nodes if node not in own]
+        if self.machine is None:
+            claim = Claim(declined=dict.fromkeys(others, "it needs Linux or macOS on a CPU with AVX2 or NEON"))
+        else:
+            claim = claim_nodes(others, self._semantics)
         claim.groups += own.values()
         return claim
 
     def compile(self, partition: Partition) -> Program:
-        assert self.machine is not None
         if ep_context.is_context_node(partition.nodes[0]):
-            partition = self._restored(partition, self.machine)
-        nodes = [(node, self._semantics.kernel(node)) for node in partition.nodes]
-        return _SavableProgram(partition, Region(nodes, partition.inputs, partition.outputs), self.machine)
+            return self._restore(partition)
+        assert self.machine is not None
+        return _SavableProgram(partition, self._region(partition), self.machine)
 
-    def _restored(self, partition: Partition, machine: Machine) -> Partition:
-        (node,), context = partition.nodes, partition.context
-        payload = ep_context.read_payload(node, context.model, context.path)
+    def _region(self, partition: Partition) -> Region:
+        nodes = [(node, self._semantics.kernel(node)) for node in partition.nodes]
+        return Region(nodes, partition.inputs, partition.outputs)
+
+    def _restore(self, partition: Partition) -> Program:
+        (node,), context, machine = partition.nodes, partition.context, self.machine
+        payload = self._payloads.read(node, context.model, context.path)
         try:
-            graph = saved.decode(payload, machine.target, self._semantics)
+            owned = saved.decode(payload, None if machine is None else machine.target, self._semantics)
+            graph = owned.model.graph
             pairs = [*zip(node.inputs, graph.inputs, strict=True), *zip(node.outputs, graph.outputs, strict=True)]
         except Exception as error:
             raise located(error, graphs.describe_node(node)) from error
@@ -67,7 +79,13 @@ class JitProvider(Provider):
             value.const_value = None if outer is None else outer.const_value
         inner = dict(pairs)
         inputs, outputs = (tuple(inner[value] for value in values) for values in (partition.inputs, partition.outputs))
-        return Partition(tuple(graph), inputs, outputs, context)
+        region = self._region(Partition(tuple(graph), inputs, outputs, context))
+        if machine is None or any(claim_nodes([each], self._semantics).declined for each in graph):
+            program: Program = _Interpreted(region)
+        else:
+            program = JitProgram(region, machine)
+        self._restored[program] = owned
+        return program
 
     def prepare_to_save(self, file_name: str, embed: bool) -> None:
         self.needs_shapes = True
@@ -78,9 +96,20 @@ class JitProvider(Provider):
         return ProviderStats(machine.launches.stats, machine.routines, machine.arenas.growths, machine.fallbacks)
 
     def close(self) -> None:
+        self._payloads = ep_context.Payloads()
+        self._restored.clear()
         if self.machine is not None:
-            self.machine.launches.clear()
-            self.machine.arenas.release()
+            self.machine.close()
+
+
+class _Interpreted(Program):
+    """A saved partition for which this machine, or this release, generates no code."""
+
+    def __init__(self, region: Region) -> None:
+        self._region = region
+
+    def run(self, inputs: Sequence[Value], context: RunContext, out: Destinations = None) -> Sequence[Value]:
+        return self._region.interpret(inputs, context)
 
 
 class _SavableProgram(JitProgram):

@@ -1,8 +1,8 @@
 """A partition as the payload of an EPContext node: its graph, its weights and the object code of its kernels.
 
 The payload is a line that names the format, a SHA-256 of the rest, a line of JSON, and the sections whose lengths the
-JSON gives: the graph, each large weight, and each kernel. Kernels are found by the hash of their generator, so a later
-release ignores them and compiles its own from the graph.
+JSON gives: the graph, each large weight, and each kernel. The kernels are only a shortcut. Another CPU, or a release
+that generates other code, leaves them alone and compiles its own from the graph.
 """
 
 import dataclasses
@@ -16,8 +16,9 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
-from refrt.errors import InvalidModelError, ProviderError, UnsupportedError, quoted
+from refrt.errors import InvalidModelError, UnsupportedError, quoted
 from refrt.model import write
+from refrt.model.owned import OwnedModel
 from refrt.model.source import ModelSource
 from refrt.model.tensors import HeldBytes
 from refrt.passes.inference import infer_element_types
@@ -29,7 +30,7 @@ from refrt.providers.protocol import Partition
 SOURCE = "refrt.jit"
 _NAME, _VERSION = b"refrt-jit-partition ", 1
 _DIGEST = hashlib.sha256().digest_size
-_RECOMPILE = "Compile the original model again on this machine, with `refrt compile`."
+_RECOMPILE = "Compile the original model again, with `refrt compile`."
 
 
 def encode(partition: Partition, target: Target, kernels: Sequence[str]) -> bytes:
@@ -46,7 +47,7 @@ def encode(partition: Partition, target: Target, kernels: Sequence[str]) -> byte
     proto, weights = write.hold_weights(ir.Model(view, ir_version=model.ir_version))
     sections = [proto.SerializeToString(), *(w.tobytes() for w in weights), *map(compiler.object_code, kernels)]
     header = {
-        "target": dataclasses.asdict(target),
+        **_origin(target),
         "opsets": [node.version for node in partition.nodes],
         "kernels": kernels,
         "lengths": list(map(len, sections)),
@@ -55,8 +56,8 @@ def encode(partition: Partition, target: Target, kernels: Sequence[str]) -> byte
     return b"%s%d\n%s%s" % (_NAME, _VERSION, hashlib.sha256(body).digest(), body)
 
 
-def decode(payload: bytes, target: Target, semantics: Semantics) -> ir.Graph:
-    """The partition's graph. Its kernels are linked into the process."""
+def decode(payload: bytes, target: Target | None, semantics: Semantics) -> OwnedModel:
+    """The partition as a model. Its kernels are linked into the process if they are this release's for `target`."""
     first, _, _ = payload[:64].partition(b"\n")
     if first.startswith(_NAME) and first != b"%s%d" % (_NAME, _VERSION):
         raise UnsupportedError(f"its context is in the format {quoted(first.decode('latin-1'))}.\nUpgrade refrt.")
@@ -65,25 +66,19 @@ def decode(payload: bytes, target: Target, semantics: Semantics) -> ir.Graph:
         raise InvalidModelError(f"its context is damaged.\n{_RECOMPILE}")
     end = payload.index(b"\n", start) + 1
     header = json.loads(payload[start:end])
-    _check_target(header["target"], target)
     edges = list(itertools.accumulate(header["lengths"], initial=end))
     message, *rest = (np.frombuffer(payload, np.uint8, b - a, a) for a, b in itertools.pairwise(edges))
     weights = rest[: len(rest) - len(header["kernels"])]
-    for key, code in zip(header["kernels"], rest[len(weights) :], strict=True):
-        compiler.install(key, code.tobytes())
+    if target is not None and all(header.get(name) == value for name, value in _origin(target).items()):
+        for key, code in zip(header["kernels"], rest[len(weights) :], strict=True):
+            compiler.install(key, code.tobytes())
     held = [HeldBytes(content.size, content.view) for content in weights]
-    graph = ModelSource(onnx.ModelProto.FromString(message.tobytes()), held).build().graph
-    for node, opset in zip(graph, header["opsets"], strict=True):
+    owned = OwnedModel(ModelSource(onnx.ModelProto.FromString(message.tobytes()), held).build())
+    for node, opset in zip(owned.model.graph, header["opsets"], strict=True):
         node.version = opset
-    infer_element_types(graph, semantics)
-    return graph
+    infer_element_types(owned.model.graph, semantics)
+    return owned
 
 
-def _check_target(saved: dict[str, Any], target: Target) -> None:
-    ours = dataclasses.asdict(target)
-    if any(saved[field] != ours[field] for field in ("name", "triple", "cpu", "features")):
-        theirs = quoted(f"{saved['name']} on {saved['cpu']}")
-        raise ProviderError(
-            f'its context was compiled for another CPU, {theirs}, and this session has "{target.name} on {target.cpu}" '
-            f"or other features.\n{_RECOMPILE}"
-        )
+def _origin(target: Target) -> dict[str, Any]:
+    return {"target": dataclasses.asdict(target), "generator": compiler.generator_version()}

@@ -27,12 +27,6 @@ class Weights:
     def __init__(self) -> None:
         self._arrays: weakref.WeakValueDictionary[Hashable, Array] = weakref.WeakValueDictionary()
         self._facts: dict[Hashable, object] = {}
-        self._read_ahead: dict[_Identity, Array] = {}
-
-    def read_ahead(self, tensor: ir.TensorProtocol) -> None:
-        """Hold a tensor from loading until the first trace has used it, in case its file changes in between."""
-        if isinstance(tensor, ir.LazyTensor):
-            self._read_ahead[_Identity(id(tensor), tensor)] = tensors.to_array(tensor)
 
     def constant(self, tensor: ir.TensorProtocol) -> Constant:
         key = _Identity(id(tensor), tensor)
@@ -46,11 +40,6 @@ class Weights:
         array = self._arrays.get((constant.key, how))
         if array is None:
             array = self._arrays[constant.key, how] = np.asarray(prepare(constant.load()))
-            origin = constant.key
-            while isinstance(origin, tuple):
-                origin = origin[0]
-            if isinstance(origin, _Identity):
-                self._read_ahead.pop(origin, None)
         return array
 
     def fact(self, constant: Constant, what: Hashable, find: Callable[[Array], Array]) -> Array:

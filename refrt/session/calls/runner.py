@@ -56,7 +56,10 @@ class Runner:
         self.closed = True
         self._routes.clear()
         if len(self._running) <= self._abandoned:
-            self._release()
+            try:
+                self._release()
+            finally:
+                self.plans.release()
 
     def __enter__(self) -> None:
         """Within the block, the providers stay alive."""

@@ -2,10 +2,9 @@
 
 from collections.abc import Callable
 
-import onnx_ir as ir
-
 from refrt import _forks
 from refrt._cache import LruCache
+from refrt.model.owned import OwnedModel
 from refrt.model.source import ModelSource
 from refrt.providers.protocol import Provider
 from refrt.session.planning.bound_plan import BoundPlan, IoLayout
@@ -17,7 +16,7 @@ _MAX_PLANS = 16
 
 
 class PlanCache:
-    def __init__(self, source: ModelSource, built: ir.Model, resources: SessionResources) -> None:
+    def __init__(self, source: ModelSource, built: OwnedModel, resources: SessionResources) -> None:
         self.resources, self._source = resources, source
         self.main = PlannedModel(built, resources)
         self.on_eviction: Callable[[], None] = lambda: None
@@ -37,7 +36,7 @@ class PlanCache:
             planned = self._others.get((selected, overridden))
             if planned is None:
                 outputs = None if selected is None else tuple(dict.fromkeys(names))
-                planned = PlannedModel(self._source.build(), self.resources, outputs, overridden)
+                planned = PlannedModel(OwnedModel(self._source.build()), self.resources, outputs, overridden)
                 evicts = self._others.stats.entries == _MAX_PLANS
                 self._others.put((selected, overridden), planned)
                 if evicts:  # Nothing may keep the evicted plan, and its weights, alive.
@@ -51,6 +50,14 @@ class PlanCache:
             return BoundPlan(planned, layout, self.resources.settings.semantics)
 
         return self._bound.get_or_build((planned, layout), build)
+
+    def release(self) -> None:
+        """For a closed session. Of its plans, only the main one's placements stay."""
+        for planned in (self.main, *self._others.values()):
+            planned.release()
+        self._others.clear()
+        self._bound.clear()
+        self._source.close()
 
     def provider_on(self, device: Device) -> Provider | None:
         """The first provider whose memory is on `device`; None for the host."""

@@ -7,13 +7,14 @@ import onnx_ir as ir
 from refrt import _forks
 from refrt.errors import UnsupportedError
 from refrt.model import graphs
+from refrt.model.owned import OwnedModel
 from refrt.passes import cleanup, pipeline, precision
 from refrt.passes.inference import infer_shapes
 from refrt.providers.protocol import GraphContext, Provider, SubgraphPlan
 from refrt.providers.reference import ReferenceProvider
 from refrt.session.execution import blas
 from refrt.session.execution.executor import Executor, has_run_hooks
-from refrt.session.execution.plan import Step
+from refrt.session.execution.plan import Plan, Step
 from refrt.session.options import DecodePrecision
 from refrt.session.planning import selection
 from refrt.session.planning.bodies import PlannedBody
@@ -30,16 +31,14 @@ class PlannedModel:
 
     def __init__(
         self,
-        model: ir.Model,
+        owned: OwnedModel,
         resources: SessionResources,
         outputs: Sequence[str] | None = None,
         overridden: Collection[str] = (),
     ) -> None:
-        """`model` is freshly built, and is changed."""
-        self.model, self.path, self._resources = model, resources.path, resources
-        self.placements: list[NodePlacement] = []
-        self.steps: list[Step] = []
-        """Those of the bodies too."""
+        """The model is freshly built, and is changed."""
+        model = owned.model
+        self.model, self.path, self._resources, self._owned = model, resources.path, resources, owned
         with phase(resources.profile, "optimize"):
             selection.settle_inputs(model.graph, overridden)
             self.inner_values = [] if outputs is None else selection.select_outputs(model.graph, outputs)
@@ -47,15 +46,28 @@ class PlannedModel:
         self.input_names = tuple(str(value.name) for value in model.graph.inputs)
         self.output_names = tuple(str(value.name) for value in model.graph.outputs)
         with phase(resources.profile, "place and compile"):
-            self.compiled = self._compile(model.graph)
+            compiler = _Compiler(owned, resources)
+            try:
+                self.compiled = compiler.compile(model.graph)
+            finally:
+                body_steps, compiler.body_steps = compiler.body_steps, []
             plan = lower(self.compiled, list(model.graph.inputs), list(model.graph.outputs))
         self.executor = Executor(plan, resources.streams, list(filter(has_run_hooks, resources.providers)))
-        self.steps += plan.steps
+        self.placements = compiler.placements
+        self.steps = [*body_steps, *plan.steps]
         self.uses_numpy = any(step.on_reference for step in self.steps)
         self.fallback = fallback_report(self.placements, resources.providers, resources.options)
         if self.fallback is not None and resources.options.strict:
             raise UnsupportedError(f"{self.fallback}\nLoad without strict to let them run there.")
         resources.plans_built += 1
+
+    def release(self) -> None:
+        """Drop all that holds weights. It runs no more."""
+        self._owned.close()
+        for _, _, program in self.compiled:
+            program.release()
+        self.compiled, self.steps = [], []
+        self.executor = self.executor.with_plan(Plan((), (), ()))
 
     @_forks.cached_property
     def device_readers(self) -> Mapping[str | None, Provider]:
@@ -93,8 +105,22 @@ class PlannedModel:
         if loops or any(provider.needs_shapes for provider in resources.providers):
             infer_shapes(model)
 
-    def _compile(self, graph: ir.Graph) -> Compiled:
-        settings, context = self._resources.settings, GraphContext(self.model, graph, self.path, self._plan_body)
+
+class _Compiler:
+    """Places and compiles a model's graphs.
+
+    Each partition refers to it, so the model keeps its weights for as long as a program may run. Once it has handed
+    `body_steps` over, it refers to no partition in turn, and a plan that is dropped is freed at once.
+    """
+
+    def __init__(self, owned: OwnedModel, resources: SessionResources) -> None:
+        self._owned, self._resources = owned, resources
+        self.placements: list[NodePlacement] = []
+        self.body_steps: list[Step] = []
+
+    def compile(self, graph: ir.Graph) -> Compiled:
+        settings = self._resources.settings
+        context = GraphContext(self._owned.model, graph, self._resources.path, self._plan_body)
         partitions, placements = place(context, self._resources.providers)
         self.placements += placements
         compiled = []
@@ -108,6 +134,6 @@ class PlannedModel:
     def _plan_body(self, graph: ir.Graph) -> SubgraphPlan:
         self._resources.body_builds += 1
         captures = graphs.captures(graph)
-        plan = lower(self._compile(graph), [*graph.inputs, *captures], list(graph.outputs))
-        self.steps += plan.steps
+        plan = lower(self.compile(graph), [*graph.inputs, *captures], list(graph.outputs))
+        self.body_steps += plan.steps
         return PlannedBody(graph, captures, Executor(plan, self._resources.streams), self._resources)

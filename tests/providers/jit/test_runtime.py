@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 import refrt
-from refrt.providers.jit import runner
+from refrt.providers.jit import provider, runner
 from refrt.providers.jit.codegen import compiler, disk_cache
 from refrt.providers.jit.codegen.command_loop import CommandLoop, Worker
 from refrt.providers.jit.codegen.target import Target, host_targets
@@ -191,10 +191,31 @@ def test_a_saved_partition_brings_its_kernels(saved):
     assert run_in_new_process(saved, "", allow_native_code=True) == 1  # The command loop.
 
 
-@pytest.mark.skipif(len(host_targets()) < 2, reason="this machine has one target")
-def test_another_cpus_partition_is_refused(saved):
-    with pytest.raises(refrt.ProviderError, match=r"(?s)another CPU.*refrt compile"):
-        load(saved, next(name for name in host_targets() if name != TARGETS[0]), allow_native_code=True)
+def test_another_cpus_partition_is_compiled_from_its_graph(tmp_path, monkeypatch):
+    feeds, path = {"x": random(9, 300)}, tmp_path / "model_ctx.onnx"
+    with monkeypatch.context() as elsewhere:
+        other = dataclasses.replace(host_targets()[TARGETS[0]], name="other")
+        elsewhere.setattr(provider, "choose_target", lambda name: other)
+        refrt.load(network(), ep_context=refrt.EpContextDumpConfig(file_path=path))
+    expected = load(network()).run(feeds)["y"]
+    monkeypatch.setattr(compiler, "install", lambda key, code: pytest.fail("it links the other CPU's code"))
+    restored = load(path, allow_native_code=True)
+    np.testing.assert_array_equal(restored.run(feeds)["y"], expected)
+    assert restored.counters.reference_fallbacks == 0
+
+
+def test_a_saved_partition_runs_where_the_jit_cannot(saved, monkeypatch):
+    feeds = {"x": random(9, 300)}
+    monkeypatch.setattr(provider, "choose_target", lambda name: None)
+    expected = refrt.load(network(), providers=["reference"]).run(feeds)["y"]
+    np.testing.assert_array_equal(refrt.load(saved, allow_native_code=True).run(feeds)["y"], expected)
+
+
+def test_a_partition_of_the_first_release_is_compiled_anew():
+    """Its graph is y = Relu(x @ w) + 1, with w = [[1, -2], [3, -4]]."""
+    session = refrt.load(Path(__file__).parents[2] / "data/first_release_ctx.onnx", allow_native_code=True)
+    assert session.run({"x": np.float32([[1, 1], [-1, 0]])})["y"].tolist() == [[5, 1], [1, 3]]
+    assert session.counters.compilations and not session.counters.reference_fallbacks
 
 
 def test_a_damaged_partition_is_refused(saved):
