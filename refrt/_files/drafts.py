@@ -141,7 +141,7 @@ class Drafts:
                 _move(draft, target)
                 undo.callback(target.unlink)
             undo.pop_all()
-            for emptied in {path.parent for path in earlier} - {real(folder.path) for folder in self._folders}:
+            for emptied in sorted({path.parent for path in earlier}, reverse=True):
                 _remove_if_empty(emptied)
 
 

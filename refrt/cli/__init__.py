@@ -76,7 +76,11 @@ def main(arguments: Sequence[str] | None = None) -> None:
         _flush_or_discard_output()
         sys.exit(FAILED)
     except Exception:  # A fault of refrt's own. Python would exit with 1, which here means a finding.
+        from refrt._requirements import explanation, outdated_packages
+
         traceback.print_exc()
+        if outdated := outdated_packages():
+            remark(explanation(outdated))
         sys.exit(FAILED)
 
 

@@ -9,6 +9,7 @@ from importlib.machinery import PathFinder
 from pathlib import Path
 
 from refrt._files import Folder, PathLike, refuse_conflicts
+from refrt.cli.options import is_spooled
 from refrt.cli.output import STANDARD_OUTPUT
 
 
@@ -41,6 +42,8 @@ def _of_model(model: PathLike) -> Iterator[Path]:
     from refrt.model.files import files_of
 
     yield from files_of(model)
+    if is_spooled(path := Path(model)):  # It is a copy, and `- < model.onnx` reads the original.
+        yield Path("/dev/fd", "0" if path.name == "stdin" else path.name)
 
 
 def _of_argument(argument: PathLike) -> Iterator[PathLike]:

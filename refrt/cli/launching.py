@@ -18,7 +18,7 @@ _SECONDS_BETWEEN_LOOKS = 0.05
 
 
 def _named(*names: str) -> set[int]:
-    return {getattr(signal, name) for name in names if hasattr(signal, name)}
+    return {number for name, number in signal.Signals.__members__.items() if name in names}
 
 
 _OUR_OWN = _named("SIGKILL", "SIGSTOP", "SIGSEGV", "SIGBUS", "SIGFPE", "SIGILL")  # Uncatchable, or a fault of ours.

@@ -4,21 +4,20 @@ import contextlib
 import enum
 import os
 import tempfile
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 
-import onnx
 import onnx_ir as ir
-from onnx.external_data_helper import set_external_data
 
 import refrt
-from refrt._files import atomic_writer, write_atomically
 from refrt.compat._errors import Fail, InvalidArgument, InvalidGraph, UnsupportedModel, as_failure, failure, refusal
 from refrt.compat._loading import load, open_source, path_or_bytes_of
 from refrt.compat._options import GraphOptimizationLevel, SessionOptions
 from refrt.compat._providers import choose
+from refrt.compat._saving import Destination, saving, with_sizes
 from refrt.compat._translation import compile_arguments
 from refrt.errors import quoted
+from refrt.session.ep_context.writer import side_files
 
 
 class OrtCompileApiFlags(enum.IntFlag):
@@ -60,15 +59,11 @@ class ModelCompiler:
     def compile_to_file(self, output_model_path: str | os.PathLike[str] | None = None) -> None:
         """By default to `<model>_ctx.onnx`, beside the model."""
         target = Path(output_model_path or self._default_target()).absolute()
-        weights = self._weights_beside(target)
-        for path in filter(None, (target, weights)):
-            if isinstance(self._model, str) and path.resolve() == Path(self._model).resolve():
-                raise failure(InvalidArgument, f"writing {quoted(path)} would replace the model.\nChoose another file.")
         if OrtCompileApiFlags.ERROR_IF_OUTPUT_FILE_EXISTS in self._flags and target.exists():
             raise failure(Fail, f"{quoted(target)} exists already.\nRemove it, or choose another file.")
-        self._compile(target)
-        if weights is not None:
-            _move_weights_out(target, weights, self._threshold)
+        binaries = [side_files(target)] if self._has_plugin and not self._embed else []
+        with saving(self._model, Destination(target, self._weights_file, self._threshold), {}, *binaries) as path:
+            self._compile(path)
 
     def compile_to_bytes(self) -> bytes:
         if self._weights_file is not None:
@@ -89,17 +84,6 @@ class ModelCompiler:
             raise failure(InvalidArgument, "a model in memory has no default name.\nGive output_model_path.")
         return Path(self._model).with_name(f"{Path(self._model).stem}_ctx.onnx")
 
-    def _weights_beside(self, target: Path) -> Path | None:
-        if self._weights_file is None:
-            return None
-        weights = Path(os.path.normpath(target.parent / self._weights_file))
-        if not weights.is_relative_to(os.path.normpath(target.parent)) or weights.resolve() == target.resolve():
-            raise failure(
-                InvalidArgument,
-                f"the initializers cannot go to {quoted(weights)}.\nName a file of their own in the model's folder.",
-            )
-        return weights
-
     def _compile(self, target: Path) -> None:
         model = _with_sizes(self._model, self._dimensions) if self._dimensions else self._model
         if self._has_plugin:
@@ -119,29 +103,4 @@ def _with_sizes(model: str | bytes, dimensions: Mapping[str, int]) -> ir.Model:
     """The model with these named dimensions fixed, as many compilers need them."""
     source = open_source(model)
     with as_failure(InvalidGraph):
-        built = source.build()
-    for value in (*built.graph.inputs, *built.graph.outputs):
-        if value.shape is not None:
-            sizes = [size if isinstance(size, int) else dimensions.get(size.value or "", size) for size in value.shape]
-            value.shape = ir.Shape(sizes)
-    return built
-
-
-def _move_weights_out(model_path: Path, weights: Path, threshold: int) -> None:
-    proto = onnx.load(model_path, format="protobuf")
-    location = Path(os.path.relpath(weights, model_path.parent)).as_posix()
-    with atomic_writer(weights) as file:
-        for tensor in _initializers(proto.graph):
-            if len(tensor.raw_data) >= max(threshold, 1):
-                set_external_data(tensor, location, file.tell(), len(tensor.raw_data))
-                file.write(tensor.raw_data)
-                tensor.ClearField("raw_data")
-    write_atomically(model_path, proto.SerializeToString())
-
-
-def _initializers(graph: onnx.GraphProto) -> Iterator[onnx.TensorProto]:
-    yield from graph.initializer
-    for node in graph.node:
-        for attribute in node.attribute:
-            if attribute.HasField("g"):
-                yield from _initializers(attribute.g)
+        return with_sizes(source.build(), dimensions)

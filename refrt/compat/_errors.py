@@ -84,6 +84,14 @@ def translated(error: RefrtError) -> RefrtError:
 
 
 @contextlib.contextmanager
+def as_translated() -> Iterator[None]:
+    try:
+        yield
+    except RefrtError as error:
+        raise translated(error) from error
+
+
+@contextlib.contextmanager
 def as_failure(kind: type[RefrtError]) -> Iterator[None]:
     try:
         yield

@@ -18,12 +18,13 @@ from refrt.session.devices import DevicePreference, find_gpu
 
 CPU, CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
 
-_NVIDIA_VENDOR_ID = 0x10DE
+TF32, GPU_MEMORY = "use_tf32", "gpu_mem_limit"
+NVIDIA_VENDOR_ID = 0x10DE
 
 ProviderList: TypeAlias = Sequence[str | tuple[str, Mapping[str, Any]]]
 
 # Options of onnxruntime's CUDA provider that only tune its arena and cuDNN.
-_NEUTRAL_CUDA_OPTIONS = ("arena_extend_strategy", "cudnn_", "do_copy_in_default_stream", "prefer_nhwc", "use_tf32")
+_NEUTRAL_CUDA_OPTIONS = ("arena_extend_strategy", "cudnn_", "do_copy_in_default_stream", "prefer_nhwc")
 
 
 class OrtHardwareDeviceType(enum.IntEnum):
@@ -93,7 +94,7 @@ def _cpu_device() -> OrtEpDevice:
 
 
 def _gpu_device(index: int) -> OrtEpDevice:
-    gpu = OrtHardwareDevice(OrtHardwareDeviceType.GPU, "NVIDIA", _NVIDIA_VENDOR_ID, metadata={"index": str(index)})
+    gpu = OrtHardwareDevice(OrtHardwareDeviceType.GPU, "NVIDIA", NVIDIA_VENDOR_ID, metadata={"index": str(index)})
     return OrtEpDevice(CUDA, "refrt", gpu, {"version": __version__}, {"device_id": str(index)})
 
 
@@ -180,7 +181,7 @@ def _choice(devices: Sequence[OrtEpDevice], options: dict[str, str]) -> Choice:
     if first.ep_name == CPU:
         return Choice(CPU, "jit")  # Its options only tune onnxruntime's arena.
     for key in options:
-        if key != "device_id" and not key.startswith(_NEUTRAL_CUDA_OPTIONS):
+        if key not in ("device_id", TF32, GPU_MEMORY) and not key.startswith(_NEUTRAL_CUDA_OPTIONS):
             raise refusal(f"the option {quoted(key)} of {CUDA}", "Leave it out.")
     options = {**first.ep_options, **options}
     return Choice(CUDA, f"cuda:{options['device_id']}", options)

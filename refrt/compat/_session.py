@@ -4,10 +4,12 @@ import json
 import os
 import threading
 import time
+import warnings
 import weakref
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -22,10 +24,12 @@ from refrt.compat._exec.recording import observe
 from refrt.compat._loading import load, path_or_bytes_of
 from refrt.compat._options import RunOptions, SessionOptions
 from refrt.compat._providers import CPU, ProviderList, choose
-from refrt.compat._translation import load_arguments
+from refrt.compat._saving import saving
+from refrt.compat._translation import load_arguments, optimized_destination
 from refrt.compat._value import OrtValue
 from refrt.errors import InvalidInputError, InvalidModelError, RefrtError, listed, quoted
 from refrt.ops.random import unseeded_stream
+from refrt.session.ep_context.writer import context_path
 from refrt.values import dtypes
 from refrt.values.tensor import Tensor
 
@@ -60,7 +64,7 @@ class InferenceSession:
         provider_options: Sequence[Mapping[str, Any]] | None = None,
         **kwargs: Any,
     ) -> None:
-        """Of `kwargs`, `disabled_optimizers` counts. onnxruntime ignores those that it does not know, and so do we."""
+        """Of `kwargs`, `disabled_optimizers` and `enable_fallback` count. As in onnxruntime, unknown ones do not."""
         self._model = path_or_bytes_of(path_or_bytes)
         if not isinstance(sess_options, SessionOptions | None):
             raise TypeError(f"sess_options is a SessionOptions, not {type(sess_options).__name__}.")
@@ -71,6 +75,7 @@ class InferenceSession:
         self._model_path = self._model if isinstance(self._model, str) else None
         self._sess_options = sess_options or SessionOptions()
         self._disabled_optimizers = tuple(kwargs.get("disabled_optimizers") or ())
+        self._falls_back = bool(kwargs.get("enable_fallback"))
         self._create(providers, provider_options)
         self._profile: refrt.Profile | None = None
         self._profile_start = 0
@@ -79,7 +84,7 @@ class InferenceSession:
 
     def _create(self, providers: ProviderList | None, provider_options: Sequence[Mapping[str, Any]] | None) -> None:
         choices = choose(providers, provider_options, self._sess_options)
-        session = load(self._model, load_arguments(self._sess_options, choices, self._disabled_optimizers))
+        session = self._load(load_arguments(self._sess_options, choices, self._disabled_optimizers))
         self._session = session
         self._providers = [choice.name for choice in choices]
         self._provider_options = {choice.name: choice.options for choice in choices}
@@ -94,6 +99,15 @@ class InferenceSession:
         )
         self._random = seeded_stream()
         self._recorder = observe(self._model, session)
+
+    def _load(self, arguments: dict[str, Any]) -> refrt.InferenceSession:
+        destination, context = optimized_destination(self._sess_options), arguments["ep_context"]
+        if destination is None:
+            return load(self._model, arguments)
+        with _errors.as_translated():
+            others = [context_path(context, Path(self._model_path) if self._model_path else None)] if context else []
+        with saving(self._model, destination, self._sess_options._dimensions, *others) as path:
+            return load(self._model, {**arguments, "optimized_model_path": path})
 
     def set_providers(
         self, providers: ProviderList | None = None, provider_options: Sequence[Mapping[str, Any]] | None = None
@@ -136,7 +150,14 @@ class InferenceSession:
     def run(
         self, output_names: Sequence[str] | None, input_feed: _Feeds, run_options: RunOptions | None = None
     ) -> list[Any]:
-        results = self._run(output_names, input_feed, run_options)
+        try:
+            results = self._run(output_names, input_feed, run_options)
+        except _errors.EPFail as error:
+            if not self._falls_back or self._providers == [CPU]:
+                raise
+            warnings.warn(f"the session goes on with {CPU} alone, after this failure: {error}", stacklevel=2)
+            self.set_providers([CPU])
+            results = self._run(output_names, input_feed, run_options)
         values = [results[name] for name in output_names] if output_names else list(results.values())
         return [_with_python_maps(value) if type(value) is list else value for value in values]
 
@@ -253,12 +274,11 @@ class InferenceSession:
         return self._profile_start
 
     def disable_fallback(self) -> None:
-        """refrt never repeats a failed run on another provider."""
+        self._falls_back = False
 
     def enable_fallback(self) -> None:
-        """On the CPU alone there is nothing to fall back from."""
-        if self.get_providers() != [CPU]:
-            raise refusal("repeating a failed run on the CPU", "Catch EPFail, and call set_providers.")
+        """When a provider fails in `run`, warn, and go on with the CPU alone."""
+        self._falls_back = True
 
 
 def _write_profile(profile: refrt.Profile, name: str, folder: str) -> str:

@@ -4,11 +4,13 @@ import re
 import warnings
 from collections.abc import Collection, Mapping
 from fnmatch import fnmatchcase
+from pathlib import Path
 from typing import Any
 
 from refrt.compat._errors import Fail, InvalidArgument, failure, refusal
 from refrt.compat._options import GraphOptimizationLevel, SessionOptions
-from refrt.compat._providers import Choice
+from refrt.compat._providers import CUDA, GPU_MEMORY, TF32, Choice
+from refrt.compat._saving import Destination
 from refrt.errors import quoted
 from refrt.passes.pipeline import PASSES
 from refrt.session.ep_context.writer import EpContextDumpConfig
@@ -20,7 +22,13 @@ _NO_QDQ_FUSION = "session.disable_quant_qdq"
 _DISABLED = "optimization.disable_specified_optimizers"
 _CONTEXT_ENABLE, _CONTEXT_PATH, _CONTEXT_EMBED = "ep.context_enable", "ep.context_file_path", "ep.context_embed_mode"
 _FORMATS = ("session.load_model_format", "session.save_model_format")
-_HONORED = (_NO_FALLBACK, _NO_QDQ_FUSION, _DISABLED, _CONTEXT_ENABLE, _CONTEXT_PATH, _CONTEXT_EMBED, *_FORMATS)
+_WEIGHTS_NAME = "session.optimized_model_external_initializers_file_name"
+_WEIGHTS_THRESHOLD = "session.optimized_model_external_initializers_min_size_in_bytes"
+_STRICT_SHAPES = "session.strict_shape_type_inference"
+_HONORED = (
+    *(_NO_FALLBACK, _NO_QDQ_FUSION, _DISABLED, _CONTEXT_ENABLE, _CONTEXT_PATH, _CONTEXT_EMBED),
+    *(*_FORMATS, _WEIGHTS_NAME, _WEIGHTS_THRESHOLD, _STRICT_SHAPES),
+)
 # Entries that tune onnxruntime's threads, memory, kernels and rewrites. None of them changes what a model means.
 _NEUTRAL = (
     "mlas.*",
@@ -35,7 +43,6 @@ _NEUTRAL = (
     "session.graph_optimizations_loop_level",
     "session.int??_op.*",
     "session.intra_op_thread_affinities",
-    "session.optimized_model_external_initializers_*",
     "session.prepack.*",
     "session.qdq*",
     "session.set_denormal_as_zero",
@@ -66,7 +73,6 @@ def load_arguments(options: SessionOptions, choices: list[Choice], disabled: Col
         "threads": options.intra_op_num_threads if options.intra_op_num_threads > 0 else None,
         "optimization": _LEVELS.get(options.graph_optimization_level, "all"),
         "disabled_passes": _disabled_passes(disabled, own),
-        "optimized_model_path": options.optimized_model_filepath or None,
         "allow_native_code": has_plugin,  # Whoever adds a plugin has already let native code in.
         "strict": _flag(own, _NO_FALLBACK),
         "ep_context": _context_config(own, has_plugin),
@@ -75,8 +81,24 @@ def load_arguments(options: SessionOptions, choices: list[Choice], disabled: Col
         if arguments["strict"]:
             raise failure(Fail, f"{_NO_FALLBACK} is set, but the CPU is the only provider.\nAdd another.")
         return {**arguments, "device": "cpu"}
-    providers = [(choice.provider, entries | choice.options if choice.is_plugin else {}) for choice in choices]
-    return {**arguments, "providers": providers}
+    providers = [(choice.provider, _provider_options(choice, entries)) for choice in choices]
+    limits = [choice.options[GPU_MEMORY] for choice in choices if choice.name == CUDA and GPU_MEMORY in choice.options]
+    return {**arguments, "providers": providers, "memory_limit": _size(GPU_MEMORY, limits[0]) if limits else None}
+
+
+def _provider_options(choice: Choice, entries: dict[str, str]) -> dict[str, str]:
+    if choice.is_plugin:
+        return entries | choice.options
+    return {key: value for key, value in choice.options.items() if key == TF32}
+
+
+def optimized_destination(options: SessionOptions) -> Destination | None:
+    if not options.optimized_model_filepath:
+        return None
+    threshold = _size(_WEIGHTS_THRESHOLD, options._entries.get(_WEIGHTS_THRESHOLD, "1024"))
+    return Destination(
+        Path(options.optimized_model_filepath).absolute(), options._entries.get(_WEIGHTS_NAME), threshold
+    )
 
 
 def compile_arguments(options: SessionOptions, choices: list[Choice], level: GraphOptimizationLevel) -> dict[str, Any]:
@@ -88,7 +110,6 @@ def compile_arguments(options: SessionOptions, choices: list[Choice], level: Gra
         "providers": [*providers, "reference"],
         "strict": arguments["strict"] and bool(providers),
         "optimization": _LEVELS.get(level, "all"),
-        "optimized_model_path": None,
         "ep_context": None,
     }
 
@@ -105,8 +126,10 @@ def _context_config(own: Mapping[str, str], has_plugin: bool) -> EpContextDumpCo
 
 def _refuse_unknown(entries: Mapping[str, str], own: Mapping[str, str], has_plugin: bool) -> None:
     for key in _FORMATS:
-        if own.get(key, "ONNX") != "ONNX":
+        if own.get(key, "") not in ("", "ONNX"):
             raise refusal(f"the model format {quoted(own[key])}", f"Use an .onnx file, and leave out {key}.")
+    if _flag(own, _STRICT_SHAPES):
+        raise refusal(_STRICT_SHAPES, "No result of refrt depends on a declared shape. Leave it out.")
     for key in entries:
         neutral = any(fnmatchcase(key, pattern) for pattern in _NEUTRAL)
         for_a_provider = key.startswith("ep.") and not key.startswith("ep.context_")
@@ -119,6 +142,12 @@ def _flag(entries: Mapping[str, str], key: str) -> bool:
     if value not in ("0", "1"):
         raise failure(InvalidArgument, f'{key} is "0" or "1", not {quoted(value)}.')
     return value == "1"
+
+
+def _size(key: str, value: str) -> int:
+    if not re.fullmatch(r"[0-9]{1,20}", value):
+        raise failure(InvalidArgument, f"{key} is a number of bytes, not {quoted(value)}.")
+    return int(value)
 
 
 def _disabled_passes(disabled: Collection[str], entries: Mapping[str, str]) -> list[str]:

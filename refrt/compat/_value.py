@@ -10,7 +10,7 @@ import numpy as np
 
 from refrt import limits
 from refrt.compat._errors import MisuseError
-from refrt.compat._providers import CUDA, get_available_providers
+from refrt.compat._providers import CUDA, NVIDIA_VENDOR_ID, get_available_providers
 from refrt.errors import quoted
 from refrt.values import dtypes
 from refrt.values.arrays import Array, describe
@@ -29,6 +29,8 @@ class OrtValue:
     def ortvalue_from_numpy(
         cls, numpy_obj: Array, /, device_type: str = "cpu", device_id: int = 0, vendor_id: int = -1
     ) -> Self:
+        if device_type != "cpu" and vendor_id not in (-1, NVIDIA_VENDOR_ID):
+            raise MisuseError(f"there is no memory of the vendor {vendor_id:#x} here.\nLeave out vendor_id.")
         return cls(on_device(Tensor(np.asarray(numpy_obj, order="C")), device_type, device_id))
 
     @classmethod
@@ -45,7 +47,7 @@ class OrtValue:
     ) -> Self:
         dtype = _buffer_dtype(element_type)
         limits.check_tensor_size(_checked_shape(shape), dtype.itemsize)
-        return cls.ortvalue_from_numpy(np.zeros(shape, dtype), device_type, device_id)
+        return cls.ortvalue_from_numpy(np.zeros(shape, dtype), device_type, device_id, vendor_id)
 
     @classmethod
     def from_dlpack(cls, data: Any, /) -> Self:

@@ -1,6 +1,5 @@
 """Writes IR models as protobuf, in memory or to a file."""
 
-import os
 import re
 from collections import ChainMap
 from collections.abc import Callable, Iterable, Mapping
@@ -17,11 +16,12 @@ from refrt.model import graphs, wire
 from refrt.model.types import write_type
 
 _MAX_MESSAGE_BYTES = (2 << 30) - (64 << 20)  # Protobuf's limit, less room for the graph itself.
-_PAGE = 4096
+_PAGE, _ALIGNMENT = 4096, 64
 # Readers choose their parser by these, so a binary ONNX model under such a name would not open.
 _OTHER_FORMATS = re.compile(
     r"\.(ort|tflite|lite|litertlm|pt|pth|pt2|pte|ckpt|safetensors|gguf|h5|keras|mlmodel|mlpackage|engine|trt|plan|xml"
-    r"|npy|npz|csv|txt|yaml|zip|gz|bz2|xz|zst|tar|tgz|json|onnxjson|onnxtxt|onnxtext|txtpb|textproto|prototxt|pbtxt)"
+    r"|npy|npz|csv|txt|yaml|zip|gz|bz2|xz|zst|tar|tgz|json|onnxjson|onnxtxt|onnxtext|txtpb|textproto|prototxt|pbtxt"
+    r"|so|dll|dylib|py)"
 )
 
 _Store = Callable[[ir.TensorProtocol], dict[str, str]]
@@ -29,17 +29,27 @@ _Store = Callable[[ir.TensorProtocol], dict[str, str]]
 
 
 @dataclass(frozen=True)
+class WeightsFile:
+    """Where a saved model keeps its tensors of `threshold` bytes or more."""
+
+    name: str
+    """Relative to the model's folder."""
+    threshold: int = wire.LARGE
+
+
+@dataclass(frozen=True)
 class _Writing:
     """What holds throughout one model: where its large tensors go, and which values get another name."""
 
     store: _Store | None
+    threshold: int
     renamed: Mapping[ir.Value, str]
 
     def name(self, value: ir.Value | None) -> str:
         return "" if value is None else self.renamed.get(value) or value.name or ""
 
 
-def to_proto(model: ir.Model, store: _Store | None = None) -> ModelProto:
+def to_proto(model: ir.Model, store: _Store | None = None, threshold: int = wire.LARGE) -> ModelProto:
     proto = ModelProto(
         ir_version=model.ir_version,
         producer_name=model.producer_name,
@@ -51,7 +61,7 @@ def to_proto(model: ir.Model, store: _Store | None = None) -> ModelProto:
     for domain, version in model.opset_imports.items():
         proto.opset_import.add(domain=domain, version=version)
     _write_entries(proto.metadata_props, model.metadata_props.items())
-    _write_graph(proto.graph, model.graph, _Writing(store, _new_names(model.graph, ChainMap())))
+    _write_graph(proto.graph, model.graph, _Writing(store, threshold, _new_names(model.graph, ChainMap())))
     if {tensor.name for tensor in proto.graph.initializer} - {value.name for value in proto.graph.input}:
         proto.ir_version = max(proto.ir_version, 4)  # Before, every initializer had to be an input.
     proto.functions.extend(map(ir.serde.serialize_function, model.functions.values()))
@@ -78,40 +88,50 @@ def check_format(path: PathLike) -> None:
 
 
 def save_model(
-    model: ir.Model, path: PathLike, read: Iterable[PathLike] = (), beside: Mapping[str, bytes] | None = None
+    model: ir.Model,
+    path: PathLike,
+    read: Iterable[PathLike] = (),
+    beside: Mapping[str, bytes] | None = None,
+    weights: WeightsFile | None = None,
 ) -> None:
     """Write one file, or, when protobuf cannot hold the weights, also `<name>.data` beside it. All appear together.
 
     Args:
         read: The files that the model came from, none of which may be replaced.
         beside: Other files that the model refers to, by name.
+        weights: A file for the weights, even if they would fit.
     """
     check_format(path)
     _check_opsets(model)
-    weights = [value.const_value for graph in graphs.all_graphs(model.graph) for value in graph.initializers.values()]
-    fits = sum(tensor.nbytes for tensor in weights if tensor is not None) <= _MAX_MESSAGE_BYTES
-    others = {Path(path).parent / name: content for name, content in (beside or {}).items()}
-    data_path = Path(f"{os.fspath(path)}.data")
-    refuse_conflicts(read, [path, *others, *([] if fits else [data_path])])
-    if (others or not fits) and is_stream(path):
+    folder, tensors = Path(path).parent, _initializers(model)
+    if weights is None and sum(tensor.nbytes for tensor in tensors) > _MAX_MESSAGE_BYTES:
+        weights = WeightsFile(f"{Path(path).name}.data")
+    names = [*(beside or ()), *([weights.name] if weights else [])]
+    refuse_conflicts(read, [path, *(folder / name for name in names)])
+    if names and is_stream(path):
         raise UnsupportedError(f"the model needs files beside it, but {quoted(path)} is a stream.\nSave it to a file.")
     with Drafts() as drafts:
-        for other, content in others.items():
-            drafts.write(other, content, follow_link=False)
-        proto = to_proto(model) if fits else _with_external_data(model, data_path, drafts)
+        for name, content in (beside or {}).items():
+            drafts.write(folder / name, content, follow_link=False)
+        proto = to_proto(model) if weights is None else _with_external_data(model, folder, weights, drafts)
         drafts.write(path, proto.SerializeToString())
 
 
-def _with_external_data(model: ir.Model, data_path: Path, drafts: Drafts) -> ModelProto:
-    with drafts.open(data_path, follow_link=False) as file:
+def _initializers(model: ir.Model) -> list[ir.TensorProtocol]:
+    values = [value for graph in graphs.all_graphs(model.graph) for value in graph.initializers.values()]
+    return [value.const_value for value in values if value.const_value is not None]
+
+
+def _with_external_data(model: ir.Model, folder: Path, weights: WeightsFile, drafts: Drafts) -> ModelProto:
+    with drafts.open(folder / weights.name, follow_link=False) as file:
 
         def store(tensor: ir.TensorProtocol) -> dict[str, str]:
-            file.write(bytes(-file.tell() % _PAGE))
+            file.write(bytes(-file.tell() % (_PAGE if tensor.nbytes >= _PAGE else _ALIGNMENT)))
             offset = file.tell()
             length = file.write(tensor.tobytes())
-            return {"location": data_path.name, "offset": str(offset), "length": str(length)}
+            return {"location": weights.name, "offset": str(offset), "length": str(length)}
 
-        return to_proto(model, store)
+        return to_proto(model, store, weights.threshold)
 
 
 def _check_opsets(model: ir.Model) -> None:
@@ -169,22 +189,22 @@ def _write_graph(proto: GraphProto, graph: ir.Graph, writing: _Writing) -> None:
     for value in graph.initializers.values():
         if value.const_value is not None:
             tensor = proto.initializer.add()
-            _write_tensor(tensor, value.const_value, writing.store)
+            _write_tensor(tensor, value.const_value, writing)
             tensor.name = writing.name(value)
     for node in graph:
         _write_node(proto.node.add(), node, writing)
 
 
-def _write_tensor(proto: TensorProto, tensor: ir.TensorProtocol, store: _Store | None) -> None:
+def _write_tensor(proto: TensorProto, tensor: ir.TensorProtocol, writing: _Writing) -> None:
     proto.data_type = tensor.dtype
     proto.dims.extend(tensor.shape.numpy())
     if isinstance(tensor, ir.StringTensor):
         proto.string_data.extend(tensor.string_data())
     elif tensor.dtype == ir.DataType.STRING:
         proto.string_data.extend(s if isinstance(s, bytes) else str(s).encode() for s in tensor.numpy().flat)
-    elif store is not None and tensor.nbytes >= wire.LARGE:
+    elif writing.store is not None and tensor.nbytes >= writing.threshold:
         proto.data_location = TensorProto.EXTERNAL
-        _write_entries(proto.external_data, store(tensor).items())
+        _write_entries(proto.external_data, writing.store(tensor).items())
     else:
         proto.raw_data = tensor.tobytes()
 
@@ -206,7 +226,7 @@ def _write_attribute(proto: AttributeProto, attribute: ir.Attr, writing: _Writin
     if attribute.type == kinds.GRAPH:
         _write_graph(proto.g, value, writing)
     elif attribute.type == kinds.TENSOR:
-        _write_tensor(proto.t, value, writing.store)
+        _write_tensor(proto.t, value, writing)
     elif attribute.type == kinds.TYPE_PROTO:
         write_type(proto.tp, value.type, value.shape)
     elif attribute.type == kinds.STRING:

@@ -34,6 +34,11 @@ def call(*arguments):
     return Result(ending.value.code, out.getvalue(), err.getvalue())
 
 
+def contents(folder="."):
+    """Every file and folder below, hidden ones too."""
+    return {str(path.relative_to(folder)): path.is_file() and path.read_bytes() for path in Path(folder).rglob("*")}
+
+
 def eventually(condition):
     """Waits for what another process does. The limit only keeps a failure from hanging."""
     deadline = time.monotonic() + 60

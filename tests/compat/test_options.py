@@ -10,6 +10,7 @@ import refrt
 import refrt.compat as ort
 from refrt.compat.capi.onnxruntime_pybind11_state import InvalidArgument, NotImplemented
 from refrt.compat.transformers.io_binding_helper import TypeHelper
+from tests.cli.calling import contents
 from tests.support import parse_model
 
 MODEL = parse_model(
@@ -136,6 +137,71 @@ def test_the_cpu_can_be_chosen_as_a_device():
 def test_impossible_buffers_are_refused(shape, address, message):
     with pytest.raises(RuntimeError, match=message):
         ort.InferenceSession(MODEL).io_binding().bind_input("x", "cpu", 0, np.float32, shape, address)
+
+
+def test_the_optimized_model_gets_its_file_of_weights_and_its_fixed_sizes(tmp_path):
+    weight = np.arange(300, dtype=np.float32)
+    model = parse_model("g (float[N, 300] x) => (float[N, 300] y) { y = Mul(x, w) }", w=weight).SerializeToString()
+    entries = {"session.optimized_model_external_initializers_file_name": "data/w.bin"}
+    options = options_with(entries, optimized_model_filepath=str(tmp_path / "m.onnx"))
+    options.add_free_dimension_override_by_name("N", 2)
+    ort.InferenceSession(model, options)
+    assert (tmp_path / "data/w.bin").read_bytes() == weight.tobytes()
+    saved = ort.InferenceSession(tmp_path / "m.onnx")
+    assert saved.get_inputs()[0].shape == [2, 300]
+    np.testing.assert_array_equal(saved.run(None, {"x": np.ones((2, 300), np.float32)})[0], [weight, weight])
+
+
+@pytest.mark.parametrize(
+    ("target", "weights", "kind"),
+    [("w.bin", "", InvalidArgument), ("new.onnx", "w.bin", InvalidArgument), ("new.ORT", "", NotImplemented)],
+)
+def test_the_optimized_model_spares_the_original_and_keeps_to_its_format(tmp_path, target, weights, kind):
+    model = onnx.load_from_string(MODEL)
+    onnx.save(model, tmp_path / "m.onnx", save_as_external_data=True, location="w.bin", size_threshold=0)
+    before = contents(tmp_path)
+    entries = {"session.optimized_model_external_initializers_file_name": weights}
+    with pytest.raises(kind):
+        ort.InferenceSession(
+            tmp_path / "m.onnx", options_with(entries, optimized_model_filepath=str(tmp_path / target))
+        )
+    assert contents(tmp_path) == before
+
+
+@pytest.fixture
+def failing_gpu(monkeypatch):
+    """CUDA is listed, and its runs fail. Gives the keywords of each load."""
+    seen, load = [], refrt.load
+
+    def fail(*arguments, **keywords):
+        raise refrt.ProviderError("the GPU is gone.")
+
+    def load_on_the_cpu(model, **keywords):
+        seen.append(keywords)
+        session = load(model)
+        if "providers" in keywords:
+            monkeypatch.setattr(session, "run", fail)
+        return session
+
+    monkeypatch.setattr("refrt.compat._providers._gpu_count", lambda: 1)
+    monkeypatch.setattr(refrt, "load", load_on_the_cpu)
+    return seen
+
+
+def test_options_of_cuda_reach_the_session(failing_gpu):
+    ort.InferenceSession(MODEL, providers=[("CUDAExecutionProvider", {"use_tf32": 1, "gpu_mem_limit": 2 << 30})])
+    (keywords,) = failing_gpu
+    assert (keywords["providers"][0], keywords["memory_limit"]) == (("cuda:0", {"use_tf32": "1"}), 2 << 30)
+
+
+def test_a_failed_run_is_repeated_on_the_cpu_only_on_request(failing_gpu):
+    session = ort.InferenceSession(MODEL, providers=["CUDAExecutionProvider"])
+    with pytest.raises(refrt.ProviderError):
+        session.run(None, FEEDS)
+    session.enable_fallback()
+    with pytest.warns(UserWarning, match="the GPU is gone"):
+        assert session.run(None, FEEDS) == [2]
+    assert session.get_providers() == ["CPUExecutionProvider"]
 
 
 def test_type_helper():

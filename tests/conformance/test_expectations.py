@@ -1,3 +1,5 @@
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 
 from refrt.errors import InvalidInputError
@@ -167,3 +169,11 @@ def test_a_faulty_file_is_explained(file, old, new, words):
 def test_our_own_files_explain_every_result(path):
     Expectations(path)
     assert "Not explained yet" not in path.read_text(encoding="utf-8")
+
+
+def test_updates_at_the_same_time_lose_nothing_and_leave_no_lock(tmp_path):
+    path, names = tmp_path / "known.toml", [f"case_{number}" for number in range(16)]
+    with ThreadPoolExecutor(8) as threads:
+        list(threads.map(lambda name: Expectations(path, create=True).update(results({name: "wrong"}), names), names))
+    assert all(Expectations(path).known("mine", name) for name in names)
+    assert list(tmp_path.iterdir()) == [path]

@@ -36,11 +36,12 @@ class Finder:
             if importlib.util.find_spec("refrt") is None:
                 self._borrow_refrt()
             self._check_packages()
+            has_failed = True
             try:
                 importlib.import_module(_MODULES)
-            except Exception:  # A package without metadata tells its version only once it is imported.
-                self._check_packages(has_failed=True)
-                raise
+                has_failed = False
+            finally:  # A package without metadata tells its version only once it is imported.
+                self._check_packages(has_failed)
         return importlib.import_module(_MODULES)
 
     def _check_packages(self, has_failed: bool = False) -> None:
