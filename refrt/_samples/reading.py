@@ -14,6 +14,7 @@ from typing import Any
 
 import numpy as np
 
+from refrt._files import PathLike
 from refrt._samples import layout
 from refrt.errors import InvalidInputError, listed, quoted
 from refrt.session.meta import IoMeta
@@ -23,7 +24,7 @@ from refrt.values.arrays import Array
 _NUMPY_FAILURES = (OSError, EOFError, ValueError, MemoryError, OverflowError, SyntaxError, TokenError, zlib.error)
 
 
-def read_feeds(paths: Iterable[layout.PathLike], inputs: Sequence[IoMeta]) -> dict[str, Any]:
+def read_feeds(paths: Iterable[PathLike], inputs: Sequence[IoMeta]) -> dict[str, Any]:
     """Feeds from .npy, .npz, .pb and .json files and test-data folders. `NAME=FILE` says which input a file is for.
 
     A lone value goes to the input that it or its file is named after, or else to the first one still unfed.

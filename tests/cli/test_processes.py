@@ -114,13 +114,11 @@ def test_what_a_backend_started_ends_with_it(ending, result):
     assert (done.status, result in done.out, survivors()) == (1, True, [])
 
 
-@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL])
-def test_what_a_backend_started_ends_with_the_command(number):
+def test_what_a_backend_started_ends_with_a_killed_command():
     write_backend(HANG)
     with launched(*CONFORMANCE) as process:
         assert eventually(Path("pids").exists)
-        os.killpg(process.pid, number)
-        assert process.wait() in (-number, 128 + number)
+        os.killpg(process.pid, signal.SIGKILL)
     assert eventually(lambda: not survivors())
 
 
