@@ -43,7 +43,7 @@ def product_in_runs(a: Array, b: Array, run: int, multiply: Callable[[Array, Arr
     """
     depth = a.shape[-1]
     first = depth % run or run
-    total: Array = multiply(a[..., :first], b[..., :first, :]).astype(np.float64)
+    total: Array = multiply(a[..., :first], b[..., :first, :]).astype(np.float64, copy=False)
     step = run * max(_PARTIAL_ELEMENTS // max(total.size, 1), 1)
     for start in range(first, depth, step):
         left, right = a[..., start : start + step], b[..., start : start + step, :]

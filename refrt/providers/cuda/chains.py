@@ -11,7 +11,7 @@ from refrt.ops.kernel import Kernel
 from refrt.providers.cuda.sides import small_constant
 from refrt.providers.cuda.source import working_dtype
 from refrt.providers.cuda.support import is_standard
-from refrt.providers.cuda.terms import ROW_OPERATORS, SINGLE_CALLS, Term, Use, express, leaf
+from refrt.providers.cuda.terms import ROW_OPERATORS, Term, Use, express, leaf
 from refrt.values import dtypes
 
 _MAX_NODES = 24
@@ -43,8 +43,8 @@ def find_chains(kernels: Mapping[ir.Node, Kernel], fusions: Collection[str]) -> 
             members.setdefault(last_of[node], []).append(node)
         elif joins and last is not None and "fuse_epilogue" in fusions and _has_bias(node, kernel):
             members[last].append(node)
-    chains = [_chain(nodes[::-1], kernels) for nodes in members.values()]
-    return [chain for chain in chains if len(chain.nodes) > 1 or _gains_alone(chain.nodes[0])]
+    # A lone node is a chain too: CuPy's kernel for it would flush subnormals to zero.
+    return [_chain(nodes[::-1], kernels) for nodes in members.values()]
 
 
 def _is_inlined(reader: ir.Node, position: int) -> bool:
@@ -73,12 +73,6 @@ def _has_bias(node: ir.Node, kernel: Kernel) -> bool:
         return False
     plain = kernel.attributes.get("beta", 1) == 1 and 2 in kernel.signature.input_counts
     return plain and graphs.dtype_of(node.outputs[0]) in dtypes.FLOATS and _well_typed(node, kernel)
-
-
-def _gains_alone(node: ir.Node) -> bool:
-    """CuPy would widen a narrow float, compute and round in three kernels."""
-    narrow = graphs.dtype_of(node.inputs[0]) in dtypes.NARROW_FLOATS and node.op_type != "Cast"
-    return narrow or node.op_type not in SINGLE_CALLS
 
 
 def _chain(nodes: list[ir.Node], kernels: Mapping[ir.Node, Kernel]) -> Chain:

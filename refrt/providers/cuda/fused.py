@@ -1,5 +1,6 @@
 """Writes one device kernel for a term, and launches it. Sizes and strides are arguments, not part of the source."""
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -9,9 +10,18 @@ import numpy as np
 
 from refrt import limits
 from refrt._cache import LruCache
-from refrt.providers.cuda.products import MAX_ELEMENTS, common_shape
-from refrt.providers.cuda.source import C_TYPES, MAX_THREADS, THREADS, WARP, blocks_for, make_kernel
-from refrt.providers.cuda.terms import Term
+from refrt.providers.cuda.source import (
+    C_TYPES,
+    MAX_ELEMENTS,
+    MAX_THREADS,
+    THREADS,
+    WARP,
+    blocks_for,
+    common_shape,
+    make_kernel,
+)
+from refrt.providers.cuda.terms import Term, leaf
+from refrt.values.dtypes import DType
 
 _Shape = tuple[int, ...]
 _MAX_RANK = 8
@@ -149,6 +159,21 @@ class FusedKernel:
 
     def _store(self, index: str) -> str:
         return f"y[{index}] = {C_TYPES[self._result.dtype].store}({self._names[self._result]});"
+
+
+def compute(formula: str, dtype: DType, *arrays: Any) -> Any:
+    """A `Term`'s formula over arrays, or None if they are too large. Unlike CuPy's arithmetic, it keeps subnormals."""
+    return _formula_kernel(formula, dtype, *(x.dtype for x in arrays))(arrays)
+
+
+def converted(x: Any, dtype: DType) -> Any:
+    y = x if x.dtype == dtype else compute("{0}", dtype, x)
+    return x.astype(dtype) if y is None else y
+
+
+@functools.lru_cache(maxsize=256)
+def _formula_kernel(formula: str, dtype: DType, *operands: DType) -> FusedKernel:
+    return FusedKernel(Term(formula, tuple(leaf(*each) for each in enumerate(operands)), dtype))
 
 
 def _leaf_shape(term: Term, x: Any, shapes: dict[Term, _Shape]) -> _Shape | None:

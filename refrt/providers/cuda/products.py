@@ -8,13 +8,17 @@ import numpy as np
 
 from refrt import limits
 from refrt.ops.kernel import Kernel
+from refrt.ops.sums import FLOAT32_TERMS, product_in_runs
 from refrt.providers.cuda.cublas import DATA_TYPES, Matrices
+from refrt.providers.cuda.fused import compute, converted
 from refrt.providers.cuda.scope import Scope
-from refrt.providers.cuda.source import working_dtype
+from refrt.providers.cuda.source import MAX_ELEMENTS, common_shape, working_dtype
+from refrt.providers.cuda.terms import literal
+from refrt.values import dtypes
 from refrt.values.dtypes import DType
 
-MAX_ELEMENTS = 2**31 - 1
-"""cuBLAS and the provider's own kernels count in C ints."""
+_COARSE_TERMS = 16 * FLOAT32_TERMS
+"""How many products of 16-bit or TF32 operands are added up in float32: their own rounding is as large as the sum's."""
 
 
 def are_floats(*arrays: Any) -> bool:
@@ -45,39 +49,36 @@ def gemm(kernel: Kernel, scope: Scope, a: Any, b: Any, c: Any = None, *, keep_wi
         return None
     if c is not None and (common_shape(y.shape, c.shape) if attributes.get("broadcast", 1) else c.shape) != y.shape:
         return None
-    if attributes["alpha"] != 1:
-        y *= attributes["alpha"]
+    dtype, scaled = y.dtype if keep_wide else a.dtype, "{0} * " + literal(attributes["alpha"])
     if c is not None and attributes["beta"] != 0:
-        c = c.astype(y.dtype, copy=False)
-        y += c if attributes["beta"] == 1 else c * attributes["beta"]
-    return y if keep_wide else y.astype(a.dtype, copy=False)
+        return compute(scaled + " + {1} * " + literal(attributes["beta"]), dtype, y, c)
+    return converted(y, dtype) if attributes["alpha"] == 1 else compute(scaled, dtype, y)
 
 
 def product(scope: Scope, a: Any, b: Any, dtype: DType) -> Any:
     """`a @ b` for ranks of 2 and more, accumulated in 32 bits or more and stored as `dtype`."""
     batch = common_shape(a.shape[:-2], b.shape[:-2])
-    if batch is None or a.shape[-1] != b.shape[-2]:
+    if batch is None or a.shape[-1] != b.shape[-2] or math.prod(batch) > MAX_ELEMENTS:
         return None
-    shape = (*batch, a.shape[-2], b.shape[-1])
-    limits.check_tensor_size(shape, dtype.itemsize)
+    limits.check_tensor_size((*batch, a.shape[-2], b.shape[-1]), dtype.itemsize)
+    run = FLOAT32_TERMS if a.dtype == dtypes.FLOAT32 and not scope.tf32 else _COARSE_TERMS
+    if a.shape[-1] <= run or a.dtype == dtypes.FLOAT64:
+        return _multiply(scope, a, b, dtype)
+    y = product_in_runs(a, b, run, lambda a, b: converted(_multiply(scope, a, b, dtypes.FLOAT32), dtypes.FLOAT64))
+    return converted(y, dtype)
+
+
+def _multiply(scope: Scope, a: Any, b: Any, dtype: DType) -> Any:
+    """One call of cuBLAS."""
+    batch = np.broadcast_shapes(a.shape[:-2], b.shape[:-2])
+    y = cupy.empty((*batch, a.shape[-2], b.shape[-1]), dtype)
     if math.prod(b.shape[:-2]) == 1 and math.prod(batch) > 1:  # One tall product is quicker than many.
         a, b, batch = a.reshape(-1, a.shape[-1]), b.reshape(b.shape[-2:]), ()
     (rows, depth), columns = a.shape[-2:], b.shape[-1]
-    if math.prod(batch) > MAX_ELEMENTS:
-        return None
-    y = cupy.empty(shape, dtype)
     target = Matrices(y, False, columns, rows * columns)
     sizes = math.prod(batch), rows, depth, columns
     scope.blas(y.device.id).multiply(_matrices(a, batch), _matrices(b, batch), target, sizes, scope.tf32)
     return y
-
-
-def common_shape(*shapes: tuple[int, ...]) -> tuple[int, ...] | None:
-    """None if the shapes do not broadcast."""
-    try:
-        return np.broadcast_shapes(*shapes)
-    except ValueError:
-        return None
 
 
 def _matrices(x: Any, batch: tuple[int, ...]) -> Matrices:

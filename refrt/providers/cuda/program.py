@@ -11,6 +11,8 @@ import onnx_ir as ir
 
 from refrt.errors import RefrtError, quoted
 from refrt.model import graphs
+from refrt.ops import data_checks
+from refrt.ops.failures import located
 from refrt.providers.context import RunContext
 from refrt.providers.cuda import seams
 from refrt.providers.cuda.device import on_device
@@ -47,7 +49,14 @@ class CudaProgram(Program):
             return self._results(self._execute(inputs, context, out, self._scope))
 
     @np.errstate(all="ignore")
-    def _execute(self, inputs: Sequence[Value], context: RunContext, out: _Destinations, scope: Scope) -> Values:
+    def _execute(
+        self,
+        inputs: Sequence[Value],
+        context: RunContext,
+        out: _Destinations,
+        scope: Scope,
+        status: "_Status | None" = None,
+    ) -> Values:
         values = Values(scope, dict(self._constants), dict(self._weights))
         for value, x in zip(self._partition.inputs, inputs, strict=True):
             values.put(value, x)
@@ -57,7 +66,9 @@ class CudaProgram(Program):
         for step, finished in self._steps:
             if context.check is not None:
                 context.check()
-            if context.on_kernel is None:
+            if status is not None:
+                status.run(step, values)
+            elif context.on_kernel is None:
                 step.run(values)
             else:
                 _run_timed(step, values, context.on_kernel)
@@ -83,8 +94,39 @@ class CudaProgram(Program):
         with on_device(self._index, context.stream) as current:
             current.synchronize()
             recording = _Graph(self._index, RecordingScope(self._scope.tf32), [inputs, self._weights])
-            recording.record(lambda: self._execute(inputs, RunContext(), out, recording.scope), self._results)
+            recording.record(
+                lambda status: self._execute(inputs, RunContext(), out, recording.scope, status), self._results
+            )
         return recording
+
+
+class _Status:
+    """A recording's checks of indices and divisors. A graph cannot raise, so it leaves a word for each to the host."""
+
+    def __init__(self) -> None:
+        self._values: list[Any] = []
+        self._judges: list[tuple[Callable[[int], None], str]] = []
+
+    def run(self, step: Step, values: Values) -> None:
+        with data_checks.postponed() as checks:
+            step.run(values)
+        self._values += [check.value for check in checks]
+        self._judges += [(check.judge, graphs.describe_node(step.node)) for check in checks]
+
+    def gather(self) -> None:
+        """Queue the copies that put all words side by side."""
+        self._words = cupy.empty(len(self._values), np.int64)
+        for position, value in enumerate(self._values):
+            self._words[position] = value.reshape(())
+        self._values = []
+
+    def judge(self) -> None:
+        """Wait for the launch if it checks anything, and raise what an ordinary run would have raised."""
+        for word, (judge, place) in zip(self._words.get().tolist() if self._judges else (), self._judges, strict=True):
+            try:
+                judge(word)
+            except RefrtError as error:
+                raise located(error, place, [])  # noqa: B904 (it sets the cause)
 
 
 class _Graph(Recording):
@@ -94,22 +136,25 @@ class _Graph(Recording):
         self._index, self.scope, self._kept = index, scope, kept
         self._stream = cupy.cuda.Stream(non_blocking=True)
         self._pool = cupy.cuda.MemoryPool(lambda size: _allocate(size, kept))
+        self._status = _Status()
 
-    def record(self, execute: Callable[[], Values], results: Callable[[Values], list[Value]]) -> None:
+    def record(self, execute: Callable[[_Status], Values], results: Callable[[Values], list[Value]]) -> None:
         """A rehearsal compiles the kernels for these very strides, fills the pool, and uploads the host values."""
         with self._stream, cupy.cuda.using_allocator(self._pool.malloc):
             try:
-                values = execute()
+                values = execute(rehearsed := _Status())
+                rehearsed.gather()
                 results(values)
             finally:
                 self._stream.synchronize()
             if values.downloaded is not None:
                 raise NotCapturableError(f"the host reads {quoted(values.downloaded.name)}; make it a constant")
-            del values
+            del values, rehearsed
             self.scope.end_rehearsal()
             self._stream.begin_capture()
             try:
-                self.outputs = results(execute())
+                self.outputs = results(execute(self._status))
+                self._status.gather()
             except BaseException as error:
                 with contextlib.suppress(Exception):  # It fails too if the capture is already broken.
                     self._stream.end_capture()
@@ -121,6 +166,7 @@ class _Graph(Recording):
     def replay(self, context: RunContext) -> None:
         with on_device(self._index, context.stream) as stream:
             self._graph.launch(stream=stream)
+            self._status.judge()
 
 
 def _allocate(size: int, kept: list[Any]) -> Any:

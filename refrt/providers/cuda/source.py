@@ -9,12 +9,14 @@ from refrt._cache import LruCache
 from refrt.values import dtypes
 from refrt.values.dtypes import DType
 
+MAX_ELEMENTS = 2**31 - 1
+"""cuBLAS and the provider's own kernels count in C ints."""
 WARP, THREADS, MAX_THREADS = 32, 256, 1024
 """The threads that run in step, those of an ordinary block, and those of the largest."""
-_OPTIONS = ("--fmad=false",)
+OPTIONS = ("--fmad=false",)
 """Else one node's product would reach the next one's sum unrounded, and `a * b - c` could miss 0 and change sign."""
-KERNELS: LruCache[str, Any] = LruCache(1024)
-"""By source. CuPy compiles one on its first launch, and keeps the binary on disk."""
+KERNELS: LruCache[str, "DeviceKernel"] = LruCache(1024)
+"""By source."""
 
 
 class _CType(NamedTuple):
@@ -80,13 +82,38 @@ def working_dtype(dtype: DType) -> DType:
     return dtypes.FLOAT32 if dtype in dtypes.NARROW_FLOATS else dtype
 
 
-def make_kernel(parameters: list[str], body: str, max_threads: int = THREADS) -> Any:
+class DeviceKernel:
+    """Compiled on its first launch on each GPU. `cupy.RawKernel` would add -ftz=true, which no option can undo."""
+
+    def __init__(self, code: str) -> None:
+        self.code = code
+        self._functions: dict[int, Any] = {}
+
+    def __call__(self, grid: tuple[int], block: tuple[int], arguments: tuple[Any, ...]) -> None:
+        index = cupy.cuda.Device().id
+        if index not in self._functions:
+            binary, _ = cupy.cuda.compiler.compile_using_nvrtc(self.code, OPTIONS, cache_in_memory=True)
+            module = cupy.cuda.Module()
+            module.load(binary)
+            self._functions[index] = module.get_function("refrt_kernel")
+        self._functions[index](grid, block, arguments)
+
+
+def make_kernel(parameters: list[str], body: str, max_threads: int = THREADS) -> DeviceKernel:
     """The compiler must know the largest block, or it may use more registers than such a block has."""
     heading = f'extern "C" __global__ void __launch_bounds__({max_threads}) refrt_kernel({", ".join(parameters)})'
     code = f"{_PRELUDE}\n{heading} {{\n{body}\n}}\n"
-    return KERNELS.get_or_build(code, lambda: cupy.RawKernel(code, "refrt_kernel", options=_OPTIONS))
+    return KERNELS.get_or_build(code, lambda: DeviceKernel(code))
 
 
 def blocks_for(count: int) -> tuple[int]:
     """The grid that gives each of `count` elements a thread."""
     return (-(-count // THREADS),)
+
+
+def common_shape(*shapes: tuple[int, ...]) -> tuple[int, ...] | None:
+    """None if the shapes do not broadcast."""
+    try:
+        return np.broadcast_shapes(*shapes)
+    except ValueError:
+        return None

@@ -35,10 +35,14 @@ def leaf(source: Any, dtype: DType, channels_of: Term | None = None) -> Term:
     return Term("", (), dtype, source, channels_of)
 
 
-def _number(value: float) -> str:
+def literal(value: float) -> str:
     if math.isfinite(value):
         return f"T({value!r})"
     return "T(INF - INF)" if math.isnan(value) else f"T({'-' * (value < 0)}INF)"
+
+
+def _wide(formula: str, *arguments: Term) -> Term:
+    return Term(formula, arguments, dtypes.FLOAT64)
 
 
 def _inner(formula: str, *arguments: Term) -> Term:
@@ -47,7 +51,7 @@ def _inner(formula: str, *arguments: Term) -> Term:
 
 
 _FUNCTIONS = "Acos Acosh Asin Asinh Atan Atanh Ceil Cos Cosh Erf Exp Expm1 Floor Log Log1p Sin Sinh Sqrt Tan Tanh"
-SINGLE_CALLS = {name: f"{name.lower()}({{0}})" for name in _FUNCTIONS.split()} | {
+_FORMULAS = {name: f"{name.lower()}({{0}})" for name in _FUNCTIONS.split()} | {
     "Abs": "fabs({0})",
     "Neg": "-{0}",
     "Reciprocal": "1 / {0}",
@@ -72,10 +76,6 @@ SINGLE_CALLS = {name: f"{name.lower()}({{0}})" for name in _FUNCTIONS.split()} |
     "Not": "!{0}",
     "Where": "{0} ? {1} : {2}",
     "Cast": "T({0})",
-}
-"""Operators that are one kernel in CuPy too, so that they gain only within a chain."""
-
-_FORMULAS = SINGLE_CALLS | {
     "Sigmoid": "sigmoid({0})",
     "Softplus": "softplus({0})",
     "Softsign": "{0} / (1 + fabs({0}))",
@@ -90,8 +90,8 @@ _FORMULAS = SINGLE_CALLS | {
     "PRelu": "{0} < 0 ? {1} * {0} : {0}",
 }
 _GELU = {
-    "none": "T(0.5) * {0} * erfc({0} * " + _number(-math.sqrt(0.5)) + ")",
-    "tanh": "{0} * sigmoid(" + _number(math.sqrt(8 / math.pi)) + " * {0} * (1 + T(0.044715) * {0} * {0}))",
+    "none": "T(0.5) * {0} * erfc({0} * " + literal(-math.sqrt(0.5)) + ")",
+    "tanh": "{0} * sigmoid(" + literal(math.sqrt(8 / math.pi)) + " * {0} * (1 + T(0.044715) * {0} * {0}))",
 }
 _BROADCASTS_SINCE = {"Max": 8, "Min": 8, "Sum": 8, "PRelu": 7}
 _REDUCTIONS = {"ReduceSum": "sum", "ReduceMean": "mean", "ReduceMax": "max"}
@@ -139,7 +139,7 @@ def express(use: Use) -> Term | None:
         fits = all(term.dtype in dtypes.FLOATS or term.dtype == dtypes.BOOL for term in terms)
     if not fits or any(term.dtype not in C_TYPES for term in terms):
         return None
-    numbers = {key: _number(value) for key, value in use.kernel.attributes.items() if isinstance(value, float)}
+    numbers = {key: literal(value) for key, value in use.kernel.attributes.items() if isinstance(value, float)}
     return Term(_FORMULAS[name].format("{0}", "{1}", "{2}", **numbers), terms, use.dtype, within_first=name == "PRelu")
 
 
@@ -159,7 +159,7 @@ def _clip(use: Use, x: Term) -> Term | None:
     low, high = use.number(1), use.number(2)
     if low is None or high is None:
         return None
-    return Term(f"smaller(larger({{0}}, {_number(low)}), {_number(high)})", (x,), use.dtype)
+    return Term(f"smaller(larger({{0}}, {literal(low)}), {literal(high)})", (x,), use.dtype)
 
 
 def _batch_normalization(use: Use, x: Term) -> Term | None:
@@ -169,7 +169,7 @@ def _batch_normalization(use: Use, x: Term) -> Term | None:
         return None
     if not attributes.get("spatial", 1):
         return None
-    formula = "({0} - {3}) * ({1} / sqrt({4} + " + _number(attributes["epsilon"]) + ")) + {2}"
+    formula = "({0} - {3}) * ({1} / sqrt({4} + " + literal(attributes["epsilon"]) + ")) + {2}"
     return Term(formula, (x, *(leaf(term.source, term.dtype, x) for term in given)), use.dtype)
 
 
@@ -184,7 +184,10 @@ def _reduce(use: Use, x: Term) -> Term | None:
     given = use.kernel.attributes.get("axes") if use.operand(1) is None else use.constants[1]
     if given is None or getattr(given, "ndim", 1) != 1 or len(given) != 1 or not use.kernel.attributes["keepdims"]:
         return None
-    result = _along_rows(use, _REDUCTIONS[use.kernel.signature.name], x, int(given[0]))
+    kind = _REDUCTIONS[use.kernel.signature.name]
+    if kind == "mean" and x.dtype == dtypes.FLOAT64:  # Its sum may overflow, which `refrt.ops` sees to.
+        return None
+    result = _along_rows(use, kind, x, int(given[0]))
     return result and Term("{0}", (result,), use.dtype)
 
 
@@ -198,14 +201,17 @@ def _softmax(use: Use, x: Term) -> Term | None:
 
 
 def _normalization(use: Use, x: Term) -> Term | None:
+    """As in `refrt.ops`, the statistics are wider than the data. For float64 they cannot be, so it is left to that."""
     attributes, factors = use.kernel.attributes, [term for term in use.terms[1:] if term is not None]
-    mean = _along_rows(use, "mean", x, attributes["axis"])
-    if mean is None or attributes["stash_type"] != 1 or any(term.dtype != x.dtype for term in factors):
+    if x.dtype == dtypes.FLOAT64 or attributes["stash_type"] != 1 or any(term.dtype != x.dtype for term in factors):
         return None
-    centred = _inner("{0} - {1}", x, mean) if use.kernel.signature.name == "LayerNormalization" else x
-    variance = Term("", (_inner("{0} * {0}", centred),), mean.dtype, reduction="mean", rank=mean.rank)
-    inverse = _inner("1 / sqrt({0} + " + _number(attributes["epsilon"]) + ")", variance)
-    formula = "{0} * {1} * {2}" + " + {3}" * (len(factors) > 1)
+    wide = _wide("{0}", x)
+    if (mean := _along_rows(use, "mean", wide, attributes["axis"])) is None:
+        return None
+    centred = _wide("{0} - {1}", wide, mean) if use.kernel.signature.name == "LayerNormalization" else wide
+    variance = Term("", (_wide("{0} * {0}", centred),), mean.dtype, reduction="mean", rank=mean.rank)
+    inverse = _wide("1 / sqrt({0} + " + literal(attributes["epsilon"]) + ")", variance)
+    formula = "T({0} * {1}) * {2}" + " + {3}" * (len(factors) > 1)
     return Term(formula, (centred, inverse, *factors), use.dtype, within_first=True)
 
 

@@ -14,14 +14,15 @@ from refrt import limits
 from refrt.ops.convolution import check_filters, grouped_filters
 from refrt.ops.kernel import Kernel
 from refrt.ops.operands import per_channel
-from refrt.ops.pooling import window_divisors
+from refrt.ops.sums import FLOAT32_TERMS, without_overflow
 from refrt.ops.windows import Windows, counts_of, sliding_windows
-from refrt.providers.cuda.products import MAX_ELEMENTS, are_floats, product
+from refrt.providers.cuda.fused import compute, converted
+from refrt.providers.cuda.products import are_floats, product
 from refrt.providers.cuda.scope import Scope
-from refrt.providers.cuda.source import C_TYPES, THREADS, blocks_for, make_kernel, working_dtype
+from refrt.providers.cuda.source import C_TYPES, MAX_ELEMENTS, THREADS, blocks_for, make_kernel, working_dtype
 from refrt.values.dtypes import DType
 
-_FIELDS = ("size", "kernel", "stride", "dilation", "begin", "count")
+_FIELDS = ("size", "kernel", "stride", "dilation", "begin", "end", "count")
 _GEOMETRY = ("auto_pad", "pads", "strides", "dilations", "ceil_mode")
 _MAX_RANK = 3
 _PATCH_ELEMENTS = 1 << 27
@@ -38,33 +39,32 @@ def conv(kernel: Kernel, scope: Scope, x: Any, w: Any, b: Any = None, *, keep_wi
     if windows is None:
         return None
     x = cupy.ascontiguousarray(x)
-    if w.shape[1] == 1 and group > 1:
-        y = _slide("depthwise", x, windows, len(w), cupy.ascontiguousarray(w), np.int32(len(w) // group))
+    if w.shape[1] == 1 and group > 1 and math.prod(w.shape[2:]) <= FLOAT32_TERMS:
+        filters = cupy.ascontiguousarray(w), np.int32(len(w) // group), np.int32(len(w))
+        y = _slide("depthwise", x, windows, len(w), *filters)
     else:
         y = _through_patches(scope, x, grouped_filters(w, group), windows)
     if y is None:
         return None
-    if b is not None:
-        y += per_channel(b.astype(y.dtype, copy=False), y.ndim)
-    return y if keep_wide else y.astype(x.dtype, copy=False)
+    dtype = y.dtype if keep_wide else x.dtype
+    return converted(y, dtype) if b is None else compute("{0} + {1}", dtype, y, per_channel(b, y.ndim))
 
 
 def max_pool(kernel: Kernel, scope: Scope, x: Any) -> Any:
     windows = _pooling_windows(kernel, x)
     if windows is None or kernel.output_count > 1 or kernel.attributes.get("storage_order", 0) not in (0, 1):
         return None
-    return _slide("max", cupy.ascontiguousarray(x), windows, x.shape[1]).astype(x.dtype, copy=False)
+    return converted(_slide("max", cupy.ascontiguousarray(x), windows, x.shape[1]), x.dtype)
 
 
 def average_pool(kernel: Kernel, scope: Scope, x: Any) -> Any:
     windows = _pooling_windows(kernel, x)
     if windows is None:
         return None
-    y = _slide("sum", cupy.ascontiguousarray(x), windows, x.shape[1])
-    with_pads = kernel.attributes.get("count_include_pad", 0)
-    divisors = np.asarray(math.prod(np.ix_(*(window_divisors(window, with_pads) for window in windows))), y.dtype)
-    y /= divisors.flat[0] if divisors.min() == divisors.max() else scope.upload(divisors)
-    return y.astype(x.dtype, copy=False)
+    with_pads = np.int32(bool(kernel.attributes.get("count_include_pad")))
+    taps = math.prod(window.kernel for window in windows)
+    y = without_overflow(lambda x: _slide("mean", cupy.ascontiguousarray(x), windows, x.shape[1], with_pads), x, taps)
+    return converted(y, x.dtype)
 
 
 def _pooling_windows(kernel: Kernel, x: Any) -> Windows | None:
@@ -77,7 +77,7 @@ def _windows(kernel: Kernel, x: Any, taps: tuple[int, ...], channels: int) -> Wi
     windows = sliding_windows(x.shape[2:], taps, **geometry)
     shape = (len(x), channels, *counts_of(windows))
     limits.check_tensor_size(shape, x.itemsize)
-    largest = max(*(max(w.reach, w.begin + w.size, w.stride, w.dilation) for w in windows), math.prod(taps))
+    largest = max(*(max(w.reach, w.begin + w.size + w.end, w.stride, w.dilation) for w in windows), math.prod(taps))
     fits = len(windows) <= _MAX_RANK and 0 < math.prod(shape) <= MAX_ELEMENTS and largest <= MAX_ELEMENTS
     return windows if fits else None
 
@@ -104,7 +104,6 @@ def _through_patches(scope: Scope, x: Any, filters: Any, windows: Windows) -> An
 
 def _slide(kind: str, x: Any, windows: Windows, channels: int, *more: Any) -> Any:
     y = cupy.empty((len(x), channels, *counts_of(windows)), working_dtype(x.dtype))
-    more = (*more, np.int32(channels)) if more else ()
     arguments = (y, x, np.int32(y.size), *_geometry(windows), *more)
     _sliding_kernel(kind, x.dtype, len(windows))(blocks_for(y.size), (THREADS,), arguments)
     return y
@@ -161,18 +160,29 @@ def _sliding_kernel(kind: str, dtype: DType, rank: int) -> Any:
     if kind == "depthwise":
         parameters += [f"const {stored}* w", "int multiplier", "int channels"]
         plane = "rest / multiplier"
-    update = {
-        "max": f"if (inside) result = larger(result, {load}(x[at]));",
-        "sum": f"if (inside) result += {load}(x[at]);",
-        "depthwise": f"result += (inside ? {load}(x[at]) : 0) * {load}(w[rest % channels * {taps} + tap++]);",
+    elif kind == "mean":
+        parameters.append("int with_pads")
+    padded = " && ".join(f"at{axis} < size{axis} + end{axis}" for axis in range(rank))
+    start, update, result = {
+        "max": (f"{working} result = -INF;", f"if (inside) result = larger(result, {load}(x[at]));", "result"),
+        "mean": (
+            "double result = 0; int counted = 0;",
+            f"if (inside) result += {load}(x[at]); counted += with_pads ? {padded} : inside;",
+            "result / larger(counted, 1)",
+        ),
+        "depthwise": (
+            f"{working} result = 0; unsigned tap = 0;",
+            f"result += (inside ? {load}(x[at]) : 0) * {load}(w[rest % channels * {taps} + tap++]);",
+            "result",
+        ),
     }[kind]
     loops = "".join(f"for (int tap{axis} = 0; tap{axis} < kernel{axis}; ++tap{axis})\n" for axis in range(rank))
     body = f"""{_start(rank)}
-        unsigned plane = {plane}{", tap = 0" if kind == "depthwise" else ""};
-        {working} result = {"-INF" if kind == "max" else "0"};
+        unsigned plane = {plane};
+        {start}
         {loops}{{
             {_locate(rank)}
             {update}
         }}
-        y[i] = result;"""
+        y[i] = {result};"""
     return make_kernel(parameters, body)

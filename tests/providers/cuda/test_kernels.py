@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 import refrt
+from tests.ops.accuracy import CASES
 from tests.providers.cuda.networks import EVERY_FORMULA, ROWS, typed_model
 from tests.support import node_model, parse_model, relative_error
 
@@ -114,3 +115,32 @@ def test_grouped_query_attention(cupy, causal):
     inputs = [normal(1, 3, 16), normal(1, 3, 8), normal(1, 3, 8), None, None, np.int32([2]), np.array(3, np.int32)]
     attributes = {"num_heads": 2, "kv_num_heads": 1, "causal": causal}
     check(*node_model("GroupQueryAttention", inputs, opset=1, domain="com.microsoft", outputs=3, **attributes))
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_long_sums_and_extreme_rows(cupy, name):
+    CASES[name].check("cuda")
+
+
+@pytest.mark.parametrize("with_pads", [0, 1])
+def test_what_an_average_counts(cupy, with_pads):
+    window = {"kernel_shape": [3, 2], "strides": [2, 3], "dilations": [2, 1], "pads": [1, 0, 2, 0], "ceil_mode": 1}
+    check(*node_model("AveragePool", [normal(2, 2, 7, 7)], count_include_pad=with_pads, **window))
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "y = Add(x, x)",
+        "y = Abs(x)",
+        "y = AveragePool<kernel_shape = [2]>(x)",
+        "y = Conv(x, w, b)",
+        "f = Flatten(x) y = Gemm<alpha = 2.0>(f, long, b)",
+    ],
+)
+def test_subnormals_survive_the_providers_own_kernels(cupy, body):
+    weights = {"w": np.ones((1, 1, 2), "f4"), "b": np.float32([2.0**-140]), "long": np.ones((1100, 1), "f4")}
+    model, feeds = parse_model(f"g (float[] x) => (float[] y) {{ {body} }}", **weights), {}
+    feeds["x"] = np.full((1, 1, 1100), 2.0**-145, "f4")
+    y, expected = (refrt.load(model, providers=[name]).run(feeds)["y"] for name in ("cuda", "reference"))
+    assert expected.all() and (y == expected).all()

@@ -248,3 +248,38 @@ def test_a_strict_context_moves_nothing(cupy):
 def test_eager_refuses_two_gpus_at_once(stand_in):
     with pytest.raises(refrt.InvalidInputError, match="cuda:0 and cuda:1"):
         eager.tensor(W, device="cuda") + eager.tensor(W, device="cuda:1")
+
+
+@pytest.mark.parametrize(
+    ("body", "bad", "message"),
+    [
+        ("Gather(t, x)", [1, 3], "index 3 is out of range for axis 0 of size 3"),
+        ("GatherElements(t, x)", [-4, 1], "index -4 is out of range"),
+        ("ScatterElements(t, x, x)", [1, 7], "index 7 is out of range"),
+        ("Div(x, x)", [1, 0], "an integer is divided by zero"),
+        ("Mod(x, x)", [0, 1], "an integer is divided by zero"),
+    ],
+)
+def test_a_replay_refuses_what_a_run_refuses(cupy, body, bad, message):
+    model = parse_model(f"g (int64[2] x) => (int64[] y) {{ [it] r = {body} y = Neg(r) }}", t=np.int64([5, 6, 7]))
+    session, good = refrt.load(model, providers=["cuda"], strict=True), {"x": np.int64([2, 1])}
+    run = session.capture(good)
+    assert not run.report.declines
+    for call in session.run, run.replay:
+        with pytest.raises(refrt.InvalidInputError, match=f'node "it".*{message}'):
+            call({"x": np.int64(bad)})
+    assert run.replay(good)["y"].tolist() == session.run(good)["y"].tolist() and run.launches == 2
+
+
+def test_a_recording_waits_once_for_all_its_checks(stand_in):
+    def waits(body):
+        model = parse_model(f"g (int64[2] x) => (int64[] y) {{ {body} }}")
+        return counted("waits", refrt.load(model, providers=["cuda"]).capture({"x": np.int64([1, 1])}).replay)
+
+    assert waits("a = Gather(x, x) b = Div(a, x) y = Gather(b, a)") == waits("y = Neg(x)") + 1
+
+
+def test_a_long_product_is_recorded(cupy):
+    model = parse_model("g (float[] x) => (float[] y) { y = MatMul(x, x) }")
+    run = refrt.load(model, providers=["cuda"]).capture({"x": np.zeros(5000, "f4")})
+    assert not run.report.declines and run.replay({"x": np.ones(5000, "f4")})["y"] == 5000

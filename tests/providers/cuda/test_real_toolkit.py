@@ -52,7 +52,7 @@ def compiled(nvrtc, code, options=()):
     """The log and the PTX of a compilation down to machine code, with CuPy's options. No log means no fault."""
     program = ctypes.c_void_p()
     assert nvrtc.nvrtcCreateProgram(ctypes.byref(program), code.encode(), b"kernel.cu", 0, None, None) == 0
-    flags = [flag.encode() for flag in (*options, "-arch=sm_80", "-ftz=true", "--device-as-default-execution-space")]
+    flags = [flag.encode() for flag in (*options, "-arch=sm_80", "--device-as-default-execution-space")]
     status = nvrtc.nvrtcCompileProgram(program, len(flags), (ctypes.c_char_p * len(flags))(*flags))
 
     def text(what):
@@ -68,7 +68,7 @@ def compiled(nvrtc, code, options=()):
 
 
 def test_nvrtc_compiles_every_kind_of_kernel(nvrtc, stand_in):
-    from refrt.providers.cuda import terms, windows
+    from refrt.providers.cuda import source, terms, windows
 
     kernels.LAUNCHED.clear()
     sliding = []
@@ -77,12 +77,12 @@ def test_nvrtc_compiles_every_kind_of_kernel(nvrtc, stand_in):
             refrt.load(typed_model(graph, element), providers=["cuda"]).run({"x": np.ones((3, 4), dtype)})
         for rank in (1, 2, 3) if element == "float" else (2,):
             sliding.append(windows._patch_kernel(np.dtype(dtype), rank))
-            sliding += [windows._sliding_kernel(kind, np.dtype(dtype), rank) for kind in ("max", "sum", "depthwise")]
+            sliding += [windows._sliding_kernel(kind, np.dtype(dtype), rank) for kind in ("max", "mean", "depthwise")]
     used = {node.op_type for graph in (EVERY_FORMULA, ROWS) for node in typed_model(graph, "float").graph.node}
     assert {*terms._FORMULAS, *terms._RULES} <= used
     assert compiled(nvrtc, "this is no C++")[0]
-    sources = kernels.LAUNCHED | {(kernel._code, kernel._options) for kernel in sliding}
-    assert {compiled(nvrtc, *source)[0] for source in sources} == {""}
+    sources = kernels.LAUNCHED | {(kernel.code, source.OPTIONS) for kernel in sliding}
+    assert {compiled(nvrtc, *each)[0] for each in sources} == {""}
 
 
 def test_a_fused_product_is_rounded_before_the_next_node_adds_to_it(nvrtc, stand_in):
@@ -92,3 +92,18 @@ def test_a_fused_product_is_rounded_before_the_next_node_adds_to_it(nvrtc, stand
     ((code, options),) = kernels.LAUNCHED
     assert "fma." in compiled(nvrtc, code)[1]
     assert "mul.rn." in compiled(nvrtc, code, options)[1]
+
+
+@needs_cupy
+def test_cupys_compiler_keeps_subnormals_in_our_kernels(nvrtc):
+    """Only what needs a driver is replaced: the GPU's architecture, and the loading of the result."""
+    program = """if True:
+        from unittest import mock
+        import cupy
+        from refrt.providers.cuda import source
+        cupy.cuda.compiler._get_arch_for_options_for_nvrtc = lambda arch: ("-arch=compute_80", "ptx")
+        cupy.cuda.Device, cupy.cuda.Module = mock.Mock(), mock.Mock()
+        source.make_kernel(["float* y"], "y[0] = y[1] * y[2]; y[3] = y[4] / y[5]; y[6] = sqrt(y[7]);")((1,), (32,), ())
+        print(cupy.cuda.Module().load.call_args.args[0].decode())"""
+    done = python("-c", program)
+    assert "mul.rn.f32" in done.stdout and ".ftz" not in done.stdout, done.stderr

@@ -94,6 +94,11 @@ _LESS_EXACT = {np.fmod: _fmod, np.remainder: _remainder}
 """Where CuPy's kernel computes otherwise than NumPy's."""
 
 
+def _flushed(y):
+    """CuPy compiles its kernels to flush subnormal float32 values to zero."""
+    return np.where(abs(y) < np.finfo("f4").tiny, y * 0, y) if getattr(y, "dtype", None) == np.float32 else y
+
+
 class ufunc:
     def __init__(self, function):
         self._function, self.__name__ = _LESS_EXACT.get(function, function), function.__name__
@@ -106,7 +111,7 @@ class ufunc:
             for number in (x for x in operands if type(x) is int):
                 arrays[0].dtype.type(number)  # NumPy's comparisons take any integer, which is not relied on.
         options = {} if dtype is None else {"dtype": dtype}
-        return deferred(lambda *views: self._function(*views, **options), *operands, out=out)
+        return deferred(lambda *views: _flushed(self._function(*views, **options)), *operands, out=out)
 
     def at(self, a, indices, b=None):
         if a.dtype.char not in _ATOMIC.get(self.__name__, ""):

@@ -1,4 +1,4 @@
-"""The stand-in's `cupy.RawKernel`: the very CUDA source, compiled for the host with g++ and run thread by thread."""
+"""The stand-in's compiler: the very CUDA source, compiled for the host with g++ and run thread by thread."""
 
 import ctypes
 import functools
@@ -104,8 +104,20 @@ def _library(code):
     return ctypes.CDLL(path)
 
 
-class RawKernel:
-    def __init__(self, code, name, options=()):
+def compile_using_nvrtc(source, options=(), *, cache_in_memory=False):
+    return (source, options), {}
+
+
+class Module:
+    def load(self, cubin):
+        self._code, self._options = cubin
+
+    def get_function(self, name):
+        return _Function(self._code, name, self._options)
+
+
+class _Function:
+    def __init__(self, code, name, options):
         self._code, self._name, self._options = code, name, options
         heading = rf'extern "C" __global__ void __launch_bounds__\((\d+)\) {name}\((.*?)\)(.*)'
         bound, listed, body = re.search(heading, code, re.DOTALL).groups()

@@ -32,8 +32,9 @@ def contents():
     nested = {module: {name: top.pop(name) for name in names} for module, names in _NESTED.items()}
     top |= {name: arrays.ufunc(getattr(np, name)) for name in _UFUNCS.split()}
     return {
-        "cupy": top | {"ndarray": arrays.ndarray, "RawKernel": kernels.RawKernel},
-        "cupy.cuda": {name: getattr(runtime, name) for name in _RUNTIME.split()},
+        "cupy": top | {"ndarray": arrays.ndarray},
+        "cupy.cuda": {name: getattr(runtime, name) for name in _RUNTIME.split()} | {"Module": kernels.Module},
+        "cupy.cuda.compiler": {"compile_using_nvrtc": kernels.compile_using_nvrtc},
         "cupy.cuda.memory": {"OutOfMemoryError": runtime.OutOfMemoryError},
         "cupy.lib": {},
         **nested,
