@@ -3,7 +3,7 @@
 import contextlib
 import contextvars
 from collections.abc import Callable, Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -35,7 +35,7 @@ def postponed() -> Iterator[list[DataCheck]]:
         _postponed.reset(token)
 
 
-def _check(value: Array, judge: Callable[[int], None]) -> None:
+def _check(value: Any, judge: Callable[[int], None]) -> None:
     if namespace(value) is np or (checks := _postponed.get()) is None:
         judge(value.item())
     else:

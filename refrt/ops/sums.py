@@ -15,6 +15,9 @@ FLOAT32_TERMS = 1024
 _PARTIAL_ELEMENTS = 1 << 20
 """How many elements of partial products are held at a time, unless a single one has more."""
 
+_LEAST_POWER_SUM = 1e-280
+"""Beside a larger sum, the terms that underflow in float64 do not count."""
+
 _WIDER = {dtypes.FLOAT32: dtypes.FLOAT64, np.dtype(np.complex64): np.dtype(np.complex128)}
 
 
@@ -78,14 +81,18 @@ def norm_over(x: Array, axes: tuple[int, ...], p: float = 2, divisor: int = 1) -
     """`(sum(|x| ** p) / divisor) ** (1 / p)` in float64, with the axes kept."""
     xp = namespace(x)
 
-    def plain(x: Array) -> Array:
+    def power_sum(x: Array) -> Array:
         powers = xp.square(x, dtype=np.float64) if p == 2 else abs(x).astype(np.float64, copy=False) ** p
-        total: Array = powers.sum(axes, keepdims=True) / divisor
+        return powers.sum(axes, keepdims=True) / divisor
+
+    def root(total: Array) -> Array:
         return xp.sqrt(total) if p == 2 else total ** (1 / p)
 
     if not x.size or (x.dtype == dtypes.FLOAT32 and p <= 2):
-        return plain(x)
+        return root(power_sum(x))
+    if xp is np and (total := power_sum(x)).min() > _LEAST_POWER_SUM and total.max() < math.inf:
+        return root(total)
     # float64 may not hold these powers, so the values are scaled, exactly, by a power of two.
     x = x.astype(np.float64, copy=False)
     _, exponent = xp.frexp(abs(x).max(axes, keepdims=True))
-    return xp.ldexp(plain(xp.ldexp(x, -exponent)), exponent)
+    return xp.ldexp(root(power_sum(xp.ldexp(x, -exponent))), exponent)

@@ -89,5 +89,6 @@ def _held(item: Any, dtype: DType) -> complex | str | None:
         whole = int(number)
     except (OverflowError, ValueError):
         return None
-    least, most = (0, 1) if dtype == dtypes.BOOL else (ml_dtypes.iinfo(dtype).min, ml_dtypes.iinfo(dtype).max)
+    describe: Any = ml_dtypes.iinfo
+    least, most = (0, 1) if dtype == dtypes.BOOL else (describe(dtype).min, describe(dtype).max)
     return whole if whole == number and least <= whole <= most else None

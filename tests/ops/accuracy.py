@@ -97,6 +97,7 @@ def _extreme_rows():
         yield f"global average {name}", Case("GlobalAveragePool", [pair], large)
         yield f"average {name}", Case("AveragePool", [pair], large, {"kernel_shape": [2]})
         yield f"global norm {name}", Case("GlobalLpPool", [pair], large * 2**0.1, {"p": 10}, rtol)
+    yield "tiny norm", Case("ReduceL2", [np.float64([3e-200, 4e-200])], 5e-200)
     lp = {"kernel_shape": [2], "strides": [2]}
     yield "windows of any size", Case("LpPool", [np.float64([[[3e200, 4e200, 3e-200, 4e-200]]])], [5e200, 5e-200], lp)
 
