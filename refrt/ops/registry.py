@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import DTypeLike
+from onnx import defs
 
 from refrt import _forks
 from refrt.errors import InvalidInputError, listed, quoted
@@ -26,6 +27,9 @@ _FAMILIES_WITHOUT_PRODUCTS = frozenset(
     f"refrt.ops.{name}"
     for name in ("activations", "cast", "control_flow", "elementwise", "indexing", "logic", "sequences", "shape")
 )
+
+EXPERIMENTAL = 0
+"""The version of a standard operator that had another form before its first opset."""
 
 
 def qualified_name(domain: str, name: str) -> str:
@@ -138,6 +142,8 @@ class OperatorRegistry:
         versions = self._operators.setdefault((new.domain, new.name), [])
         # A notebook cell that is run again replaces its own operator.
         versions[:] = [old for old in versions if _identity(old) != _identity(new)]
+        if not is_builtin(new):  # A program's own operator stays in force when refrt learns one of that name.
+            versions[:] = [old for old in versions if not (is_builtin(old) and _lacks_schema(old))]
         if any(old.covers(new.since) or new.covers(old.since) for old in versions):
             raise InvalidInputError(
                 f"the operator {label} is already registered for one of these versions.\n"
@@ -177,6 +183,10 @@ def _is_type_rule(rule: Any, inputs: set[str]) -> bool:
         return rule is not None and np.dtype(rule) in dtypes.ALL
     except (TypeError, ValueError):
         return False
+
+
+def _lacks_schema(operator: Operator) -> bool:
+    return not defs.has(operator.name, operator.domain)
 
 
 def _identity(operator: Operator) -> tuple[object, ...]:

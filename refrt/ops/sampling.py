@@ -71,9 +71,10 @@ def _near_image(coordinates: Array, size: int) -> Array:
     return coordinates.clip(-_MARGIN, size + _MARGIN)
 
 
-@op("GridSample", since=20)
+@op("GridSample")
 def grid_sample(x: Array, grid: Array, *, align_corners: int, mode: str, padding_mode: str) -> Array:
-    one_of("mode", mode, ("linear", "nearest", "cubic"))
+    """Opset 16 has two spatial axes, and names the modes for that. Every opset takes either name, and any rank."""
+    mode = one_of("mode", mode, ("linear", "nearest", "cubic", "bilinear", "bicubic")).removeprefix("bi")
     one_of("padding_mode", padding_mode, ("zeros", "border", "reflection"))
     require_rank("X", x, 3)
     sizes = x.shape[2:]
@@ -87,14 +88,6 @@ def grid_sample(x: Array, grid: Array, *, align_corners: int, mode: str, padding
     ]
     y = _sample(x, axes) if mode == "nearest" else rounded_into(_sample(as_float(x), axes), x.dtype)
     return y.swapaxes(1, 2).reshape(x.shape[:2] + grid.shape[1:-1])
-
-
-@op("GridSample", since=16, until=19)
-def grid_sample_2d(x: Array, grid: Array, *, align_corners: int, mode: str, padding_mode: str) -> Array:
-    """Before opset 20 there are only two spatial axes, and the modes are named for that."""
-    require_shape("X", x, "N", "C", "H", "W")
-    mode = one_of("mode", mode, ("bilinear", "nearest", "bicubic")).removeprefix("bi")
-    return grid_sample(x, grid, align_corners=align_corners, mode=mode, padding_mode=padding_mode)
 
 
 def _grid_taps(normalized: Array, size: int, mode: str, padding: str, align_corners: bool) -> list[_Tap]:

@@ -4,17 +4,17 @@ import functools
 import inspect
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 import onnx
 from onnx import AttributeProto, defs
 
-from refrt.errors import InvalidModelError, UnsupportedError, quoted, suggestion
+from refrt.errors import UnsupportedError, quoted, suggestion
 from refrt.model.structure import canonical_domain
 from refrt.ops import registry
-from refrt.ops.registry import GLOBAL, LATEST_OPSETS, Operator, OperatorRegistry, qualified_name
+from refrt.ops.registry import EXPERIMENTAL, GLOBAL, LATEST_OPSETS, Operator, OperatorRegistry, qualified_name
 from refrt.values import dtypes
 from refrt.values.dtypes import DType
 
@@ -119,26 +119,26 @@ def _output_dtype(parameter: Parameter, bound: Mapping[str, DType | None]) -> DT
 
 
 def resolve(domain: str, name: str, opset: int, operators: OperatorRegistry = GLOBAL) -> tuple[Operator, Signature]:
-    """The implementation and signature of an operator as a model that imports `opset` means it."""
+    """The implementation and signature of an operator as a model that imports `opset` means it.
+
+    Exporters and optimizers write operators into models of an opset that does not have them yet. Such a node means
+    the operator's first version.
+    """
     domain = canonical_domain(domain)
     candidates = registry.versions_of(domain, name, operators)
-    # onnxruntime's optimizer writes LayerNormalization into models of any opset.
-    schema = _schema(domain, name, max(opset, 17) if (domain, name) == ("", "LayerNormalization") else opset)
+    schema = _schema(domain, name, opset)
     if domain in LATEST_OPSETS:
         _refuse_newer(domain, name, opset, schema)
+        if schema is None and (first := _first_schema(domain, name)) is not None:
+            if former := [operator for operator in candidates if operator.covers(EXPERIMENTAL)]:
+                return former[0], _from_function(former[0])
+            schema = first
     for operator in candidates:
         if schema is not None and (operator.covers(schema.version) or operator.covers(opset)):
             return operator, schema
         if schema is None and operator.covers(opset) and _schema(domain, name, UNBOUNDED) is None:
             return operator, _from_function(operator)
     where = _where(domain, opset)
-    if candidates and schema is None and domain in LATEST_OPSETS:
-        first = next((v for v in range(max(opset, 1), LATEST_OPSETS[domain] + 1) if _schema(domain, name, v)), None)
-        if first is not None:
-            raise InvalidModelError(
-                f"the operator {quoted(name)} does not exist in {where}: it came with opset {first}.\n"
-                f"Use opset {first} or later."
-            )
     known = {operator.name for operator in registry.all_operators() if operator.domain == domain} - {name}
     remedy = "Register one with @refrt.op, load a plugin provider that has it, or export the model without it."
     if domain in _PROCESSOR_DOMAINS:
@@ -146,6 +146,17 @@ def resolve(domain: str, name: str, opset: int, operators: OperatorRegistry = GL
     raise UnsupportedError(
         f"no kernel implements the operator {quoted(name)} ({where}).{suggestion(name, known)}\n{remedy}"
     )
+
+
+@functools.lru_cache(maxsize=1024)
+def _first_schema(domain: str, name: str) -> Signature | None:
+    """The first version of a standard operator, for the opsets before it."""
+    first = next(filter(None, (_schema(domain, name, v) for v in range(1, LATEST_OPSETS[domain] + 1))), None)
+    if first is None or name != "LayerNormalization":
+        return first
+    # onnxruntime's optimizer folds the casts around one into it, so the scale has a type of its own, which Y takes.
+    scale, bias, y = (replace(p, variable="V") for p in (*first.inputs[1:], first.outputs[0]))
+    return replace(first, inputs=(first.inputs[0], scale, bias), outputs=(y, *first.outputs[1:]))
 
 
 def _where(domain: str, opset: int) -> str:

@@ -9,6 +9,7 @@ from google.protobuf.message import DecodeError
 from refrt.errors import RefrtError
 from refrt.model import graphs, native, write
 from refrt.model.types import read_type
+from refrt.ops.registry import is_builtin
 from refrt.passes.nodes import Semantics
 from refrt.values import dtypes
 from refrt.values.dtypes import DType
@@ -17,9 +18,11 @@ _TYPE_ATTRIBUTES = ("to", "dtype", "output_dtype", "output_datatype")
 # Operators whose schema leaves the first output's type open: the input that gives it, if present, and the default.
 _OTHERWISE: dict[str, tuple[int | None, DType | None]] = {
     "Bernoulli": (0, None),
+    "ConstantFill": (None, dtypes.FLOAT32),
     "ConstantOfShape": (None, dtypes.FLOAT32),
     "DequantizeLinear": (1, None),
     "EyeLike": (0, None),
+    "GatherPacked": (None, dtypes.BFLOAT16),
     "QuantizeLinear": (2, dtypes.from_schema_name("uint8")),
     "RandomNormal": (None, dtypes.FLOAT32),
     "RandomNormalLike": (0, None),
@@ -67,12 +70,15 @@ def _output_types(node: ir.Node, semantics: Semantics) -> list[ir.TypeProtocol |
         return [ir.SequenceType(ir.TensorType(first.dtype))] if first is not None and first.dtype else []
     given = {position: graphs.dtype_of(value) for position, value in enumerate(node.inputs) if value is not None}
     results = signature.output_dtypes(given, len(node.outputs))
-    if results and results[0] is None and not node.domain:
+    if results and results[0] is None and (not node.domain or is_builtin(found[0])):
         results[0] = _chosen_type(node)
     return [None if dtype is None else ir.TensorType(ir.DataType(dtypes.to_code(dtype))) for dtype in results]
 
 
 def _chosen_type(node: ir.Node) -> DType | None:
+    if node.op_type == "MurmurHash3":
+        positive = node.attributes.get("positive")
+        return dtypes.from_schema_name("uint32" if positive is None or positive.value else "int32")
     for name, attribute in node.attributes.items():
         if name in _TYPE_ATTRIBUTES and attribute.value in range(1, len(dtypes.ALL) + 1):
             return dtypes.from_code(attribute.value)

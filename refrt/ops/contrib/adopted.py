@@ -2,12 +2,13 @@
 
 import numpy as np
 
-from refrt.ops import convolution, padding, quantization, sampling
+from refrt.ops import convolution, generators, indexing, ordering, padding, quantization, sampling, shape
 from refrt.ops.attention import merge_heads, split_heads
-from refrt.ops.checks import require, require_positive
-from refrt.ops.contrib.common import contrib_op, like_first_input, require_floats, supported
+from refrt.ops.checks import normalize_axis, require, require_positive
+from refrt.ops.contrib.common import contrib_op, like_first_input, require_floats, require_integers, supported
 from refrt.ops.linear_attention import linear_attention as standard_linear_attention
-from refrt.values.arrays import Array
+from refrt.ops.registry import op
+from refrt.values.arrays import Array, Value
 
 
 @contrib_op("QuantizeLinear", types=[("zero_point", np.uint8)], shapes=like_first_input, widen=False)
@@ -28,12 +29,62 @@ def trilu(x: Array, k: Array | None = None, *, upper: int = 1) -> Array:
     return padding.trilu(x, k, upper=upper)
 
 
+@contrib_op("Pad", types=["x"], widen=False, device=False)
+def pad(x: Array, pads: Array, value: Array | None = None, *, mode: str = "constant") -> Array:
+    require_integers(pads=pads)
+    return padding.pad(x, pads, value, mode=mode)
+
+
+@contrib_op("Range", types=["start"], widen=False, device=False)
+def range_of(start: Array, limit: Array, delta: Array | None = None) -> Array:
+    return generators.range_of(start, limit, np.ones((), start.dtype) if delta is None else delta)
+
+
+@contrib_op("GatherND", types=["x"], widen=False, device=False)
+def gather_nd(x: Array, indices: Array) -> Array:
+    require_integers(indices=indices)
+    return indexing.gather_nd(x, indices)
+
+
+@contrib_op("ExpandDims", types=["x"], widen=False, device=False)
+def expand_dims(x: Array, axis: Array) -> Array:
+    require_integers(axis=axis)
+    require(axis.size == 1, f"axis must hold one element, but has shape {list(axis.shape)}.")
+    return shape.unsqueeze(x, axis)
+
+
+@contrib_op("Unique", types=["x", np.int64, np.int64], device=False)
+def unique(x: Array) -> tuple[Array, Array, Array]:
+    values, _, inverse, counts = ordering.unique(x, axis=None, sorted=0)
+    return values, inverse, counts
+
+
+@contrib_op("UnfoldTensor", types=["x"], widen=False, device=False)
+def unfold_tensor(x: Array, *, size: int, dim: int = -1, step: int = 1) -> Array:
+    """Windows along one axis. The elements of each lie along a new last axis."""
+    require_positive("size", size)
+    require_positive("step", step)
+    axis = normalize_axis(dim, x.ndim)
+    require(size <= x.shape[axis], f"a window of {size} does not fit axis {axis} of size {x.shape[axis]}.")
+    windows = shape.select_along(np.lib.stride_tricks.sliding_window_view(x, size, axis), axis, slice(None, None, step))
+    shape.checked_shape(windows.shape, x.dtype)
+    return windows.copy()
+
+
+@op("MemcpyFromHost", types=["x"], shapes=like_first_input, widen=False)
+@op("MemcpyToHost", types=["x"], shapes=like_first_input, widen=False)
+@contrib_op("SampleOp", types=["x"], shapes=like_first_input, widen=False)
+def identity(x: Value) -> Value:
+    """A model that onnxruntime saved for a GPU holds its copies as nodes. refrt places its own."""
+    return x
+
+
 @contrib_op("GridSample", types=["x"])
 def grid_sample(
     x: Array, grid: Array, *, align_corners: int = 0, mode: str = "bilinear", padding_mode: str = "zeros"
 ) -> Array:
     require_floats(Grid=grid)
-    return sampling.grid_sample_2d(x, grid, align_corners=align_corners, mode=mode, padding_mode=padding_mode)
+    return sampling.grid_sample(x, grid, align_corners=align_corners, mode=mode, padding_mode=padding_mode)
 
 
 @contrib_op("CausalConvWithState", types=["x", "x"])

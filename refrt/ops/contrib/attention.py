@@ -1,4 +1,4 @@
-"""onnxruntime's Attention, QAttention and MultiHeadAttention. The standard Attention differs from all three."""
+"""onnxruntime's Attention and MultiHeadAttention, and their variants. The standard Attention differs from all."""
 
 import math
 from collections.abc import Sequence
@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from refrt.errors import InvalidInputError
 from refrt.ops import attention as standard
 from refrt.ops.attention import attention_scores, check_heads, grouped_product, masked_softmax, merge_heads, split_heads
-from refrt.ops.checks import require, scalar
+from refrt.ops.checks import require, scalar, scalar_or
 from refrt.ops.contrib.common import contrib_op, given, require_floats
 from refrt.ops.contrib.quantized_products import matmul_integer_to_float
 from refrt.ops.data_checks import require_below
@@ -145,6 +145,46 @@ def multi_head_attention(
     causal_from = start if unidirectional and q.shape[2] > 1 else None
     y, scores = _attend(q, keys, values, scale, attention_bias, key_padding_mask, mask_filter_value, causal_from)
     return y, k, v, scores
+
+
+@contrib_op("DecoderMaskedMultiHeadAttention", types=["query"] * 4, device=False)
+def decoder_masked_attention(
+    query: Array,
+    key: Array | None = None,
+    value: Array | None = None,
+    mask_index: Array | None = None,
+    attention_bias: Array | None = None,
+    past_key: Array | None = None,
+    past_value: Array | None = None,
+    past_sequence_length: Array | None = None,
+    beam_width: Array | None = None,
+    cache_indirection: Array | None = None,
+    bias: Array | None = None,
+    *,
+    num_heads: int,
+    mask_filter_value: float = _MASKED,
+    output_qk: int = 0,
+    past_present_share_buffer: int = 0,
+    scale: float = 0.0,
+) -> tuple[Array, ...]:
+    """MultiHeadAttention for one step of a search."""
+    require_shape("query", query, "batch", 1, "width")
+    if key is None and value is None:
+        require(query.shape[2] % 3 == 0, "packed QKV does not split into Q, K and V.")
+        query, key, value = namespace(query).split(query, 3, axis=2)
+    beams = scalar_or(1, beam_width, "beam_width")
+    indirection = given("cache_indirection", cache_indirection) if beams > 1 and past_key is not None else None
+    require_shape("cache_indirection", indirection, "batch", beams, "sequence")
+    filled = None
+    if past_key is not None and past_present_share_buffer:
+        filled = given("past_sequence_length", past_sequence_length)
+    results = multi_head_attention(
+        *(query, key, value, bias, mask_index, attention_bias, past_key, past_value, filled, indirection),
+        num_heads=num_heads,
+        mask_filter_value=mask_filter_value,
+        scale=scale,
+    )
+    return results if output_qk else results[:3]
 
 
 def _projections(

@@ -181,3 +181,20 @@ def matmul_bnb4(
         return (values[: stop - start] * factors[: stop - start]).reshape(-1, K)
 
     return panel_product(a, weight_rows, N) if transB else matmul(a, weight_rows(slice(0, N)))
+
+
+@contrib_op("MatMulFpQ4", types=["a"], device=False)
+def matmul_fp_q4(a: Array, b: Array, b_shape: Array, *, blk_quant_type: int = 1) -> Array:
+    """Each column is a run of blocks: a scale, in type 1 a zero point, and 32 levels with the first 16 in low bits."""
+    zero_points = supported("blk_quant_type", blk_quant_type, (0, 1))
+    layout = np.dtype([("scale", "<f4", (1,)), ("zero", "u1", (zero_points,)), ("levels", "u1", (16,))])
+    require_floats(A=a)
+    require_shape("B_shape", b_shape, 2)
+    depth, width = checked_shape(b_shape, a.dtype)
+    count = ceil_div(depth, 32)
+    size = width * count * layout.itemsize
+    require(b.dtype == np.uint8 and b.size == size, f"B must hold {size} bytes for a matrix of {depth} by {width}.")
+    blocks = b.flatten().view(layout)
+    levels = np.concatenate([blocks["levels"] & 15, blocks["levels"] >> 4], axis=1).astype(a.dtype)
+    columns = (levels - (blocks["zero"] if zero_points else 8)) * blocks["scale"]
+    return matmul(a, columns.reshape(width, count * 32)[:, :depth].T)

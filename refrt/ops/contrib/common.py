@@ -42,6 +42,12 @@ def require_floats(**inputs: Array | None) -> None:
             raise InvalidInputError(f"{name} must hold floats, but is {dtypes.display_name(x.dtype)}.")
 
 
+def require_integers(**inputs: Array | None) -> None:
+    for name, x in inputs.items():
+        if x is not None and x.dtype.kind not in "iu":
+            raise InvalidInputError(f"{name} must hold integers, but is {dtypes.display_name(x.dtype)}.")
+
+
 def require_bytes(name: str, x: Array, zero_point: Array | None = None) -> None:
     if x.dtype.kind not in "iu" or x.itemsize != 1:
         raise InvalidInputError(f"{name} must be int8 or uint8, but is {dtypes.display_name(x.dtype)}.")

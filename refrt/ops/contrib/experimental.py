@@ -1,14 +1,19 @@
 """Operators that ONNX called experimental and dropped in opset 10. Models from Core ML and Caffe2 still carry them."""
 
+import math
 from collections.abc import Sequence
 
+import numpy as np
+
 from refrt.errors import InvalidModelError
-from refrt.ops import activations
-from refrt.ops.checks import require
-from refrt.ops.contrib.common import like_first_input, require_floats
+from refrt.ops import activations, normalization
+from refrt.ops.checks import ints, normalize_axes, require
+from refrt.ops.contrib.common import given, like_first_input, require_floats
 from refrt.ops.indexing import slice_tensor
-from refrt.ops.operands import per_channel, require_shape
-from refrt.ops.registry import op
+from refrt.ops.operands import per_channel, require_rank, require_shape
+from refrt.ops.registry import EXPERIMENTAL, op
+from refrt.ops.shape import checked_shape
+from refrt.values import dtypes
 from refrt.values.arrays import Array, namespace
 
 
@@ -52,3 +57,61 @@ def crop(x: Array, *, border: Sequence[int], scale: Sequence[int] = ()) -> Array
 @op("DynamicSlice", types=["x"], host=["starts", "ends", "axes"], widen=False)
 def dynamic_slice(x: Array, starts: Array, ends: Array, axes: Array | None = None) -> Array:
     return slice_tensor(x, starts, ends, axes)
+
+
+@op("Scale", types=["x"], shapes=like_first_input)
+def scaled(x: Array, *, scale: float = 1.0) -> Array:
+    require_floats(input=x)
+    return scale * x
+
+
+@op("MeanVarianceNormalization", since=EXPERIMENTAL, until=EXPERIMENTAL, types=["x"], shapes=like_first_input)
+def mean_variance_normalization(
+    x: Array, *, across_channels: int = 0, axes: Sequence[int] = (), normalize_variance: int = 1
+) -> Array:
+    """The statistics span the batch, as they do from opset 9 on, whose `axes` it takes too."""
+    require_floats(input=x)
+    require_rank("input", x, 2)
+    pooled = normalize_axes(axes or [axis for axis in range(x.ndim) if across_channels or axis != 1], x.ndim)
+    if normalize_variance:
+        return normalization.mean_variance_normalization(x, axes=pooled)
+    deviations: Array = x - x.mean(pooled, np.float64, keepdims=True)
+    return deviations
+
+
+@op("ConstantFill", device=False)
+def constant_fill(
+    x: Array | None = None,
+    *,
+    dtype: int = 1,
+    extra_shape: Sequence[int] = (),
+    input_as_shape: int = 0,
+    shape: Sequence[int] = (),
+    value: float = 0.0,
+) -> Array:
+    element = dtypes.from_code(dtype)
+    return np.full(checked_shape(_filled_shape(x, shape, extra_shape, input_as_shape), element), value).astype(element)
+
+
+@op("GivenTensorFill", types=[np.float32], device=False)
+def given_tensor_fill(
+    x: Array | None = None,
+    *,
+    values: Sequence[float],
+    extra_shape: Sequence[int] = (),
+    input_as_shape: int = 0,
+    shape: Sequence[int] = (),
+) -> Array:
+    sizes = checked_shape(_filled_shape(x, shape, extra_shape, input_as_shape), dtypes.FLOAT32)
+    require(math.prod(sizes) == len(values), f"its {len(values)} values do not fill the shape {list(sizes)}.")
+    return np.reshape(values, sizes)
+
+
+def _filled_shape(x: Array | None, shape: Sequence[int], extra: Sequence[int], input_as_shape: int) -> Sequence[int]:
+    """The attribute `shape`, or else the input's content or its shape, followed by `extra`."""
+    if x is None and not input_as_shape:
+        return [*shape, *extra]
+    if shape:
+        raise InvalidModelError("both its input and its attribute give a shape.")
+    x = given("input", x)
+    return [*(ints(x) if input_as_shape else x.shape), *extra]

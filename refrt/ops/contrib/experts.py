@@ -20,6 +20,7 @@ from refrt.values.arrays import Array
 _Layer = Callable[[int, Array], Array]
 """One of the experts' linear layers: from an expert's number and its tokens, to their projections."""
 
+_LEAST_SCORE = 1e-20
 _ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
     "relu": activations.relu,
     "relu2": lambda x: np.square(activations.relu(x)),
@@ -207,3 +208,40 @@ class QMoE(_Mixture):
             return panel_product(x, matrix.rows, count)
 
         return _layer(name, product, weights, bias, experts)
+
+
+@contrib_op("MoEGroupRouter", types=["logits", np.float32, np.float32], device=False)
+def group_router(
+    logits: Array,
+    expert_bias: Array,
+    projection_weight: Array | None = None,
+    *,
+    top_k: int,
+    group_topk: int = 2,
+    n_group: int = 1,
+    router_sentinel: float = -10000.0,
+    topk_group: int = 1,
+) -> tuple[Array, Array, Array]:
+    """The log-scores of the best experts within the best groups; then every score, with the bias and without."""
+    require_floats(logits=logits, expert_bias=expert_bias, projection_weight=projection_weight)
+    for name, count in {"top_k": top_k, "group_topk": group_topk, "n_group": n_group, "topk_group": topk_group}.items():
+        require_positive(name, count)
+    if projection_weight is not None:
+        require_shape("projection_weight", projection_weight, "experts", "width")
+        logits = matmul(logits, projection_weight.T)
+    require(logits.ndim and logits.shape[-1], "logits must have an entry for each expert.")
+    experts = logits.shape[-1]
+    require_shape("expert_bias", expert_bias, experts)
+    size, rest = divmod(experts, n_group)
+    require(not rest and top_k <= topk_group * size <= experts, f"the groups do not fit {experts} experts and top_k.")
+    scores = activations.sigmoid(logits.reshape(-1, experts))
+    biased = scores + expert_bias
+    merits = np.sort(biased.reshape(len(scores), n_group, size))[..., -group_topk:].sum(-1)
+    eligible = _among_best(merits, topk_group).repeat(size, axis=1)
+    chosen = _among_best(np.where(eligible, biased, -np.inf), top_k)
+    return np.where(chosen, np.log(np.maximum(scores, _LEAST_SCORE)), router_sentinel), biased, scores
+
+
+def _among_best(scores: Array, count: int) -> Array:
+    """Which entries are among the `count` largest of their row. Of equal ones, the first win."""
+    return np.argsort(np.argsort(-scores, kind="stable")) < count

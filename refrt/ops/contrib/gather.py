@@ -1,15 +1,34 @@
-"""GatherBlockQuantized: look-ups in an embedding table that is quantized in blocks."""
+"""Look-ups in an embedding table that is quantized in blocks."""
 
 import numpy as np
 
 from refrt.errors import InvalidModelError
-from refrt.ops.checks import normalize_axis, require
+from refrt.ops.cast import convert
+from refrt.ops.checks import float_type, normalize_axis, require
 from refrt.ops.contrib.blockwise import unpacked
-from refrt.ops.contrib.common import contrib_op, require_floats, supported
+from refrt.ops.contrib.common import contrib_op, require_floats, require_integers, supported
+from refrt.ops.gguf import dequantize_packed
 from refrt.ops.operands import require_broadcast, require_shape
 from refrt.ops.shape import ceil_div, checked_shape, select_along
 from refrt.values import dtypes
 from refrt.values.arrays import Array, namespace
+
+# GGUF's numbers for the types of its tensors.
+_GGUF_FLOATS = {0: dtypes.FLOAT32, 1: dtypes.FLOAT16, 30: dtypes.BFLOAT16}
+_GGUF_BLOCKS = {
+    2: "q4_0",
+    6: "q5_0",
+    8: "q8_0",
+    13: "q5_k",
+    14: "q6_k",
+    42: "q2_0",
+    16: "iq2_xxs",
+    17: "iq2_xs",
+    18: "iq3_xxs",
+    20: "iq4_nl",
+    22: "iq2_s",
+    23: "iq4_xs",
+}
 
 
 @contrib_op("GatherBlockQuantized", types=["scales"], widen=False)
@@ -77,3 +96,20 @@ def _picked(indices: Array, size: int) -> tuple[Array, Array]:
     flat = indices.reshape(-1).astype(np.int64)
     outside = (flat < -size) | (flat >= size)
     return namespace(flat).where(outside, 0, flat) % max(size, 1), outside
+
+
+@contrib_op("GatherPacked", device=False)
+def gather_packed(data: Array, indices: Array, *, K: int, packed_type: int, output_dtype: int = 16) -> Array:
+    """Rows of `K` values in a format of GGUF. An index out of range picks the first row."""
+    supported("packed_type", packed_type, sorted([*_GGUF_FLOATS, *_GGUF_BLOCKS]))
+    require_integers(indices=indices)
+    require(data.dtype == np.uint8 and data.ndim == 2 and len(data), "data must be a matrix of uint8 with some rows.")
+    checked_shape((*indices.shape, data.shape[1]), data.dtype)
+    raw = data[np.where((indices >= 0) & (indices < len(data)), indices, 0)].reshape(-1)
+    shape = (*indices.shape, K)
+    if packed_type in _GGUF_BLOCKS:
+        return dequantize_packed(
+            raw, format=f"gguf:{_GGUF_BLOCKS[packed_type]}", shape=shape, output_dtype=output_dtype
+        )
+    require_shape("data", data, "rows", K * _GGUF_FLOATS[packed_type].itemsize)
+    return convert(raw.view(_GGUF_FLOATS[packed_type]), float_type("output_dtype", output_dtype)).reshape(shape)

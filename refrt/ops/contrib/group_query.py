@@ -1,5 +1,6 @@
 """GroupQueryAttention: the attention of language models, whose batch entries each have a cache length of their own."""
 
+import itertools
 import math
 from typing import NamedTuple
 
@@ -8,9 +9,10 @@ import numpy as np
 from refrt import limits
 from refrt.errors import InvalidModelError, UnsupportedError
 from refrt.ops.attention import attention_scores, check_heads, grouped_product, masked_softmax, merge_heads, split_heads
-from refrt.ops.checks import one_of, require, scalar
-from refrt.ops.contrib.common import contrib_op, given, require_floats, supported
+from refrt.ops.checks import one_of, require, require_positive, scalar
+from refrt.ops.contrib.common import contrib_op, given, require_floats, require_integers, supported
 from refrt.ops.contrib.rotary import rotary_embedding
+from refrt.ops.data_checks import require_below
 from refrt.ops.normalization import rms_normalization
 from refrt.ops.operands import require_broadcast, require_rank, require_shape
 from refrt.ops.shape import checked_shape
@@ -190,6 +192,78 @@ class GroupQueryAttention:
             return xp.ones((), bool)
         age = entry.first_query + xp.arange(length)[:, None] - xp.arange(entry.end - count, entry.end)
         return (age >= 0) & (age < self._window) if self._window >= 0 else age >= 0
+
+
+@contrib_op("SparseAttention", types=["query"] * 3, device=False)
+class SparseAttention:
+    """GroupQueryAttention in which each head sees only the blocks of keys that its layout lists."""
+
+    def __init__(
+        self,
+        *,
+        num_heads: int,
+        kv_num_heads: int,
+        sparse_block_size: int,
+        do_rotary: int = 0,
+        rotary_interleaved: int = 0,
+        scale: float = 0.0,
+    ) -> None:
+        require_positive("sparse_block_size", sparse_block_size)
+        self._heads, self._block = num_heads, sparse_block_size
+        self._attention = GroupQueryAttention(
+            num_heads=num_heads,
+            kv_num_heads=kv_num_heads,
+            do_rotary=do_rotary,
+            rotary_interleaved=rotary_interleaved,
+            scale=scale,
+        )
+
+    def __call__(
+        self,
+        query: Array,
+        key: Array | None = None,
+        value: Array | None = None,
+        past_key: Array | None = None,
+        past_value: Array | None = None,
+        block_row_indices: Array | None = None,
+        block_col_indices: Array | None = None,
+        total_sequence_length: Array | None = None,
+        key_total_sequence_lengths: Array | None = None,
+        cos_cache: Array | None = None,
+        sin_cache: Array | None = None,
+    ) -> tuple[Array, ...]:
+        layouts = _layouts(given("block_row_indices", block_row_indices), given("block_col_indices", block_col_indices))
+        total = scalar(given("total_sequence_length", total_sequence_length), "total_sequence_length")
+        require(total <= layouts.shape[1] * self._block, f"the layouts do not cover {total} positions.")
+        require_shape("query", query, "batch", "sequence", "width")
+        batch, length, _ = query.shape
+        last_keys = given("key_total_sequence_lengths", key_total_sequence_lengths) - 1
+        positions = _positions(_entries(last_keys, None, batch, length, length, total), length).reshape(batch, length)
+        checked_shape((batch, self._heads, length, total), query.dtype)
+        own = np.arange(self._heads) % len(layouts)
+        visible = layouts[
+            own[:, None, None], positions[:, None, :, None] // self._block, np.arange(total) // self._block
+        ]
+        return self._attention(
+            *(query, key, value, past_key, past_value, last_keys, total_sequence_length, cos_cache, sin_cache),
+            attention_bias=np.where(visible, 0, -math.inf).astype(query.dtype),
+        )
+
+
+def _layouts(row_bounds: Array, columns: Array) -> Array:
+    """[layouts, blocks of queries, blocks of keys], from compressed sparse rows."""
+    require_integers(block_row_indices=row_bounds, block_col_indices=columns)
+    require_shape("block_row_indices", row_bounds, "layouts", "blocks + 1")
+    require_shape("block_col_indices", columns, len(row_bounds), "entries")
+    require(row_bounds.size, "there must be a layout.")
+    require_below("the block row index", row_bounds, columns.shape[1] + 1)
+    blocks = row_bounds.shape[1] - 1
+    layouts = np.zeros(checked_shape((len(columns), blocks, blocks), np.dtype(bool)), bool)
+    for layout, bounds, listed in zip(layouts, row_bounds, columns, strict=True):
+        for row, (start, end) in zip(layout, itertools.pairwise(bounds), strict=True):
+            require_below("the block column index", listed[start:end], blocks)
+            row[listed[start:end]] = True
+    return layouts
 
 
 def _softmax(scores: Array, sink: Array | None) -> Array:

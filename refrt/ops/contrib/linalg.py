@@ -1,4 +1,4 @@
-"""Inverses and distances, which PyTorch's and scikit-learn's exporters write for want of a standard operator."""
+"""Inverses, distances and products that exporters write for want of a standard operator."""
 
 import numpy as np
 
@@ -6,6 +6,7 @@ from refrt import limits
 from refrt.errors import InvalidInputError
 from refrt.ops.checks import require
 from refrt.ops.contrib.common import contrib_op, like_first_input, require_floats, supported
+from refrt.ops.linalg import gemm, matmul
 from refrt.ops.operands import require_shape
 from refrt.values.arrays import Array
 
@@ -29,3 +30,16 @@ def pairwise_distances(a: Array, b: Array, *, metric: str = "sqeuclidean") -> Ar
     require_shape("B", b, "K", a.shape[1])
     limits.check_tensor_size((len(a), len(b)), 8)
     return cdist(a, b, supported("metric", metric, ("euclidean", "sqeuclidean")))
+
+
+@contrib_op("MatMulInteger16", types=[np.int32], device=False)
+def matmul_integer16(a: Array, b: Array) -> Array:
+    require(a.dtype == b.dtype == np.int16, "A and B must be int16.")
+    return matmul(a.astype(np.int32), b.astype(np.int32))
+
+
+@contrib_op("SparseToDenseMatMul", types=["b"], device=False)
+def sparse_matmul(a: Array, b: Array, *, alpha: float = 1.0, transA: int = 0, transB: int = 0) -> Array:
+    """A sparse tensor is dense once it is loaded."""
+    require(a.dtype == b.dtype, "A and B must have one type.")
+    return gemm(a, b, alpha=alpha, beta=0.0, transA=transA, transB=transB, version=13)

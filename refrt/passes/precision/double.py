@@ -34,6 +34,8 @@ def compute_in_double(model: ir.Model, semantics: Semantics) -> None:
     for node in list(model.graph.all_nodes()):
         if semantics.is_standard(node, "Cast", "CastLike", "BitCast"):
             narrow.update(_keep_meaning(node, editor))
+        elif (node.domain, node.op_type) == ("com.microsoft", "MurmurHash3"):
+            narrow.update(_read_as_declared(node, editor))
         elif semantics.is_standard(node, *_TYPE_ATTRIBUTES):
             name = _TYPE_ATTRIBUTES[node.op_type]
             if node.attributes.get_int(name) in _WIDENED:
@@ -55,6 +57,18 @@ def _doubled(kind: Any) -> Any:
     return type(kind)(_doubled(kind.elem_type)) if isinstance(kind, ir.SequenceType | ir.OptionalType) else kind
 
 
+def _read_as_declared(node: ir.Node, editor: Editor) -> list[ir.Value]:
+    """Give a node that reads the bits of a narrow float that float. Returns the value that holds it, if any."""
+    operand, source = node.inputs[0], element_type_of(node.inputs[0])
+    if operand is None or source is None or source not in _WIDENED:
+        return []
+    narrow = editor.value(operand, source)
+    node.prepend(editor.cast(operand, narrow))
+    node.replace_input_with(0, narrow)
+    node.meta[_LITERAL] = True
+    return [narrow]
+
+
 def _keep_meaning(node: ir.Node, editor: Editor) -> list[ir.Value]:
     """Fit one conversion to a graph of doubles. Returns the values that keep their narrow type."""
     source = element_type_of(node.inputs[0])
@@ -66,13 +80,7 @@ def _keep_meaning(node: ir.Node, editor: Editor) -> list[ir.Value]:
         node.attributes["to"] = ir.AttrInt64("to", like)
     to = node.attributes["to"].value
     target = _Type.__members__.get(to.upper()) if isinstance(to, str) else to
-    kept = []
-    if source in _WIDENED and (node.op_type == "BitCast" or target == _Type.STRING):
-        assert source is not None and node.inputs[0] is not None
-        kept.append(editor.value(node.inputs[0], source))
-        node.prepend(editor.cast(node.inputs[0], kept[0]))
-        node.replace_input_with(0, kept[0])
-        node.meta[_LITERAL] = True
+    kept = _read_as_declared(node, editor) if node.op_type == "BitCast" or target == _Type.STRING else []
     if target not in _WIDENED:
         return kept
     narrows = source == _Type.DOUBLE if target == _Type.FLOAT else source != target

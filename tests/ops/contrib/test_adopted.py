@@ -5,7 +5,7 @@ import pytest
 
 from refrt.errors import UnsupportedError
 from tests.ops.contrib.peer import agree, floats, levels, ours
-from tests.ops.tensors import f32, i64, refused
+from tests.ops.tensors import f32, i32, i64, refused
 
 
 @pytest.mark.parametrize("dtype", [np.int8, np.uint16])
@@ -33,3 +33,29 @@ def test_linear_attention_shares_heads(queries, keys, values):
     q, k, v = floats(2, 3, 4 * queries), floats(2, 3, 4 * keys) / 2, floats(2, 3, 5 * values)
     state, (decay, beta) = floats(2, values, 4, 5), np.abs(floats(2, 2, 3, values))
     agree("LinearAttention", q, k, v, state, -decay, beta, q_num_heads=queries, kv_num_heads=values, outputs=2)
+
+
+@pytest.mark.parametrize("mode", ["constant", "reflect", "edge"])
+def test_pad(mode):
+    agree("Pad", floats(3, 4), i64([[1, 2, 0, -1]]), f32([7]), mode=mode)
+
+
+@pytest.mark.parametrize("dtype", [np.int16, np.int64, np.float32])
+def test_range(dtype):
+    agree("Range", np.array(2, dtype), np.array([6], dtype))
+    agree("Range", *np.array([[9], [1], [-3]], dtype))
+
+
+def test_picking_and_shaping():
+    agree("GatherND", floats(2, 3, 4), i32([[[1, 2]], [[0, -1]]]))
+    agree("Unique", f32([2, 1, 1, 3, 4, 3]), outputs=3)
+    for axis in 0, 2, -1, -3:
+        agree("ExpandDims", floats(2, 3), i32(axis))
+    for attributes in {"size": 2}, {"size": 3, "dim": 1, "step": 2}, {"size": 2, "dim": -3, "step": 5}:
+        agree("UnfoldTensor", floats(2, 7, 4), **attributes)
+
+
+def test_copies():
+    agree("SampleOp", floats(3))
+    agree("MemcpyFromHost", floats(3), domain="")
+    agree("MemcpyToHost", i64([1, 2]), domain="")

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from tests.ops.contrib.peer import agree, floats, levels, ours
+from tests.ops.contrib.peer import agree, agree_in_place, floats, levels, ours, rng
 from tests.ops.tensors import assert_close, f32, i32
 
 MASKS = {
@@ -106,3 +106,23 @@ def test_a_causal_query_sees_no_later_key_even_when_the_earlier_ones_are_masked(
     q, k, v = floats(3, 1, 3, 8)
     options = {"num_heads": 2, "unidirectional": 1, "mask_filter_value": float(np.finfo(np.float32).min)}
     assert_close(ours("MultiHeadAttention", q, k, v, None, i32([[0, 1, 1]]), **options)[:, 0], v[:, 0])
+
+
+@pytest.mark.parametrize("beams", [1, 2])
+def test_one_step_of_a_search(beams):
+    mask, indirection = np.int32(rng.random((4, 6)) < 0.7), np.int32(rng.integers(0, beams, (4 // beams, beams, 6)))
+    mask[:, 3] = 1
+    inputs = (
+        *floats(3, 4, 1, 8),
+        mask[:, :4],
+        floats(1, 2, 1, 4),
+        *floats(2, 4, 2, 6, 4),
+        np.int32([3]),
+        np.int32([beams]),
+    )
+    options = {"num_heads": 2, "past_present_share_buffer": 1, "scale": 0.4}
+    agree_in_place("DecoderMaskedMultiHeadAttention", *inputs, indirection, floats(24), caches=(5, 6), **options)
+
+
+def test_one_step_across():
+    agree("DecoderMaskedMultiHeadAttention", floats(2, 1, 8), *floats(2, 2, 2, 5, 4), num_heads=2)

@@ -46,3 +46,16 @@ def test_bnb4_without_its_transposition():
     weights, sizes = (levels(np.uint8, 40), floats(5)), {"K": 16, "N": 5, "block_size": 16, "quant_type": 1}
     matrix = ours("MatMulBnb4", np.eye(16, dtype=np.float32), *weights, **sizes)
     assert_close(ours("MatMulBnb4", np.eye(5, dtype=np.float32), *weights, transB=0, **sizes), matrix.T)
+
+
+@pytest.mark.parametrize("kind", [0, 1])
+@pytest.mark.parametrize("depth", [64, 40])
+def test_blocks_that_hold_their_own_scales(kind, depth):
+    parts = floats(10, 1).view(np.uint8), levels(np.uint8, 10, kind) % 16, levels(np.uint8, 10, 16)
+    inputs = floats(2, 3, depth), np.concatenate(parts, axis=1).ravel(), np.array([depth, 5])
+    try:
+        agree("MatMulFpQ4", *inputs, blk_quant_type=kind, tolerance=1e-4)
+    except Exception as error:
+        if "not yet supported on this hardware" not in str(error):
+            raise
+        pytest.skip("onnxruntime's kernel needs AVX-512")

@@ -3,9 +3,11 @@
 import numpy as np
 import pytest
 
+import refrt
 from refrt.errors import InvalidModelError
-from tests.ops.contrib.peer import agree, floats, levels, ours
+from tests.ops.contrib.peer import DOMAIN, agree, floats, levels, ours
 from tests.ops.tensors import assert_close, refused
+from tests.support import node_model, run_onnxruntime
 
 EXPERTS, WIDTH, INNER = 4, 32, 64
 SWIGLU = {"activation_type": "swiglu", "swiglu_limit": 1.0, "activation_alpha": 1.7, "activation_beta": 1.0, "k": 2}
@@ -65,3 +67,22 @@ def test_experts_that_do_not_fit_are_named():
         ours("MoE", *routed(), *layer(INNER, WIDTH), floats(EXPERTS - 1, WIDTH, INNER))
     with refused("k is 5"):
         ours("MoE", *routed(), *layer(INNER, WIDTH), *layer(WIDTH, INNER), k=5)
+
+
+@pytest.mark.parametrize(
+    "attributes",
+    [{}, {"n_group": 4, "topk_group": 2}, {"n_group": 3, "group_topk": 9, "router_sentinel": -7.0}],
+)
+def test_routing_within_groups(attributes):
+    for logits in floats(2, 5, 12) * 3, np.zeros((1, 12), np.float32):
+        agree("MoEGroupRouter", logits, floats(12).round() / 4, top_k=3, **attributes)
+
+
+@pytest.mark.parametrize("projected", [False, True])
+def test_all_scores_of_a_router(projected):
+    pytest.importorskip("onnxruntime")
+    inputs = [floats(3, 256) / 16, floats(8), floats(8, 256)] if projected else [floats(3, 8), floats(8)]
+    model, feeds = node_model("MoEGroupRouter", inputs, domain=DOMAIN, opset=1, outputs=3, top_k=2)
+    model.graph.node[0].output[0] = ""
+    del model.graph.output[0]
+    np.testing.assert_allclose(list(refrt.load(model).run(feeds).values()), run_onnxruntime(model, feeds), atol=1e-5)

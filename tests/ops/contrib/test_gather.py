@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from tests.ops.contrib.peer import agree, floats, levels
-from tests.ops.tensors import i32
+from tests.ops.tensors import i32, i64
 
 
 @pytest.mark.parametrize("bits", [2, 4, 8])
@@ -29,3 +29,13 @@ def test_gather_4_bit_blocks(dtype, gather_axis, quantize_axis):
 def test_gather_float8_rows():
     data = floats(4, 20).astype(ml_dtypes.float8_e4m3fn)
     agree("GatherBlockQuantized", data, i32([3, 0]), floats(1, 1), block_size=0, constant=(0,))
+
+
+@pytest.mark.parametrize(
+    ("packed_type", "row_bytes"),
+    {0: 1024, 1: 512, 30: 512, 2: 144, 6: 176, 8: 272, 13: 176, 14: 210, 42: 72}.items()
+    | {16: 66, 17: 74, 18: 98, 20: 144, 22: 82, 23: 136}.items(),
+)
+def test_rows_in_the_formats_of_gguf(packed_type, row_bytes):
+    data = levels(np.uint8, 3, row_bytes) & 0xBF  # No scale is infinite.
+    agree("GatherPacked", data, i64([[2, 1], [-1, 3]]), K=256, packed_type=packed_type, output_dtype=1)

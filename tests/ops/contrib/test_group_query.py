@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from refrt.errors import InvalidInputError, InvalidModelError, UnsupportedError
-from tests.ops.contrib.peer import agree, both, floats, ours, rng
+from tests.ops.contrib.peer import agree, agree_in_place, both, floats, ours, rng
 from tests.ops.tensors import i32
 from tests.support import run_op
 
@@ -95,3 +95,33 @@ def test_group_query_attention_refuses():
         ours("GroupQueryAttention", *group_query_inputs(1, 2, [3]), k_quant_type="PER_TENSOR", **HEADS)
     with pytest.raises(InvalidModelError, match='"seqlens_k" is missing'):
         ours("GroupQueryAttention", *group_query_inputs(1, 2, [3])[:5], None, i32(3), **HEADS)
+
+
+@pytest.mark.parametrize(("length", "totals"), [(40, [40, 40]), (1, [37, 37])])
+@pytest.mark.parametrize("rotary", [0, 1])
+def test_sparse_attention(length, totals, rotary):
+    layouts = np.int32([[0, 1, 3, 5], [0, 1, 2, 4]]), np.int32([[0, 0, 1, 1, 2], [0, 1, 0, 2, -1]])
+    caches = floats(2, 2, 2, 48, 16) * (np.arange(48) < np.subtract(totals, length)[:, None])[:, None, :, None]
+    inputs = (
+        floats(2, length, 64),
+        *floats(2, 2, length, 32),
+        *caches,
+        *layouts,
+        np.int32([max(totals)]),
+        np.int32(totals),
+    )
+    options = {"num_heads": 4, "kv_num_heads": 2, "sparse_block_size": 16, "do_rotary": rotary}
+    agree_in_place("SparseAttention", *inputs, *floats(2 * rotary, 48, 8), caches=(3, 4), **options)
+
+
+def test_sparse_attention_of_entries_with_different_lengths():
+    """onnxruntime is right only where they are equal, so each is held to what it gives alone."""
+    layout, totals = (np.int32([[0, 1, 3, 5]]), np.int32([[0, 0, 1, 1, 2]])), np.int32([37, 20])
+    inputs = *floats(3, 2, 1, 8), *floats(2, 2, 1, 48, 8)
+
+    def run(rows):
+        lengths = totals[rows].max(keepdims=True), totals[rows]
+        options = {"num_heads": 1, "kv_num_heads": 1, "sparse_block_size": 16}
+        return ours("SparseAttention", *(x[rows] for x in inputs), *layout, *lengths, **options)
+
+    np.testing.assert_allclose(run([0, 1]), np.concatenate([run([0]), run([1])]), atol=1e-6)

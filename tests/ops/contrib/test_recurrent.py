@@ -18,3 +18,26 @@ def test_quantized_lstm(dtype, shape):
 def test_linear_attention_gate():
     agree("LinearAttentionGate", floats(2, 3, 4), *floats(2, 4))
     agree("LinearAttentionGate", floats(2, 3, 4), *floats(2, 4), floats(2, 3, 4), outputs=2)
+
+
+@pytest.mark.parametrize("direction", ["forward", "reverse", "bidirectional"])
+@pytest.mark.parametrize("width", [None, 6])
+def test_an_lstm_that_attends(direction, width):
+    d = 1 + (direction == "bidirectional")
+    layer = (
+        floats(d, 12, 2 + (width or 4)),
+        floats(d, 12, 3),
+        floats(d, 24),
+        np.int32([5, 5]),
+        *floats(2, d, 2, 3),
+        floats(d, 9),
+    )
+    attention = (
+        floats(d, 3, 7),
+        floats(d, 4, 7),
+        floats(d, 7),
+        floats(2, 3, 4),
+        np.int32([3, 2]),
+        width and floats(d, 7, width),
+    )
+    agree("AttnLSTM", floats(5, 2, 2), *layer, *attention, direction=direction, hidden_size=3, outputs=3)
