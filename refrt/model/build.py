@@ -1,8 +1,8 @@
 """Builds a validated IR graph from protobuf.
 
 The IR's own reader drops sparse initializers and refuses maps and linked external data, so this one stands in for it.
-In the result, nodes are sorted, functions are inlined, sparse tensors are dense, every node has its opset as
-`version`, and no subgraph returns a value of an enclosing graph directly.
+In the result, nodes are sorted, functions are inlined, sparse tensors are dense, every node of an imported domain
+has its opset as `version`, and no subgraph returns a value of an enclosing graph directly.
 """
 
 import contextlib
@@ -16,7 +16,7 @@ import onnx_ir as ir
 from onnx import AttributeProto, FunctionProto, GraphProto, ModelProto, NodeProto, ValueInfoProto
 
 from refrt.errors import InvalidModelError, RefrtError, UnsupportedError, printable, quoted, suggestion
-from refrt.model import graphs, structure, wide_node
+from refrt.model import graphs, repeats, structure, wide_node
 from refrt.model.attributes import read_attribute
 from refrt.model.tensors import TensorReader
 from refrt.model.types import read_metadata, read_type, text
@@ -85,10 +85,12 @@ class _Builder:
     def graph(self, proto: GraphProto, outer: _Scope) -> ir.Graph:
         declared = {info.name: info for info in (*proto.value_info, *proto.output)}
         scope = replace(outer, values=outer.values.new_child(), declared=declared, results={})
-        inputs = [self._define(info.name, scope, info) for info in proto.input]
-        initializers = self._initializers(proto, scope, set(inputs))
+        listed = proto.input if self._depth else repeats.distinct_inputs(proto.input)
+        inputs = [self._define(info.name, scope, info) for info in listed]
+        weights, protos = repeats.weights_and_nodes(proto, self._tensors, scope.within)
+        initializers = [self._initializer(name, tensor, scope) for name, tensor in weights.items()]
         nodes: list[ir.Node] = []
-        self._add_nodes(proto.node, scope, nodes)
+        self._add_nodes(protos, scope, nodes)
         outputs = [self._output(info, scope, nodes) for info in proto.output]
         graph = ir.Graph(
             inputs,
@@ -117,18 +119,14 @@ class _Builder:
                 value.type, value.shape = read_type(scope.declared[name].type)
         return value
 
-    def _initializers(self, proto: GraphProto, scope: _Scope, inputs: set[ir.Value]) -> list[ir.Value]:
-        named = [(tensor.name, self._tensors.dense(tensor)) for tensor in proto.initializer]
-        named += [(tensor.values.name, self._tensors.sparse(tensor)) for tensor in proto.sparse_initializer]
-        values = []
-        for name, tensor in named:
-            value = scope.values.maps[0].get(name)
-            if value is None or value not in inputs or value.const_value is not None:
-                value = self._define(name, scope)
-                value.shape = ir.Shape(tensor.shape.numpy())
-            value.type, value.const_value = ir.TensorType(tensor.dtype), tensor
-            values.append(value)
-        return values
+    def _initializer(self, name: str, tensor: ir.TensorProtocol, scope: _Scope) -> ir.Value:
+        """A value of its own, or the default of the input that has its name."""
+        value = scope.values.maps[0].get(name)
+        if value is None:
+            value = self._define(name, scope)
+            value.shape = ir.Shape(tensor.shape.numpy())
+        value.type, value.const_value = ir.TensorType(tensor.dtype), tensor
+        return value
 
     def _output(self, info: ValueInfoProto, scope: _Scope, nodes: list[ir.Node]) -> ir.Value:
         value = scope.values.get(info.name)
@@ -143,7 +141,7 @@ class _Builder:
     def _copy(self, value: ir.Value, name: str, nodes: list[ir.Node]) -> ir.Value:
         self._nodes += 1
         copy = ir.Value(name=name)
-        opset = max(self.opsets.setdefault("", _GENERAL_IDENTITY_OPSET), _GENERAL_IDENTITY_OPSET)
+        opset = max(self.opsets[""], _GENERAL_IDENTITY_OPSET) if "" in self.opsets else None
         nodes.append(ir.Node("", "Identity", [value], outputs=[copy], version=opset, name=name))
         return copy
 
@@ -168,14 +166,15 @@ class _Builder:
             raise InvalidModelError(f"{_place(node, scope)} reads {quoted(name)}, which nothing produces.{near}")
         return scope.values[name] if name else None
 
-    def _opset(self, proto: NodeProto, domain: str, scope: _Scope) -> int:
-        if domain == "com.microsoft" and domain not in scope.opsets:
-            return self.opsets.setdefault(domain, 1)  # onnxruntime's optimizer uses it without importing it.
-        if domain not in scope.opsets:
+    def _opset(self, proto: NodeProto, domain: str, scope: _Scope) -> int | None:
+        """None for a domain that is not imported. A model that imports nothing may be a file that was cut short."""
+        if not scope.opsets:
             raise UnsupportedError(
                 f"{_place(proto, scope)} is in the domain {quoted(domain or 'ai.onnx')}, for which the model declares "
                 "no opset.\nAdd the domain to the model's opset_import."
             )
+        if domain not in scope.opsets:
+            return None
         if (domain or "ai.onnx").startswith("ai.onnx") and scope.opsets[domain] < 1:
             raise InvalidModelError(f"the model imports opset {scope.opsets[domain]}, but opsets start at 1.")
         return scope.opsets[domain]
@@ -208,9 +207,15 @@ class _Builder:
     def _attributes(self, node: NodeProto, scope: _Scope) -> dict[str, tuple[AttributeProto, _Scope]]:
         """Each attribute with the scope it was written in. A reference to one that the caller omits is omitted."""
         found = {}
+        written: dict[str, AttributeProto] = {}
         for attribute in node.attribute:
-            if attribute.name in found:
-                raise InvalidModelError(f"{_place(node, scope)} has the attribute {quoted(attribute.name)} twice.")
+            if text(attribute.name).startswith("__"):  # ONNX keeps such names for the notes of tools.
+                continue
+            if attribute.name in written and written[attribute.name] != attribute:
+                raise InvalidModelError(
+                    f"{_place(node, scope)} has the attribute {quoted(attribute.name)} twice, with different values."
+                )
+            written[attribute.name] = attribute
             if not attribute.ref_attr_name:
                 found[attribute.name] = attribute, scope
             elif attribute.ref_attr_name in scope.arguments:
@@ -234,8 +239,6 @@ class _Builder:
         defaults = {attribute.name: attribute for attribute in function.attribute_proto}
         if len(inputs) > len(function.input) or len(_without_trailing_gaps(call.output)) > len(function.output):
             raise InvalidModelError(f"{_place(call, caller)} has more inputs or outputs than its function.")
-        if strangers := [name for name in given if name not in defaults and name not in function.attribute]:
-            raise InvalidModelError(f"{_place(call, caller)}: its function has no attribute {quoted(strangers[0])}.")
         self._calls += 1
         wanted = [(formal, name) for formal, name in zip(function.output, call.output, strict=False) if name]
         final = {name: caller.final_name(name) for _, name in wanted}

@@ -31,7 +31,7 @@ def roi_align(
 ) -> Array:
     """Opset 10 has no `coordinate_transformation_mode`, and does not shift by half a pixel."""
     xp = namespace(x)
-    one_of("mode", mode, ("avg", "max"))
+    mode = one_of("mode", mode.lower(), ("avg", "max"))
     one_of("coordinate_transformation_mode", coordinate_transformation_mode, ("half_pixel", "output_half_pixel"))
     require_shape("rois", rois, "num_rois", 4)
     require_shape("batch_indices", batch_indices, len(rois))

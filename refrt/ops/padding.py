@@ -25,10 +25,9 @@ def pad(
     axes: Array | Sequence[int] | None = None,
     *,
     mode: str = "constant",
-    version: int = 19,
 ) -> Array:
     """Negative pads crop first, so the other modes see only what is left."""
-    one_of("mode", mode, ("constant", "reflect", "edge", "wrap")[: 4 if version >= 19 else 3])
+    one_of("mode", mode, ("constant", "reflect", "edge", "wrap"))
     widths = _widths(x.ndim, ints(pads), axes)
     shape = [size + begin + end for size, (begin, end) in zip(x.shape, widths, strict=True)]
     require(min(shape, default=0) >= 0, f"the pads {list(ints(pads))} remove more than the shape {list(x.shape)} has.")
@@ -76,7 +75,7 @@ def _sources(positions: Array, size: int, mode: str) -> Array:
 
 @op("Pad", since=2, until=10, widen=False)
 def pad_by_attributes(x: Array, *, pads: Sequence[int], mode: str, value: float) -> Array:
-    return pad(x, pads, namespace(x).full((), value).astype(x.dtype), mode=mode, version=2)
+    return pad(x, pads, namespace(x).full((), value).astype(x.dtype), mode=mode)
 
 
 @op("Pad", until=1, widen=False)

@@ -45,13 +45,11 @@ def dequantize(x: Array, scale: Array, zero_point: Array | None = None) -> Array
     return centered * scale.astype(working, copy=False)
 
 
-def _spread(parameter: Array, name: str, x: Array, axis: int | None, block_size: int) -> Array:
+def _spread(parameter: Array, name: str, x: Array, axis: int, block_size: int) -> Array:
     """A scale or a zero point, shaped so that it broadcasts over `x`."""
     if parameter.size == 1 and parameter.ndim <= 1:
         return parameter.reshape(())
     misfit = f"{name} has shape {list(parameter.shape)}"
-    if axis is None:
-        raise InvalidModelError(f"{misfit}, but must be a scalar before opset 13.")
     axis = normalize_axis(axis, x.ndim)
     length = x.shape[axis]
     if block_size == 0:
@@ -64,7 +62,7 @@ def _spread(parameter: Array, name: str, x: Array, axis: int | None, block_size:
 
 
 def _parameters(
-    x: Array, scale: Array, zero_point: Array | None, axis: int | None, block_size: int
+    x: Array, scale: Array, zero_point: Array | None, axis: int, block_size: int
 ) -> tuple[Array, Array | None]:
     if block_size < 0:
         raise InvalidModelError(f'its attribute "block_size" is {block_size}, but cannot be negative.')
@@ -104,7 +102,7 @@ def quantize_linear(
     scale: Array,
     zero_point: Array | None = None,
     *,
-    axis: int | None = None,
+    axis: int = 1,
     block_size: int = 0,
     output_dtype: int = 0,
     precision: int = 0,
@@ -124,7 +122,7 @@ def dequantize_linear(
     scale: Array,
     zero_point: Array | None = None,
     *,
-    axis: int | None = None,
+    axis: int = 1,
     block_size: int = 0,
     output_dtype: int = 0,
 ) -> Array:

@@ -17,6 +17,10 @@ from refrt.values import dtypes
 from refrt.values.arrays import Array, namespace
 
 _CROP = "tf_crop_and_resize"
+TRANSFORMATIONS = (
+    *("half_pixel", "half_pixel_symmetric", "pytorch_half_pixel", "tf_half_pixel_for_nn"),
+    *("align_corners", "asymmetric", _CROP),
+)
 
 _ROUNDINGS: dict[str, Callable[[Array], Array]] = {
     "round_prefer_floor": lambda x: np.ceil(x - 0.5),
@@ -191,9 +195,14 @@ def _regions(roi: Array | None, count: int) -> list[tuple[float, float]]:
     return list(zip(roi[:count].tolist(), roi[count:].tolist(), strict=True))
 
 
-def transformations(version: int) -> list[str]:
-    names = ["half_pixel", "pytorch_half_pixel", "align_corners", "asymmetric", _CROP]
-    return names + ["tf_half_pixel_for_nn"] * (version < 13) + ["half_pixel_symmetric"] * (version >= 19)
+def transformations(version: int) -> tuple[str, ...]:
+    """Each has one meaning, so every `version` takes those that any lists."""
+    return TRANSFORMATIONS if version >= 11 else ("asymmetric",)
+
+
+def checked_mode(mode: str) -> str:
+    """Upsample-1 says "bilinear", and exporters kept the name."""
+    return one_of("mode", "linear" if mode == "bilinear" else mode, ("nearest", "linear", "cubic"))
 
 
 @op("Resize", since=11, host=("roi", "scales", "sizes"))
@@ -212,12 +221,11 @@ def resize(
     keep_aspect_ratio_policy: str = "stretch",
     mode: str = "nearest",
     nearest_mode: str = "round_prefer_floor",
-    version: int = 19,
 ) -> Array:
     method = Method(
-        one_of("mode", mode, ("nearest", "linear", "cubic")),
-        one_of("coordinate_transformation_mode", coordinate_transformation_mode, transformations(version)),
-        one_of("nearest_mode", nearest_mode, _ROUNDINGS),
+        checked_mode(mode),
+        one_of("coordinate_transformation_mode", coordinate_transformation_mode, TRANSFORMATIONS),
+        one_of("nearest_mode", nearest_mode, _ROUNDINGS) if mode == "nearest" else None,
         bool(antialias),
         cubic_coeff_a,
         bool(exclude_outside),
@@ -236,7 +244,7 @@ def resize(
 @op("Resize", since=10, until=10, host=("scales",))
 def resize_asymmetric(x: Array, scales: Array, *, mode: str) -> Array:
     """Before opset 11, a coordinate is divided by the scale, with no half-pixel shift."""
-    method = Method(one_of("mode", mode, ("nearest", "linear")), "asymmetric", None)
+    method = Method(checked_mode(mode), "asymmetric", None)
     return method.resample(x, by_scales(x, tuple(range(x.ndim)), scales, _regions(None, x.ndim)))
 
 
@@ -244,10 +252,10 @@ def resize_asymmetric(x: Array, scales: Array, *, mode: str) -> Array:
 def upsample(x: Array, scales: Array | Sequence[float], *, mode: str) -> Array:
     factors = np.asarray(scales)
     require(np.all(factors >= 1), f"the scales {factors.tolist()} must be at least 1. Resize can shrink a tensor.")
-    return resize_asymmetric(x, factors, mode="linear" if mode == "bilinear" else mode)
+    return resize_asymmetric(x, factors, mode=mode)
 
 
 @op("Upsample", until=6)
 def upsample_image(x: Array, *, height_scale: float, width_scale: float, mode: str) -> Array:
     require_shape("X", x, "N", "C", "H", "W")
-    return upsample(x, (1.0, 1.0, height_scale, width_scale), mode=one_of("mode", mode, ("nearest", "bilinear")))
+    return upsample(x, (1.0, 1.0, height_scale, width_scale), mode=mode)

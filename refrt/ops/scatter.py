@@ -13,33 +13,30 @@ from refrt.ops.sums import accumulator
 from refrt.values import dtypes
 from refrt.values.arrays import Array, namespace
 
-_REDUCTIONS_SINCE = {"none": 1, "add": 16, "mul": 16, "max": 18, "min": 18, "mean": 29}
 _UFUNCS = {"add": "add", "mul": "multiply", "max": "maximum", "min": "minimum"}
 
 
 @op("Scatter", widen=False)
 @op("ScatterElements", widen=False)
-def scatter_elements(
-    x: Array, indices: Array, updates: Array, *, axis: int, reduction: str = "none", version: int
-) -> Array:
+def scatter_elements(x: Array, indices: Array, updates: Array, *, axis: int, reduction: str = "none") -> Array:
     _check_updates(updates, indices.shape)
-    return _scatter(x, element_coordinates(x, indices, axis), updates, reduction, version)
+    return _scatter(x, element_coordinates(x, indices, axis), updates, reduction)
 
 
 @op("ScatterND", widen=False)
-def scatter_nd(x: Array, indices: Array, updates: Array, *, reduction: str = "none", version: int) -> Array:
+def scatter_nd(x: Array, indices: Array, updates: Array, *, reduction: str = "none") -> Array:
     coordinates = tuple_coordinates(x, indices)
     _check_updates(updates, indices.shape[:-1] + x.shape[len(coordinates) :])
-    return _scatter(x, coordinates, updates, reduction, version)
+    return _scatter(x, coordinates, updates, reduction)
 
 
 def _check_updates(updates: Array, shape: tuple[int, ...]) -> None:
     require(updates.shape == shape, f"updates has shape {list(updates.shape)}, but the indices need {list(shape)}.")
 
 
-def _scatter(x: Array, coordinates: tuple[Array, ...], updates: Array, reduction: str, version: int) -> Array:
+def _scatter(x: Array, coordinates: tuple[Array, ...], updates: Array, reduction: str) -> Array:
     """Both forms become one: a matrix whose rows are the slices that `coordinates` can address."""
-    one_of("reduction", reduction, [name for name, since in _REDUCTIONS_SINCE.items() if since <= version])
+    one_of("reduction", reduction, ("none", *_UFUNCS, "mean"))
     xp, depth = namespace(x), len(coordinates)
     rows = xp.zeros(updates.shape[: updates.ndim - (x.ndim - depth)], dtypes.INT64)
     for coordinate, size in zip(coordinates, x.shape, strict=False):

@@ -163,6 +163,11 @@ def _where(domain: str, opset: int) -> str:
     return f"domain {quoted(domain or 'ai.onnx')}, opset {opset}"
 
 
+def newest_opset(domain: str) -> int:
+    """The last opset of a standard domain that both refrt and the installed onnx know."""
+    return min(LATEST_OPSETS[domain], _installed_opset(domain))
+
+
 def _refuse_newer(domain: str, name: str, opset: int, schema: Signature | None) -> None:
     """An operator never runs with an older meaning than its model gives it."""
     latest, installed = LATEST_OPSETS[domain], _installed_opset(domain)

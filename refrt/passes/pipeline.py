@@ -12,6 +12,7 @@ from refrt.passes import cleanup, constants, scales
 from refrt.passes.checks import check_nodes
 from refrt.passes.inference import forget_shapes, infer_element_types
 from refrt.passes.nodes import Semantics
+from refrt.passes.opsets import assume_opsets
 
 
 class OptimizationLevel(enum.StrEnum):
@@ -61,6 +62,7 @@ def enabled_passes(level: OptimizationLevel, disabled: Collection[str] = ()) -> 
 
 def normalize(model: ir.Model, semantics: Semantics) -> None:
     """What every model gets, at any level: Constant and Gradient nodes are resolved, and the others are checked."""
+    assume_opsets(model, semantics)
     for graph in list(graphs.all_graphs(model.graph)):
         constants.lift_constants(graph, semantics)
     check_nodes(model.graph, semantics)

@@ -115,7 +115,6 @@ def test_a_bad_call_shows_the_signature(call, cause, signature):
     ("call", "text"),
     [
         (lambda: eager.dispatch("Sofmax", [X]), 'Did you mean "Softmax"'),
-        (lambda: ops.gelu(X, opset=13), "came with opset 20"),
         (lambda: eager.dispatch("Relu", X), "must be a list"),
         (lambda: eager.dispatch("Relu", [X], [1]), "must be a dict"),
         (lambda: eager.dispatch("Relu", [X], outputs=0), "from 1 on"),

@@ -88,7 +88,7 @@ def test_maps_are_inputs_and_outputs():
         ("y = Elu <alpha = 1.0, alpha = 2.0> (x)", InvalidModelError, "twice"),
         ("y = Elu <alpha: float = @a> (x)", InvalidModelError, "in no function"),
         ("y, z = Constant <value = float {1}, value_int = 1> ()", InvalidModelError, "gives 1 output"),
-        ("y = other.Neg(x)", UnsupportedError, "declares no opset"),
+        ("y = other.Neg(x)", UnsupportedError, "no kernel implements"),
         ("y = Rellu(x)", UnsupportedError, 'Did you mean "Relu"'),
     ],
 )

@@ -5,7 +5,6 @@ import itertools
 import numpy as np
 import pytest
 
-from refrt.errors import InvalidModelError
 from tests.ops.tensors import assert_exact, f32, i64, refused, strings
 from tests.support import run_op
 
@@ -60,11 +59,6 @@ def test_scatter_neither_broadcasts_nor_writes_to_its_input():
     assert_exact(x, f32([1, 2]))
     with refused("updates has shape"):
         run_op("ScatterND", x, i64([[0], [1]]), f32([5]))
-
-
-def test_a_reduction_exists_from_its_own_opset_on():
-    with refused('"reduction" is "max"', InvalidModelError):
-        run_op("ScatterElements", f32([1]), i64([0]), f32([2]), opset=16, reduction="max")
 
 
 def test_scattered_halves_round_once():

@@ -28,7 +28,6 @@ LATEST = LATEST_OPSETS[""]
         ("Add", [X], {}, "takes 2 inputs, but has 1"),
         ("Add", [None, X], {}, 'required input "A"'),
         ("Neg", [X], {"outputs": 2}, "gives 1 output, not 2"),
-        ("Gelu", [X], {"opset": 19}, "came with opset 20"),
     ],
 )
 def test_a_node_must_fit_its_schema(name, inputs, attributes, words):

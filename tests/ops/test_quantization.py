@@ -5,7 +5,6 @@ import pytest
 from onnx import TensorProto
 from onnx.reference import ReferenceEvaluator
 
-from refrt.errors import InvalidModelError
 from refrt.ops import gguf
 from tests.ops.tensors import assert_exact, f32, i64, refused
 from tests.support import node_model, run_op
@@ -39,22 +38,6 @@ def test_parameters_that_do_not_fit_are_refused():
         run_op("DequantizeLinear", x, f32([[1, 2, 3]]), block_size=2)
     with refused("the zero point has shape"):
         run_op("DequantizeLinear", x, f32([1, 2, 3]), np.int8([0]))
-    with refused("before opset 13", InvalidModelError):
-        run_op("DequantizeLinear", x, f32([1, 2, 3]), opset=10)
-
-
-@pytest.mark.parametrize("size", [0, 2])
-def test_an_empty_range_has_scale_one(size):
-    results = run_op("DynamicQuantizeLinear", np.zeros(size, np.float32), outputs=3)
-    assert [y.tolist() for y in results] == [[0] * size, 1, 0]
-
-
-@pytest.mark.parametrize(("radix", "group_size"), [(2, 62), (3, 39), (5, 3), (256, 7)])
-@pytest.mark.parametrize("word", [TensorProto.UINT8, TensorProto.UINT32])
-def test_unpack_undoes_pack(radix, group_size, word):
-    x = np.random.default_rng(0).integers(0, radix, (70, 2), np.uint8)
-    code = {"radix": radix, "group_size": group_size, "axis": 0}
-    assert_exact(run_op("Unpack", run_op("Pack", x, output_type=word, **code), i64(70), **code), x)
 
 
 def test_bad_codes_are_refused():

@@ -7,7 +7,7 @@ import pytest
 
 from refrt.errors import InvalidModelError
 from refrt.ops.kernel import Kernel
-from refrt.ops.registry import OperatorRegistry, all_operators
+from refrt.ops.registry import GLOBAL, OperatorRegistry, all_operators
 from tests.ops.tensors import f32, refused
 
 
@@ -71,3 +71,17 @@ def test_a_registry_lists_its_own_operators_before_the_global_ones(registry):
     registry.op("Mine", domain="acme")(lambda x: x)
     mine, *others = all_operators(registry)
     assert (mine.name, others) == ("Mine", list(all_operators()))
+
+
+@pytest.fixture
+def global_operators(monkeypatch):
+    list(all_operators())
+    monkeypatch.setattr(GLOBAL, "_operators", {key: list(versions) for key, versions in GLOBAL._operators.items()})
+    return GLOBAL
+
+
+def test_a_global_operator_may_replace_one_of_onnxruntime_but_no_standard_one(global_operators):
+    global_operators.op("SampleOp", domain="com.microsoft")(lambda x: x + 1)
+    assert Kernel("com.microsoft", "SampleOp", 1, {})(f32(1))[0] == 2
+    with refused("already registered"):
+        global_operators.op("Relu")(lambda x: x)

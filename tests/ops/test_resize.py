@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from refrt.errors import InvalidInputError, InvalidModelError, LimitError
+from refrt.errors import InvalidInputError, LimitError
 from tests.ops.tensors import assert_close, f32
 from tests.support import run_op
 
@@ -28,11 +28,9 @@ def test_every_upsample():
     assert_close(run_op("Upsample", x, f32([1, 1, 1, 2]), mode="linear", opset=9), expected)
 
 
-def test_tf_half_pixel_for_nn_left_in_opset_13():
+def test_tf_half_pixel_for_nn():
     attributes = {"coordinate_transformation_mode": "tf_half_pixel_for_nn", "nearest_mode": "floor"}
     assert_close(scaled(f32([0, 1, 2, 3]), 0.5, opset=11, **attributes), [1, 3])
-    with pytest.raises(InvalidModelError, match="not one of"):
-        scaled(f32([0, 1]), 0.5, opset=13, **attributes)
 
 
 def test_scales_mean_their_decimal_value():

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from refrt.errors import InvalidInputError, InvalidModelError
+from refrt.errors import InvalidInputError
 from tests.ops.tensors import assert_close, f32, noise, signal
 from tests.support import run_op
 
@@ -14,13 +14,6 @@ def test_the_identity_grid_gives_the_volume_back(mode, align_corners):
     x = noise(1, 2, 3, 4, 5)
     grid = run_op("AffineGrid", f32([np.eye(3, 4)]), np.array(x.shape), align_corners=align_corners)
     assert_close(run_op("GridSample", x, grid, mode=mode, align_corners=align_corners), x)
-
-
-def test_opset_16_names_its_modes_for_two_axes():
-    x, grid = noise(1, 2, 4, 4), noise(1, 3, 3, 2)
-    assert_close(run_op("GridSample", x, grid, mode="bicubic", opset=16), run_op("GridSample", x, grid, mode="cubic"))
-    with pytest.raises(InvalidModelError, match="not one of"):
-        run_op("GridSample", x, grid, mode="cubic", opset=16)
 
 
 @pytest.mark.parametrize(("padding", "expected"), [("zeros", (0, 0, np.nan)), ("border", (1, 2, np.nan))])

@@ -103,9 +103,6 @@ def test_an_unsupported_operator_names_domain_opset_providers_and_remedy():
         refrt.load(model, device="cpu")
     for part in ('"Warp"', 'domain "acme", opset 3', "Providers tried: jit, reference", "@refrt.op"):
         assert part in str(caught.value)
-    del model.opset_import[1]
-    with pytest.raises(UnsupportedError, match="declares no opset"):
-        refrt.load(model)
 
 
 def test_tensors_stay_on_their_device_between_runs():
