@@ -1,5 +1,8 @@
 """Operators that onnxruntime had before the standard did, and that mean what the standard's do."""
 
+import functools
+import math
+
 import numpy as np
 
 from refrt.ops import convolution, generators, indexing, ordering, padding, quantization, sampling, shape
@@ -7,6 +10,7 @@ from refrt.ops.attention import merge_heads, split_heads
 from refrt.ops.checks import normalize_axis, require, require_positive
 from refrt.ops.contrib.common import contrib_op, like_first_input, require_floats, require_integers, supported
 from refrt.ops.linear_attention import linear_attention as standard_linear_attention
+from refrt.ops.operands import require_rank, require_shape
 from refrt.ops.registry import op
 from refrt.values.arrays import Array, Value
 
@@ -100,11 +104,22 @@ def causal_conv_with_state(
     ndim: int = 1,
     state_window: int = 0,
 ) -> tuple[Array, Array]:
-    supported("channels_last", channels_last, (0,))
     supported("ndim", ndim, (1,))
     supported("state_window", state_window, (0,))
     require_floats(input=x, weight=weight, bias=bias, past_state=past_state)
-    return convolution.causal_conv_with_state(x, weight, bias, past_state, activation=activation, dilation=dilation)
+    convolve = functools.partial(convolution.causal_conv_with_state, activation=activation, dilation=dilation)
+    if not channels_last:
+        return convolve(x, weight, bias, past_state)
+    require_rank("input", x, 3)
+    channels = x.shape[2:]  # They may lie along several axes.
+    require_shape("past_state", past_state, len(x), "positions", *channels)
+
+    def turned(rows: Array) -> Array:
+        return rows.reshape(*rows.shape[:2], math.prod(channels)).swapaxes(1, 2)
+
+    results = convolve(turned(x), weight, bias, None if past_state is None else turned(past_state))
+    y, state = (result.swapaxes(1, 2).reshape(len(x), result.shape[2], *channels) for result in results)
+    return y, state
 
 
 @contrib_op("LinearAttention", types=["query", ("past_state", "query")], widen=False)

@@ -24,6 +24,9 @@ def test_what_pytorch_exported_before_the_standard_had_it():
 def test_causal_convolution():
     inputs = floats(2, 3, 5), floats(3, 1, 3), floats(3), floats(2, 3, 4)
     agree("CausalConvWithState", *inputs, dilation=2, activation="silu", outputs=2)
+    agree(
+        "CausalConvWithState", floats(2, 5, 3, 2), floats(6, 1, 3), None, floats(2, 2, 3, 2), channels_last=1, outputs=2
+    )
     with refused("state_window", UnsupportedError):
         ours("CausalConvWithState", *inputs, state_window=2)
 
