@@ -1,5 +1,6 @@
 """Operators that make or rearrange elements without arithmetic. Most give only another view."""
 
+import itertools
 from collections.abc import Sequence
 
 import numpy as np
@@ -10,7 +11,7 @@ from refrt.providers.jit.lowering.indexing import positions
 from refrt.providers.jit.lowering.table import Attributes, Site, axes_of, axis_of, lowers, lowers_movement
 from refrt.providers.jit.tracing.assembly import concatenate, from_sizes, sizes_in
 from refrt.providers.jit.tracing.shape_arithmetic import MAX_ELEMENTS, bounds_a_range
-from refrt.providers.jit.tracing.sizes import Dims, ceil_div, pinned, product, same
+from refrt.providers.jit.tracing.sizes import Dims, brief, ceil_div, pinned, product, same
 from refrt.providers.jit.tracing.tensors import (
     Constant,
     Source,
@@ -162,8 +163,9 @@ def split_tensor(
     if not split:
         share = ceil_div(size, count)
         split = [share] * (count - 1) + [share if num_outputs is None else size - share * (count - 1)]
-    need(len(split) == count and sum(split) == size, "the parts do not add up")
-    return tuple(x.slice(axis, sum(split[:index]), extent(length)) for index, length in enumerate(split))
+    *starts, end = itertools.accumulate(split, lambda start, length: brief(start + length), initial=0)
+    need(len(split) == count and end == size, "the parts do not add up")
+    return tuple(x.slice(axis, start, extent(length)) for start, length in zip(starts, split, strict=True))
 
 
 @lowers_movement("Concat", since=4)

@@ -6,7 +6,7 @@ from typing import TypeAlias
 
 import numpy as np
 
-from refrt.providers.jit.tracing.sizes import Dim, Shape, same
+from refrt.providers.jit.tracing.sizes import Dim, Shape, brief, same
 from refrt.providers.jit.tracing.tensors import (
     Constant,
     Number,
@@ -32,6 +32,7 @@ class Assembled(Tensor):
         filled = [(part, place) for part, place in parts if not part.is_empty]
         super().__init__(shape, dtype, [part for part, _ in filled], order)
         self.places = [place for _, place in filled]
+        self.positions = {part: index for index, part in enumerate(self.inputs)}
 
 
 def concatenate(parts: Sequence[Tensor], axis: int) -> Tensor:
@@ -41,7 +42,7 @@ def concatenate(parts: Sequence[Tensor], axis: int) -> Tensor:
         others = (*part.shape[:axis], *part.shape[axis + 1 :]), (*first.shape[:axis], *first.shape[axis + 1 :])
         need(part.rank == first.rank and others[0] == others[1], "the parts of a concatenation do not fit")
         placed.append((part, functools.partial(View.sliced, axis=axis, start=start, count=part.shape[axis])))
-        start = start + part.shape[axis]
+        start = brief(start + part.shape[axis])
     order = next((part.order for part in parts if not part.is_empty), None)
     return Assembled((*first.shape[:axis], start, *first.shape[axis + 1 :]), first.dtype, placed, order)
 

@@ -8,7 +8,7 @@ from refrt.providers.jit.kernels.formula import Sink, Term
 from refrt.providers.jit.tracing.assembly import Assembled, Symbolic
 from refrt.providers.jit.tracing.commands import CommandList, constant_view
 from refrt.providers.jit.tracing.fusion import Group, find_users, form_groups
-from refrt.providers.jit.tracing.sizes import Dim, same
+from refrt.providers.jit.tracing.sizes import Dim, same, shapes_match
 from refrt.providers.jit.tracing.tensors import (
     Apply,
     Constant,
@@ -54,6 +54,9 @@ class Scheduler:
             self._in_place.add((tensor, 0))
 
     def run(self) -> None:
+        for tensor in reversed(self._tensors):
+            if isinstance(tensor, Assembled):
+                self._nest(tensor)
         for tensor in self._tensors:
             need(tensor.is_empty or not any(t.is_empty for t in tensor.inputs), "an operand is empty")
             group = self._groups.get(tensor)
@@ -66,6 +69,16 @@ class Scheduler:
                 self._assemble(tensor)
             elif group is not None and group.root is tensor and not group.is_attention:
                 self._compute(group)
+
+    def _nest(self, whole: Assembled) -> None:
+        """Parts that are assembled for it alone are assembled within it, or a chain would copy all it has each time."""
+        for index, part in enumerate(whole.inputs):
+            nests = type(part) is type(whole) is Assembled and part.order == whole.order and not whole.is_empty
+            if nests and self._users[part] == [whole] and not self.is_placed(part):
+                place = whole.places[index](self.view(whole))
+                if shapes_match(place.shape, part.shape):
+                    self._views[part] = place
+                    self._in_place.add((whole, index))
 
     def view(self, tensor: Tensor) -> View:
         if tensor not in self._views:
@@ -132,7 +145,7 @@ class Scheduler:
         root = group.root
         user, *others = self._users[root]
         if isinstance(user, Assembled) and not others and root.rank:
-            index = user.inputs.index(root)
+            index = user.positions[root]
             place = user.places[index](self.view(user))
             if _suits(group, place):
                 self._in_place.add((user, index))

@@ -12,7 +12,7 @@ from refrt.model import graphs
 from refrt.ops.checks import as_list, normalize_axis
 from refrt.ops.kernel import Kernel
 from refrt.providers.jit.tracing.assembly import from_sizes, sizes_in
-from refrt.providers.jit.tracing.sizes import Dim, Dims, larger, pinned, smaller
+from refrt.providers.jit.tracing.sizes import Dim, Dims, brief, larger, pinned, smaller
 from refrt.providers.jit.tracing.tensors import Tensor
 from refrt.values import dtypes
 from refrt.values.arrays import Array
@@ -106,6 +106,7 @@ def _wrapped(dtype: dtypes.DType, value: Dim) -> Dim:
     if dtype.kind == "f":
         return value
     half = 1 << (8 * dtype.itemsize - 1)
+    value = brief(value)
     return value + 0 if -half <= value < half else (pinned(value) + half) % (2 * half) - half
 
 

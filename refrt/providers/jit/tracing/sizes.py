@@ -14,6 +14,8 @@ Dims: TypeAlias = Sequence[Dim]
 _Terms: TypeAlias = dict[tuple[int, ...], int]
 """Coefficients by monomial. A monomial is the sorted numbers of its atoms."""
 
+_MAX_LENGTH = 24
+
 
 class Size:
     """Never a constant: arithmetic that leaves one returns an int."""
@@ -140,6 +142,9 @@ class Sizes:
     def extreme(self, choose: Callable[[int, int], int], a: Dim, b: Dim) -> Size:
         return self._atom(f"{choose.__name__}({a},{b})", choose(hint(a), hint(b)), choose(typical(a), typical(b)))
 
+    def named(self, size: Size) -> Size:
+        return self._atom(repr(size), size.hint, size.typical)
+
     def evaluator(self, wanted: Sequence[Dim]) -> Callable[[Sequence[object]], list[int] | None]:
         """A function from inputs to the values of `wanted`, or to None if a guard fails."""
         # The source holds only numbers and names made in this package, never text from a model.
@@ -204,6 +209,17 @@ def matches(a: Dim, b: Dim) -> bool:
 
 def shapes_match(a: Shape, b: Shape) -> bool:
     return len(a) == len(b) and all(map(matches, a, b))
+
+
+def brief(dim: Dim) -> Dim:
+    """The same size, as one atom if its polynomial has grown long.
+
+    A chain of nodes may add to a size without end, and each would pay for all terms so far. Nothing cancels against an
+    atom, so this is for where a size is handed on, and not for a step within a formula.
+    """
+    if isinstance(dim, Size) and len(dim.terms) + sum(map(len, dim.terms)) > _MAX_LENGTH:
+        return dim.sizes.named(dim)
+    return dim
 
 
 def pinned(dim: Dim) -> int:

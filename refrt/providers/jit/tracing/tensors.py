@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, TypeAlias
 import numpy as np
 
 from refrt.providers.jit.kernels.formula import Sink
-from refrt.providers.jit.tracing.sizes import Dim, Shape, product, same, shapes_match
+from refrt.providers.jit.tracing.sizes import Dim, Shape, brief, product, same, shapes_match
 from refrt.providers.jit.tracing.views import View, dense_strides
 from refrt.values import dtypes
 from refrt.values.arrays import Array
@@ -39,6 +39,7 @@ def required(tensor: "Tensor | None", name: str) -> "Tensor":
 
 def extent(size: Dim) -> Dim:
     """A new size for a shape. A symbolic size in a shape is always positive, so an empty axis is the constant 0."""
+    size = brief(size)
     need(size >= 0, "a size is negative")
     return size if size > 0 else 0
 
@@ -133,8 +134,8 @@ class Tensor:
         return self if shapes_match(shape, self.shape) else self.moved(shape, lambda view: view.broadcast(shape))
 
     def slice(self, axis: int, start: Dim, count: Dim, step: int = 1) -> "Tensor":
-        shape = (*self.shape[:axis], count, *self.shape[axis + 1 :])
-        return self.moved(shape, lambda view: view.sliced(axis, start, count, step))
+        shape = (*self.shape[:axis], brief(count), *self.shape[axis + 1 :])
+        return self.moved(shape, lambda view: view.sliced(axis, start, shape[axis], step))
 
     def reduce(self, op: str, axes: Sequence[int]) -> "Tensor":
         """The axes stay, with size 1. They are taken from the innermost in memory outwards."""

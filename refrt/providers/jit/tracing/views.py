@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from refrt.providers.jit.tracing.sizes import Dim, Shape, matches, product, same, typical
+from refrt.providers.jit.tracing.sizes import Dim, Shape, brief, matches, product, same, typical
 from refrt.values.arrays import Array
 from refrt.values.dtypes import DType
 
@@ -39,7 +39,7 @@ class View:
 
     def sliced(self, axis: int, start: Dim, count: Dim, step: int = 1) -> "View":
         stride = self.strides[axis]
-        return replace(self.with_axes(axis, (count,), (stride * step,)), offset=self.offset + start * stride)
+        return replace(self.with_axes(axis, (count,), (stride * step,)), offset=brief(self.offset + start * stride))
 
     def split(self, axis: int, outer: Dim, inner: Dim) -> "View":
         return self.with_axes(axis, (outer, inner), (self.strides[axis] * inner, self.strides[axis]))
