@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 from flatbuffers import flexbuffers
 
-from tests.tflite.building import Tensor, constant, options, result, variable
-from tests.tflite.cases import NONE, RELU, RELU6, SAME, TANH, VALID, Cases, quantized, sizes
+from tests.tflite.building import Operator, Subgraph, Tensor, build, constant, options, result, variable
+from tests.tflite.cases import NONE, RELU, RELU6, SAME, TANH, VALID, Cases, quantized, run, sizes
 
 cases = Cases()
 add, floats, levels, weights, filters, bias = (
@@ -66,6 +66,9 @@ for label, (padding, kernel, shape) in {
     spreading = options("TransposeConv", padding=padding, strideH=2, strideW=3)
     operands = [weights(2, *kernel, 3), floats(2, 3, 4 if label == "same" else 3, 3), weights(2)]
     add("TRANSPOSE_CONV", [shape, *operands], result(), spreading, label=label)
+    x, w, b = quantized_operands(SCHEMES[0], operands[1].value.shape, operands[0].value.shape, 0)
+    y = quantized(SCHEMES[0][0], 8)
+    add("TRANSPOSE_CONV", [sizes(shape), w, x, b], y, spreading, label=f"quantized {label}", exact_on_request=True)
 add("TRANSPOSE_CONV", [sizes(shape), *operands], result(), spreading, label="fed shape")
 hybrid = [[2, 6, 9, 2], filters(2, 3, 3, 3, axis=0), floats(2, 3, 3, 3), weights(2)]
 add("TRANSPOSE_CONV", hybrid, result(), spreading, label="hybrid")
@@ -223,3 +226,14 @@ add("FULLY_CONNECTED", [floats(6), filters(3, 6), None], None, one_row, label="h
 @pytest.mark.parametrize("case", cases.all)
 def test_operator(case):
     case.check()
+
+
+def test_a_transposed_convolution_sums_its_integers_exactly():
+    """Large products cancel here, so a sum in float32 would lose the small ones."""
+    pixel = np.tile(np.int16([32767, 32765, 1, 3]), 1024)
+    x = Tensor(np.concatenate([pixel, -pixel, np.int16([5])]).reshape(1, 1, 1, -1), scale=1.0, zero_point=0)
+    largest = np.full((1, 1, 1, x.value.size), 127, np.int8)
+    operands = [constant([1, 1, 1, 1]), constant(largest, scale=1.0, zero_point=0), x]
+    settings = options("TransposeConv", strideH=1, strideW=1)
+    subgraph = Subgraph([Operator("TRANSPOSE_CONV", operands, [result(np.int16, scale=1.0, zero_point=0)], settings)])
+    assert run(build(subgraph), [[x.value]])[0][0].item() == 5 * 127

@@ -8,7 +8,7 @@ import numpy as np
 from refrt.errors import UnsupportedError
 from refrt.tflite import quantized
 from refrt.tflite.call import Call
-from refrt.tflite.graph import Term
+from refrt.tflite.graph import END, Term
 from refrt.tflite.inference import Shape
 from refrt.tflite.operand import Operand, channels_first, expect, laid_out
 from refrt.tflite.operators.products import finish_sums, hybrid_weights, sum_scale, weight_parameters
@@ -150,30 +150,57 @@ def _convolve_transposed(call: Call, shape: Operand, w: Operand, x: Operand, bia
             image = quantized.coarsened(image, [1, 2, 3], asymmetric=True)
         filters, offsets = real_weights(w.permuted(swapped)), None if bias is None else bias.term
         return call.finish(laid_out(_cropped_conv_transpose(call, image, filters, offsets, sizes), layout))
-    # ONNX has no integer form. Sums of 8-bit products are exact in float32 up to 2**24.
-    image = x.holding(quantized.centered(x, np.float32)).arranged(layout)
-    filters = w.arranged(swapped).cast(np.float32) - float(weight_parameters(w, 0)[1])
-    sums = _cropped_conv_transpose(call, image, filters, None, sizes)
-    return _biased_output(call, sums.cast(np.int64 if x.dtype == np.int16 else np.int32), x, w, bias)
+    return _biased_output(call, _transposed_integer_sums(call, x, w, sizes), x, w, bias)
+
+
+def _transposed_integer_sums(call: Call, x: Operand, w: Operand, sizes: Sequence[Term]) -> Term:
+    """ONNX has no integer ConvTranspose, so mirrored filters slide over an image whose pixels are a stride apart."""
+    image, zero_point = x.arranged(channels_first(w.rank)), np.array(x.zero_point, x.dtype)
+    strides, dilations = _steps(call, "stride", w.rank), _steps(call, "dilation", w.rank)
+    kernel, axes = _kernel(w.shape[2:]), range(2, w.rank)
+    margins = [(width - 1) * dilation for width, dilation in zip(kernel, dilations, strict=True)]
+    gaps, gap_axes = [stride - 1 for stride in strides], range(3, 2 * w.rank - 2, 2)
+    spread = image.unsqueeze(*gap_axes).op("Pad", np.array([0] * len(gaps) + gaps), zero_point, gap_axes)
+    spread = spread.reshape(*image.sizes()[:2], *(image.size(a) * s for a, s in zip(axes, strides, strict=True)))
+    mirrored = w.term.op("Slice", [-1] * len(axes), [-END] * len(axes), axes, [-1] * len(axes))
+    attributes = {"kernel_shape": kernel, "dilations": dilations, "pads": margins * 2}
+    w_zero_point = weight_parameters(w, 0)[1]
+    if x.dtype == np.int16:
+        expect(x.zero_point == 0, "its int16 input must have the zero point 0.")
+        sums = _int16_sums(spread, mirrored, w_zero_point, attributes)
+    else:
+        sums = spread.op("ConvInteger", mirrored, zero_point, w_zero_point, **attributes)
+    # The gap after the last pixel has lengthened the result.
+    return _cropped(sums, _cuts(call, image, kernel, sizes) + np.array([0] * len(gaps) + gaps), sizes)
 
 
 def _cropped_conv_transpose(call: Call, image: Term, filters: Term, bias: Term | None, sizes: Sequence[Term]) -> Term:
-    """The full result, cut or extended to `sizes` as the padding of the forward convolution dictates."""
     strides, dilations = _steps(call, "stride", image.rank), _steps(call, "dilation", image.rank)
-    attributes = {"kernel_shape": _kernel(filters.shape[2:]), "strides": strides, "dilations": dilations}
+    kernel = _kernel(filters.shape[2:])
+    attributes = {"kernel_shape": kernel, "strides": strides, "dilations": dilations}
+    cuts = _cuts(call, image, kernel, sizes)
+    if cuts.constant is not None and (cuts.constant >= 0).all():
+        return image.op("ConvTranspose", filters, bias, pads=cuts.constant.tolist(), **attributes)
+    y = _cropped(image.op("ConvTranspose", filters, **attributes), cuts, sizes)
+    return y if bias is None else y + _per_channel(bias, y.rank)
+
+
+def _cuts(call: Call, image: Term, kernel: Sequence[int], sizes: Sequence[Term]) -> Term:
+    """What a full transposed convolution loses at each end, as the padding of the forward convolution dictates."""
+    strides, dilations = _steps(call, "stride", image.rank), _steps(call, "dilation", image.rank)
     expect(len(sizes) == len(strides), f"its output shape must have {image.rank} entries.")
     heads, tails = [], []
-    for axis, (size, width, stride, dilation) in enumerate(zip(sizes, *attributes.values(), strict=True), start=2):
+    for axis, (size, width, stride, dilation) in enumerate(zip(sizes, kernel, strides, dilations, strict=True), 2):
         reach = (width - 1) * dilation + 1
         head = (reach - 1 - (size - 1) % stride).op("Max", 0) / 2 if call.options.padding == "SAME" else size * 0
         heads.append(head)
         tails.append((image.size(axis) - 1) * stride + reach - head - size)
-    cuts = call.graph.vector(*heads, *tails)
-    if cuts.constant is not None and (cuts.constant >= 0).all():
-        return image.op("ConvTranspose", filters, bias, pads=cuts.constant.tolist(), **attributes)
-    y = image.op("ConvTranspose", filters, **attributes).op("Pad", -cuts, None, range(2, image.rank))
-    y = y.refined((image.shape[0], filters.shape[1], *(size.integer() for size in sizes)))
-    return y if bias is None else y + _per_channel(bias, y.rank)
+    return call.graph.vector(*heads, *tails)
+
+
+def _cropped(y: Term, cuts: Term, sizes: Sequence[Term]) -> Term:
+    """A negative cut extends `y` with zeros."""
+    return y.op("Pad", -cuts, None, range(2, y.rank)).refined((*y.shape[:2], *(size.integer() for size in sizes)))
 
 
 @lowers("AVERAGE_POOL_2D", "MAX_POOL_2D", "L2_POOL_2D")
