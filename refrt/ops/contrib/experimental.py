@@ -72,7 +72,7 @@ def mean_variance_normalization(
     """The statistics span the batch, as they do from opset 9 on, whose `axes` it takes too."""
     require_floats(input=x)
     require_rank("input", x, 2)
-    pooled = normalize_axes(axes or [axis for axis in range(x.ndim) if across_channels or axis != 1], x.ndim)
+    pooled = normalize_axes(axes or [axis for axis in range(min(x.ndim, 4)) if across_channels or axis != 1], x.ndim)
     if normalize_variance:
         return normalization.mean_variance_normalization(x, axes=pooled)
     deviations: Array = x - x.mean(pooled, np.float64, keepdims=True)
