@@ -96,7 +96,7 @@ class _NGramHashes:
             ends[..., :-1] = segments[..., :-1] != segments[..., 1:]
         if self.reset_on_eos and eos is not None:
             ends |= history == self._blank(eos)
-        mixes, cut = [history[..., self._reach :] * multipliers[0]], np.False_
+        mixes, cut = [history[..., self._reach :] * multipliers[0]], np.zeros((), bool)
         for shift in range(1, self.max_ngram_size):
             earlier = slice(self._reach - shift, self._reach - shift + length)
             cut = cut | ends[..., earlier]

@@ -52,10 +52,10 @@ def max_pool_with_mask(
     storage_order: int = 0,
     strides: tuple[int, ...] | None = None,
 ) -> Array:
-    """An element whose mask is 0 counts as the lowest float."""
+    """An element whose mask is 0 counts as the lowest float32."""
     require_floats(X=x)
     require_broadcast("M", mask, x.shape)
-    kept = np.where(mask != 0, x, np.finfo(x.dtype).min)
+    kept = np.where(mask != 0, x, np.finfo(np.float32).min)
     y: Array = max_pool(
         kept, kernel_shape=kernel_shape, auto_pad=auto_pad, pads=pads, storage_order=storage_order, strides=strides
     )
