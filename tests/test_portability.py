@@ -13,7 +13,7 @@ absent = {
     mmap: r"PROT_.*|MAP_.*|MADV_.*",
     signal: r"SIG(HUP|KILL|USR.|QUIT|ALRM|CHLD|PIPE|STOP|CONT)|alarm|setitimer|pthread_.*",
 }
-import ctypes.util, shutil  # They choose by the system's name, which stays.
+import shutil  # It has another way on Windows, which is not to be had here.
 shutil.disk_usage = lambda path, usage=shutil.disk_usage("."): usage
 for module, names in absent.items():
     for name in [name for name in vars(module) if re.fullmatch(names, name)]:

@@ -88,7 +88,7 @@ class _Helper:
         process, self._process = self._process, None
         if process is not None:
             with contextlib.suppress(OSError), process:
-                process.kill()
+                process.terminate()
 
 
 _helper = _Helper()
