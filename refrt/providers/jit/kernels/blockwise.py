@@ -55,12 +55,10 @@ class BlockMicro(Micro):
     def _emit_tile(self, f: Function, rows: int) -> None:
         _, left, row_offsets, tap_offsets, taps, _, panel, tile, tile_stride, resumes, _, _ = f.parameters
         columns = range(0, self.width, self.lanes)
-        places = [[tile.at(tile_stride * row + column, "float") for column in columns] for row in range(rows)]
-        zero = f.constant(0, "float", self.lanes)
-        with f.when(~resumes):
-            for row_places in places:
-                for place in row_places:
-                    f.store(place, zero)
+        sums = f.stack("float", rows * self.width)  # Of this pass alone.
+        places = [[sums.at(row * self.width + column, "float") for column in columns] for row in range(rows)]
+        with f.loop(0, rows * self.width, self.lanes) as position:
+            f.store(sums.at(position, "float"), f.constant(0, "float", self.lanes))
         with f.loop(0, taps) as tap:
             window = left.at(f.load(tap_offsets.at(tap, "i64"), "i64"))
             starts = [window.at(f.load(row_offsets.at(row, "i64"), "i64")) for row in range(rows)]
@@ -69,6 +67,11 @@ class BlockMicro(Micro):
                 for column, place, total in zip(columns, row_places, row_sums, strict=True):
                     scale = f.load(block.at(column, "float"), "float", self.lanes)
                     f.store(place, f.math("fma", total.get(), scale, f.load(place, "float", self.lanes)))
+        with f.loop(0, rows) as row:
+            for column in columns:
+                place = tile.at(tile_stride * row + column, "float")
+                earlier = f.select(resumes, f.load(place, "float", self.lanes), 0)
+                f.store(place, earlier + f.load(sums.at(row * self.width + column, "float"), "float", self.lanes))
 
     def _block_sums(self, block: Val, starts: list[Val]) -> list[list[Variable]]:
         """Each row times the block's codes less their zero points.

@@ -17,7 +17,8 @@ class Term(NamedTuple):
     """One step of a formula. Its arguments are earlier terms, by position; the last term is the result.
 
     Beside arithmetic and `REDUCTIONS` there are: "number" (`detail`, as text, so that NaN equals itself), "load" (of
-    operand `detail`), "take" (the same, moved by its argument), and "given" (what the kernel itself has computed).
+    operand `detail`), "take" (the same, moved by its argument), "given" (what the kernel itself has computed), and
+    "unless" (its first argument; where the second holds, the reference kernels take the run).
     """
 
     op: str
@@ -84,6 +85,9 @@ class Evaluation:
         source = self._formula[term.arguments[0]].dtype
         if term.op == "cast":
             return self._cast(arguments[0], source, term.dtype)
+        if term.op == "unless":
+            self._frame.report(arguments[1], Status.UNUSUAL, self._mask)
+            return arguments[0]
         if term.op == "index":
             return self._index(*arguments)
         if term.op == "div" and arguments[0].kind not in FLOAT_KINDS:

@@ -148,9 +148,10 @@ class Row:
     def _reduce(self, number: int, reductions: list[int]) -> None:
         f = self._f
         totals = {index: Variable(self._as_total(index, self._identity(index))) for index in reductions}
+        partial = {index: Variable(self._identity(index)) for index in reductions}
         span = _BLOCK * (1 if self._across else self._lanes)
+        has_blocks = self._length > span
         with f.loop(0, self._length, span) as start:
-            partial = {index: Variable(self._identity(index)) for index in reductions}
 
             def accumulate(position: Val, mask: Val | None) -> None:
                 terms, _ = self._terms(number, position, mask)
@@ -164,12 +165,17 @@ class Row:
                         f.store(self._stash(index, position)[0], f.spread(stored, self._lanes))
 
             self._sweep(start, f.at_most(start + span, self._length), accumulate)
+            with f.when(has_blocks):
+                for index in reductions:
+                    block = self._as_total(index, partial[index].get())
+                    totals[index].set(self._combine(index, totals[index].get(), block))
+                    partial[index].set(self._identity(index))
+        with f.when(has_blocks):
             for index in reductions:
-                block = self._as_total(index, partial[index].get())
-                totals[index].set(self._combine(index, totals[index].get(), block))
+                total = totals[index].get()
+                partial[index].set(total if total.kind == self._kind(index) else total.convert("fptrunc", "float"))
         for index in reductions:
-            total, combine = totals[index].get(), functools.partial(self._combine, index)
-            total = total if total.kind == self._kind(index) else total.convert("fptrunc", "float")
+            total, combine = partial[index].get(), functools.partial(self._combine, index)
             self._settled.values[index] = total if self._across else fold_lanes(total, combine)
 
 

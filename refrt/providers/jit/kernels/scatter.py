@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from refrt.providers.jit.codegen.builder import Val
-from refrt.providers.jit.kernels.formula import apply
+from refrt.providers.jit.kernels.formula import apply, convert
 from refrt.providers.jit.kernels.frame import Access, Frame, Kernel, Status, describe_views
 from refrt.providers.jit.tracing.commands import CommandList
 from refrt.providers.jit.tracing.sizes import Dim, product, same
@@ -35,7 +35,8 @@ class Scatter(Kernel):
             frame.report(~inside, Status.UNUSUAL)
 
             def write(position: Val, mask: Val | None) -> None:
-                place, value = target.along(-1, position), updates.along(-1, position).load(mask)
+                place = target.along(-1, position)
+                value = convert(updates.along(-1, position).load(mask), updates.access.dtype, place.access.dtype)
                 place.store(apply(self.op, place.access.dtype, place.load(mask), value) if self.op else value, mask)
 
             with f.when(inside):

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from refrt.ops import windows as geometry
+from refrt.ops.sums import accumulator
 from refrt.ops.windows import Ints, Window, counts_of
 from refrt.providers.jit.kernels import winograd
 from refrt.providers.jit.kernels.formula import Sink
@@ -34,7 +35,6 @@ _WINOGRAD_TILES = ((256 * 256, 4), (512 * 512, 2))
 """The tile for up to so many channels times filters. Larger weights cost more to fetch than the tile saves."""
 _FEWEST_WINOGRAD_CHANNELS = 32
 _LARGEST_UNROLLED_STEP = 1 << 20
-_MOST_FLOAT32_TAPS = 1024
 
 
 def channels_last(rank: int) -> list[int]:
@@ -179,9 +179,8 @@ def _is_depthwise(w: Constant, group: int) -> bool:
 
 def _depthwise_filters(w: Constant) -> Constant:
     """In the type in which their products are summed."""
-    if math.prod(w.sizes[2:]) <= _MOST_FLOAT32_TAPS:
-        return w
-    return w.derived(w.sizes, FLOAT64, lambda array: array.astype(FLOAT64), FLOAT64)
+    dtype = accumulator(w.dtype, math.prod(w.sizes[2:]))
+    return w if dtype == w.dtype else w.derived(w.sizes, dtype, lambda array: array.astype(dtype), dtype)
 
 
 def _convolve(

@@ -8,7 +8,9 @@ import numpy as np
 import onnx_ir as ir
 
 from refrt.model import graphs
-from refrt.providers.jit.lowering.table import ANY, FLOATS, INTEGERS, NUMBERS, Attributes, lowers
+from refrt.ops.sums import accumulator
+from refrt.providers.jit.lowering.reductions import RoundedMean
+from refrt.providers.jit.lowering.table import ANY, FLOATS, INTEGERS, NUMBERS, Attributes, Site, lowers
 from refrt.providers.jit.tracing.sizes import product
 from refrt.providers.jit.tracing.tensors import Constant, Number, Tensor, need, where
 from refrt.values import dtypes
@@ -25,7 +27,7 @@ for _name in ("Exp", "Expm1", "Log", "Log1p", "Sigmoid", "Tanh", "Erf", "Sin", "
     lowers(_name, since=6)(_operation(_name.lower()))
 for _name, _op in {"Sqrt": "sqrt", "Floor": "floor", "Ceil": "ceil", "Round": "roundeven"}.items():
     lowers(_name, since=6, types=_EXACT)(_operation(_op))
-for _name in ("Add", "Sub", "Mul", "Div"):
+for _name in ("Add", "Mul", "Div"):
     lowers(_name, since=7, types=NUMBERS)(_operation(_name.lower()))
 for _name in ("And", "Or", "Xor", "Not"):
     lowers(_name, since=1 if _name == "Not" else 7, types=_BOOL)(_operation(_name.lower()))
@@ -46,8 +48,21 @@ def _folding(op: str) -> Callable[..., Tensor]:
     return lambda *inputs: functools.reduce(lambda a, b: a.apply(op, b), inputs)
 
 
-for _name, _op in {"Max": "max", "Min": "min", "Sum": "add"}.items():
+for _name, _op in {"Max": "max", "Min": "min"}.items():
     lowers(_name, since=8, types=NUMBERS)(_folding(_op))
+
+
+@lowers("Sub", since=7, types=NUMBERS)
+def subtract(a: Tensor, b: Tensor, *, site: Site) -> Tensor:
+    """A mean is taken off before it is rounded, since the rounding of a large one may exceed the spread around it."""
+    if isinstance(b, RoundedMean) and "fuse_rows" in site.fusions:
+        return a.cast(dtypes.FLOAT64) - b.unrounded
+    return a - b
+
+
+@lowers("Sum", since=8, types=NUMBERS)
+def sum_of_all(*inputs: Tensor) -> Tensor:
+    return functools.reduce(Tensor.__add__, (x.cast(accumulator(x.dtype, len(inputs))) for x in inputs))
 
 
 @lowers("Mod", types=INTEGERS)

@@ -19,11 +19,11 @@ from refrt.values import dtypes
 
 
 def checked(x: Tensor, least: Dim, most: Dim) -> Tensor:
-    """Integers that must lie in a range, as int64. Any other is divided by zero, which a kernel reports."""
+    """Integers that must lie in a range, as int64. A kernel reports any other."""
     need(x.dtype.kind in "iu", "a count is no integer")
     wide = x.cast(dtypes.INT64)
     outside = (wide < scalar_of(least)).apply("or", wide > scalar_of(most))
-    return wide / outside.apply("not").cast(dtypes.INT64)
+    return wide.apply("unless", outside)
 
 
 def rows_of(table: Tensor, ids: Tensor, shape: Shape, axis: int) -> Tensor:

@@ -19,6 +19,8 @@ from refrt.providers.jit.tracing.sizes import product
 from refrt.providers.jit.tracing.tensors import Tensor, need, where
 from refrt.values.dtypes import FLOAT64
 
+_LARGEST_BASE = 1e25  # Beyond it and its inverse, LRN's squares and powers may leave the range of float32.
+
 
 def softmax(x: Tensor, axis: int) -> Tensor:
     e = (x - x.reduce("peak", [axis])).apply("exp")
@@ -146,6 +148,7 @@ def local_response_normalization(x: Tensor, *, alpha: float, beta: float, bias: 
     padded = pad_axis(x * x, 1, (size - 1) // 2, size // 2, 0)
     sums = functools.reduce(Tensor.__add__, (padded.slice(1, start, x.shape[1]) for start in range(size)))
     base = alpha / size * sums + bias
+    base = base.apply("unless", (sums > _LARGEST_BASE).apply("or", abs(base) < 1 / _LARGEST_BASE))
     if beta == 0.75 and min(alpha, bias) >= 0:  # Nearly every network has this one, and roots are far quicker.
         root = base.apply("sqrt")
         return x / (root * root.apply("sqrt"))

@@ -11,9 +11,9 @@ from refrt.providers.jit.lowering.scans import Running
 from refrt.providers.jit.lowering.table import FLOATS, NUMBERS, axis_of, lowers
 from refrt.providers.jit.tracing.shape_arithmetic import reduced_axes
 from refrt.providers.jit.tracing.sizes import Dim, product
-from refrt.providers.jit.tracing.tensors import Constant, Tensor, need, scalar_of, where
+from refrt.providers.jit.tracing.tensors import Apply, Constant, Tensor, need, scalar_of, where
 from refrt.values import dtypes
-from refrt.values.dtypes import BOOL, FLOAT64
+from refrt.values.dtypes import BOOL, FLOAT64, DType
 
 _SUMMABLE = FLOATS | {dtypes.INT32, dtypes.INT64}
 
@@ -27,6 +27,14 @@ def mean(x: Tensor, axes: Sequence[int]) -> Tensor:
     """In float64, where the mean of equal float32 values is that value exactly."""
     count = product([x.shape[axis] for axis in axes])
     return total(x, axes) / (Constant.of(np.float64(count)) if isinstance(count, int) else scalar_of(count, FLOAT64))
+
+
+class RoundedMean(Apply):
+    """A mean in its model's type that remembers the one in float64."""
+
+    def __init__(self, unrounded: Tensor, dtype: DType) -> None:
+        super().__init__("cast", [unrounded], dtype)
+        self.unrounded = unrounded
 
 
 def squares(x: Tensor) -> Tensor:
@@ -51,10 +59,15 @@ _reduces = functools.partial(lowers, sizes=["axes"])
 _reduces("ReduceSum", types=_SUMMABLE)(_reduction(total))
 _reduces("ReduceMax", types=_SUMMABLE)(_reduction(lambda x, axes: x.reduce("largest", axes)))
 _reduces("ReduceMin", types=_SUMMABLE)(_reduction(lambda x, axes: x.reduce("smallest", axes)))
-_reduces("ReduceMean")(_reduction(mean))
 _reduces("ReduceL1")(_reduction(lambda x, axes: total(abs(x), axes)))
 _reduces("ReduceSumSquare")(_reduction(lambda x, axes: total(squares(x), axes)))
 _reduces("ReduceL2")(_reduction(lambda x, axes: total(squares(x), axes).apply("sqrt")))
+
+
+@_reduces("ReduceMean", widen=False)
+@_reduction
+def reduce_mean(x: Tensor, axes: Sequence[int]) -> Tensor:
+    return RoundedMean(mean(x, axes), x.dtype)
 
 
 @_reduces("ReduceProd", types=NUMBERS, widen=False)

@@ -7,15 +7,16 @@ from dataclasses import replace
 import onnx_ir as ir
 
 from refrt.model import graphs
+from refrt.ops.sums import FLOAT32_TERMS
 from refrt.providers.jit.kernels.elementwise import launch_copy, launch_elementwise
 from refrt.providers.jit.kernels.formula import Sink
 from refrt.providers.jit.kernels.scatter import launch_scatter
 from refrt.providers.jit.lowering.indexing import checked, positions
 from refrt.providers.jit.lowering.table import ANY, NUMBERS, Attributes, Site, axis_of, lowers
 from refrt.providers.jit.tracing.scheduler import Scheduler
-from refrt.providers.jit.tracing.sizes import pinned
+from refrt.providers.jit.tracing.sizes import pinned, product
 from refrt.providers.jit.tracing.tensors import Anchor, Tensor, need
-from refrt.values.dtypes import FLOAT16, INT64
+from refrt.values.dtypes import FLOAT16, FLOAT32, FLOAT64, INT64
 
 _REDUCTIONS_SINCE = {"none": 1, "add": 16, "mul": 16, "max": 18, "min": 18}
 
@@ -50,6 +51,9 @@ def _scatter(
     if updates.is_empty:
         need(all(index.is_empty for index in indices.values()), "indices would go unchecked")
         return x
+    if reduction in ("add", "mul"):
+        colliding = product([size for axis, size in zip(kept, updates.shape, strict=True) if axis is None])
+        x = x.cast(FLOAT64) if x.dtype == FLOAT32 and colliding > FLOAT32_TERMS else x
     return _Scattered(x, updates, indices, kept, None if reduction == "none" else reduction)
 
 
