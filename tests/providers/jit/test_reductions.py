@@ -9,7 +9,7 @@ from tests.support import node_model, parse_model
 @pytest.mark.parametrize("axes", [[-1], [0], [1], [0, 2], [0, 1, 2]])
 @pytest.mark.parametrize("name", ["ReduceSum", "ReduceMean", "ReduceMax", "ReduceL2"])
 def test_reductions_along_any_axes(name, axes):
-    check_node(name, random(3, 35, 19), np.array(axes), constant=[1], keepdims=len(axes) % 2, targets=TARGETS[:1])
+    check_node(name, random(3, 35, 19), np.array(axes), constant=[1], keepdims=len(axes) % 2)
 
 
 @pytest.mark.parametrize("name", ["ReduceSum", "ReduceMin", "ReduceMax"])
@@ -58,6 +58,6 @@ def test_positions_of_extremes_with_ties_and_nan(name, axis, last):
 def test_norms_and_log_sum_exp_at_the_extremes():
     x = random(6, 19)
     x[0], x[1], x[2, 3], x[3, 3], x[4] = 0, 1e30, np.nan, np.inf, -np.inf
-    check_node("LpNormalization", x, axis=1, p=2, targets=TARGETS[:1])
-    check_node("LpNormalization", x, axis=1, p=1, targets=TARGETS[:1])
-    check_node("ReduceLogSumExp", np.delete(x, 1, 0), np.array([1]), targets=TARGETS[:1])
+    check_node("LpNormalization", x, axis=1, p=2)
+    check_node("LpNormalization", x, axis=1, p=1)
+    check_node("ReduceLogSumExp", np.delete(x, 1, 0), np.array([1]))

@@ -26,9 +26,10 @@ from refrt.providers.jit.tracing.views import View
 from refrt.values.arrays import Array
 from refrt.values.dtypes import FLOAT32, UINT8
 
-_WIDEST_RANGE = 16  # Between the levels of a patch's pixels. It keeps the error of each output near 1e-5 of its size.
-# Within these bounds, the transforms and sums cannot overflow.
-_LARGEST_LEVEL, _LARGEST_FILTER, _LEAST_GAIN = 1e15, 1e9, 2.0**-20
+_WIDEST_RANGE = 10  # Between the sizes of a patch's pixels.
+_FULL_GAIN = 2.0**23  # With it, float32 holds the squares of values from 1e-29 to 1e12.
+# With these bounds and finite levels, the transforms and sums cannot overflow.
+_LARGEST_FILTER, _LEAST_SHARE = 1e9, 2.0**-20
 _TAPS = 9
 
 _BAND_TILES = 24
@@ -51,7 +52,7 @@ def matrix_count(tile: int) -> int:
 
 
 def channel_gains(weights: Array) -> Array:
-    """How much each channel counts for in a pixel's level: its largest share of any filter, from near 0 to 1.
+    """How much each channel counts for in a pixel's level, which goes by its largest share of any filter.
 
     It is empty if the filters must not be transformed: they are huge, or one ignores most of the channels that others
     read, so that a level would not tell what that filter sees.
@@ -62,7 +63,7 @@ def channel_gains(weights: Array) -> Array:
     shares = (energies / np.where(totals, totals, 1)).max(0)
     if not totals.max() <= _LARGEST_FILTER**2 or (2 * read[read > 0] < np.count_nonzero(shares)).any():
         return np.empty(0, np.float32)
-    gains: Array = np.maximum(np.sqrt(shares), _LEAST_GAIN, dtype=np.float32)
+    gains: Array = np.maximum(np.sqrt(shares), _LEAST_SHARE, dtype=np.float32) * _FULL_GAIN
     return gains
 
 
@@ -109,9 +110,9 @@ def _tiles_of_task(frame: Frame) -> tuple[Val, Val, Val]:
 
 
 class _Levels:
-    """How large each pixel of a patch is. Each lane sums the sizes of its channels, and the largest lane counts.
+    """How large each pixel of a patch is. Each lane sums the squares of its channels, and the largest lane counts.
 
-    Pixels are numbered column by column. Levels are compared by their bits, by which NaN is the largest.
+    Pixels are numbered column by column. Levels are compared by their unsigned bits, by which NaN is the largest.
     """
 
     def __init__(self, f: Function, tile: int) -> None:
@@ -125,8 +126,8 @@ class _Levels:
         self._f.store(self._place(pixel), self._f.constant(0, "float", self._lanes))
 
     def add(self, pixel: Val, values: Val, gains: Val) -> None:
-        f, place = self._f, self._place(pixel)
-        f.store(place, f.math("fma", abs(values), gains, f.load(place, "float", self._lanes)))
+        f, place, weighted = self._f, self._place(pixel), values * gains
+        f.store(place, f.math("fma", weighted, weighted, f.load(place, "float", self._lanes)))
 
     def are_uneven(self, rows: Val, columns: Val) -> Val:
         """Whether the transforms could spoil one of the tile's outputs in its first `rows` and `columns`.
@@ -136,8 +137,9 @@ class _Levels:
         """
         f, side = self._f, self._side
         every = (f.load(self._place(pixel), "i32", self._lanes) for pixel in range(side**2))
-        top = fold_lanes(functools.reduce(f.at_least, every), f.at_least).convert("bitcast", "float")
-        least = f.at_least((top * (1 / _WIDEST_RANGE)).convert("bitcast", "i32"), 1)
+        largest = functools.partial(f.math, "umax")
+        top = fold_lanes(functools.reduce(largest, every), largest).convert("bitcast", "float")
+        least = f.at_least((top * _WIDEST_RANGE**-2).convert("bitcast", "i32"), 1)
         large, nonzero = Variable(f.constant(0)), Variable(f.constant(0))  # A bit for each pixel.
         with f.loop(0, side**2) as count:
             level = f.load(self._place(side**2 - 1 - count), "i32", self._lanes)
@@ -150,7 +152,7 @@ class _Levels:
             (f.constant(1) << f.at_most(n, self._tile) * step) - 1 for n, step in ((rows, 1), (columns, side))
         )
         wanted = down * sum(1 << side * column for column in range(self._tile)) & across
-        even = large.get().equals(nonzero.get()) & (seen & wanted).equals(wanted) & (top <= _LARGEST_LEVEL)
+        even = large.get().equals(nonzero.get()) & (seen & wanted).equals(wanted) & (top < math.inf)
         return ~(even | top.equals(0))
 
 
