@@ -20,7 +20,7 @@ from refrt.providers.jit.kernels.frame import Access, Frame, Kernel, describe_vi
 from refrt.providers.jit.kernels.micro import Micro, call_micro
 from refrt.providers.jit.kernels.product import launch_product
 from refrt.providers.jit.kernels.rows import fold_lanes
-from refrt.providers.jit.tracing.commands import CommandList, constant_view
+from refrt.providers.jit.tracing.commands import CommandList, aligned_empty, constant_view
 from refrt.providers.jit.tracing.sizes import Dim, ceil_div, larger, pinned, smaller
 from refrt.providers.jit.tracing.views import View
 from refrt.values.arrays import Array
@@ -47,10 +47,6 @@ def _filter_transform(*points: float) -> list[list[float]]:
 _FILTER = {2: _filter_transform(0, 1, -1), 4: _filter_transform(0, _NEAR, -_NEAR, _FAR, -_FAR)}
 
 
-def matrix_count(tile: int) -> int:
-    return (tile + 2) ** 2 + _TAPS
-
-
 def channel_gains(weights: Array) -> Array:
     """How much each channel counts for in a pixel's level, which goes by its largest share of any filter.
 
@@ -67,13 +63,18 @@ def channel_gains(weights: Array) -> Array:
     return gains
 
 
-def transform_filters(weights: Array, tile: int) -> Array:
-    """From [filters, channels, 3, 3] to [matrices, 1, channels, filters]: the points, and then the plain taps."""
+def pack_filters(weights: Array, tile: int, micro: Micro) -> Array:
+    """From [filters, channels, 3, 3] to [matrices, panels, channels * width]: the points, and then the plain taps."""
     both_ways = np.vstack([np.kron(_FILTER[tile], _FILTER[tile]), np.eye(_TAPS)]).astype(np.float32)
     filters, channels = weights.shape[:2]
-    taps = np.ascontiguousarray(weights.reshape(filters, channels * _TAPS).T).reshape(channels, _TAPS, filters)
-    transformed: Array = (both_ways @ taps).swapaxes(0, 1)[:, None]
-    return transformed
+    starts = range(0, filters, micro.width)
+    packed = aligned_empty((len(both_ways), len(starts), channels * micro.width), FLOAT32)
+    for panel, start in enumerate(starts):
+        chosen = weights[start : start + micro.width].reshape(-1, channels, _TAPS)
+        taps = np.zeros((_TAPS, channels, micro.width), np.float32)
+        taps[..., : len(chosen)] = chosen.T
+        np.matmul(both_ways, taps.reshape(_TAPS, -1), out=packed[:, panel])
+    return packed
 
 
 def _forward(d: Sequence[Val]) -> list[Val]:
@@ -148,9 +149,8 @@ class _Levels:
         # From here on, a bit stands for the window that starts at its pixel.
         seen = large.get() | large.get() >> 1 | large.get() >> 2
         seen = seen | seen >> side | seen >> 2 * side
-        down, across = (
-            (f.constant(1) << f.at_most(n, self._tile) * step) - 1 for n, step in ((rows, 1), (columns, side))
-        )
+        down = (f.constant(1) << f.at_most(rows, self._tile)) - 1
+        across = (f.constant(1) << f.at_most(columns, self._tile) * side) - 1
         wanted = down * sum(1 << side * column for column in range(self._tile)) & across
         even = large.get().equals(nonzero.get()) & (seen & wanted).equals(wanted) & (top < math.inf)
         return ~(even | top.equals(0))
@@ -189,8 +189,8 @@ class TransformInput(Kernel):
                     column = [f.load(start.at(channel, "float"), "float", lanes) for start in starts]
                     for start in starts:  # The next tile's: no hardware prefetcher follows this many lines.
                         f.prefetch(start.at(channel + column_stride * self.tile, "float"), level=2)
-                    for i, value in enumerate(column):
-                        levels.add(j * side + i, value, gain)
+                    for k, value in enumerate(column):
+                        levels.add(j * side + k, value, gain)
                     for k, value in enumerate(_forward(column)):
                         f.store(halfway.at((j + k * side) * lanes, "float"), value)
                 with f.loop(0, side) as i:

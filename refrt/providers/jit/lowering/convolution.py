@@ -22,6 +22,7 @@ from refrt.providers.jit.lowering.normalization import per_channel
 from refrt.providers.jit.lowering.products import arithmetic_for, left_operand, packed_panels
 from refrt.providers.jit.lowering.table import Site, lowers
 from refrt.providers.jit.tracing.assembly import pad
+from refrt.providers.jit.tracing.commands import constant_view
 from refrt.providers.jit.tracing.scheduler import Scheduler
 from refrt.providers.jit.tracing.sizes import Dim, pinned, same, typical
 from refrt.providers.jit.tracing.tensors import Anchor, Constant, Number, Tensor, extent, need
@@ -112,12 +113,10 @@ class WinogradConvolution(_OverImage):
 
     def emit(self, scheduler: Scheduler, sink: Sink) -> None:
         filters, channels = self._weights.sizes[:2]
-        count = winograd.matrix_count(self._tile)
-        transform = functools.partial(winograd.transform_filters, tile=self._tile)
-        weights = self._weights.derived((count, 1, channels, filters), self.dtype, transform, ("winograd", self._tile))
         micro = Micro.choose(scheduler.commands.target, Arithmetic.FLOAT, filters)
         image = self._image(scheduler, channels)
-        panels = packed_panels(scheduler, micro, weights, (count,))
+        pack = functools.partial(winograd.pack_filters, tile=self._tile, micro=micro)
+        panels = constant_view(scheduler.weights.prepared(self._weights, (micro, self._tile), pack)).permuted([0])
         winograd.launch_winograd(
             scheduler.commands, micro, self._tile, image, self._windows, panels, self._gains, self._channels_last(sink)
         )
