@@ -21,7 +21,7 @@ from refrt._samples import digits
 PROVIDERS = {"reference": ["reference"], "default": None}
 MAX_RATIO = 16
 MAX_GROWTH = 16 << 20
-X = {"x": np.ones((4, 8), np.float32)}
+X = np.ones((4, 8), np.float32)
 
 
 def parse(graph):
@@ -54,6 +54,13 @@ def wide(nodes):
     return parse(f"g (float[n, 8] x) => (z, {outputs}) {{ {body} z = Concat <axis = 0> ({parts}) }}")
 
 
+def joined(nodes):
+    """Each Concat adds an input whose length has a name of its own."""
+    inputs = ", ".join(f"float[n{i}, 8] v{i}" for i in range(nodes))
+    body = "\n".join(f"c{i + 1} = Concat <axis = 0> (c{i}, v{i})" for i in range(nodes))
+    return parse(f"g (float[n, 8] c0, {inputs}) => (c{nodes}) {{ {body} }}")
+
+
 def loop(iterations):
     """It carries a value, stacks a scan output and appends to a sequence."""
     return parse(f"""g (float[n, 8] x) => (y, list, stack) <int64 n = {{{iterations}}}> {{
@@ -71,8 +78,9 @@ def timed(work):
 
 def phases(model, providers):
     load, session = timed(lambda: refrt.load(model, providers=providers, threads=1))
-    first, _ = timed(lambda: session.run(X))
-    return {"load": load, "first run": first, "run": min(timed(lambda: session.run(X))[0] for _ in range(3))}
+    feeds = {meta.name: X for meta in session.inputs}
+    first, _ = timed(lambda: session.run(feeds))
+    return {"load": load, "first run": first, "run": min(timed(lambda: session.run(feeds))[0] for _ in range(3))}
 
 
 def one_round(small, large, providers):
@@ -129,6 +137,8 @@ def main():
     for provider in [arguments.provider] if arguments.provider else PROVIDERS:
         verdicts += [stays_flat(arguments.runs, provider)] if arguments.runs else []
         verdicts += [grows_linearly(build, size, provider) for build, size in sizes.items() if size]
+        if arguments.nodes and provider != "reference":  # Node by node, each result is longer than the one before.
+            verdicts += [grows_linearly(joined, arguments.nodes // 10, provider)]
     sys.exit(not all(verdicts))
 
 
