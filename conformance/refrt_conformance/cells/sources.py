@@ -60,7 +60,8 @@ def some(*shape: int, low: float = -3, high: float = 3) -> Source:
         least, most = max(low, finite_range(dtype)[0]), min(high, finite_range(dtype)[1])
         if dtype in INTEGERS:
             return typed(random.randint(math.ceil(least), math.floor(most) + 1, shape, np.int64), dtype)
-        return typed(random.uniform(least, most, shape), dtype)
+        # `random.uniform` would do the same, but some compilers fuse its two steps, which changes the last bit.
+        return typed(np.asarray(least + (most - least) * random.random_sample(shape)), dtype)
 
     return Source(draw)
 

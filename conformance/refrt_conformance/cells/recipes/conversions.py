@@ -18,6 +18,7 @@ from refrt_conformance.cells.sources import (
     Source,
     among,
     anything,
+    by_type,
     given,
     positive,
     some,
@@ -92,9 +93,11 @@ def _unsigned(bits: int) -> DType:
     return np.dtype({2: ml_dtypes.uint2, 4: ml_dtypes.uint4, 128: np.complex128}.get(bits) or f"u{bits // 8}")
 
 
+# The last bit of a float64 from `anything` depends on the machine, and here it would show in an integer.
+_PATTERNS = by_type(anything(3, 5), {dtypes.FLOAT64: some(3, 5, low=-40, high=40)})
 moves(
     "BitCast",
-    plain=Call(anything(3, 5), to=lambda cell: dtypes.to_code(_unsigned(dtypes.bit_width(cell.dtype)))),
+    plain=Call(_PATTERNS, to=lambda cell: dtypes.to_code(_unsigned(dtypes.bit_width(cell.dtype)))),
     scalar=Call(anything(), to=lambda cell: dtypes.to_code(cell.dtype)),
     to_float=Call(some(7, low=2**29, high=2**30), to=1).only([dtypes.INT32, np.dtype(np.uint32)]),
 )

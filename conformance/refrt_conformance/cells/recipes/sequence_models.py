@@ -16,11 +16,11 @@ _GATES = {"RNN": 1, "GRU": 3, "LSTM": 4}
 _ACTIVATIONS = {"RNN": ["LeakyRelu"], "GRU": ["HardSigmoid", "Softsign"], "LSTM": ["HardSigmoid", "Softsign", "Relu"]}
 
 
-def _recurrent(operator: str, *, full: bool = False, **keywords: Any) -> Call:
+def _recurrent(operator: str, *, full: bool = False, steps: int = _STEPS, **keywords: Any) -> Call:
     """With `full`, it has a bias and initial states."""
     ways, width = 2 if keywords.get("direction") == "bidirectional" else 1, _GATES[operator] * _HIDDEN
     batch_first = keywords.get("layout", 0)
-    x = small(*((_BATCH, _STEPS) if batch_first else (_STEPS, _BATCH)), _INPUT)
+    x = small(*((_BATCH, steps) if batch_first else (steps, _BATCH)), _INPUT)
     if full:
         state = small(*((_BATCH, ways) if batch_first else (ways, _BATCH)), _HIDDEN)
         keywords |= {"B": small(ways, 2 * width), "initial_h": state} | (
@@ -52,8 +52,8 @@ computes(
     "LSTM",
     peepholes=_recurrent("LSTM", full=True, P=small(1, 3 * _HIDDEN)),
     input_forget=_recurrent("LSTM", full=True, input_forget=1),
-    # The cell state stays below this bound, so it does not matter whether `clip` applies to it.
-    clip=_recurrent("LSTM", B=some(1, 8 * _HIDDEN, low=-2, high=2), clip=2.5),
+    # The cell state grows by at most 1 in a step, so in two it does not matter whether `clip` applies to it.
+    clip=_recurrent("LSTM", steps=2, B=some(1, 8 * _HIDDEN, low=-2, high=2), clip=2.5),
 )
 
 _Q, _K, _V = small(2, 4, 3, 8), small(2, 4, 5, 8), small(2, 4, 5, 6)
