@@ -14,6 +14,8 @@ import pytest
 import refrt
 from refrt.ops.signature import HINT_ATTRIBUTES
 from refrt_conformance import cells, randomness
+from refrt_conformance.cells.evidence import read_record
+from refrt_conformance.cells.fingerprint import Fingerprint
 from refrt_conformance.cells.grid import all_cells
 from refrt_conformance.cells.variants import all_variants, variants_for
 from refrt_conformance.comparison import mismatch
@@ -75,6 +77,16 @@ def test_cases_build_and_pass_the_full_checker(sample):
         except (onnx.checker.ValidationError, onnx.shape_inference.InferenceError) as error:
             invalid[case.name] = str(error)
     assert invalid == {}
+
+
+def test_cases_are_those_that_the_record_of_evidence_saw(sample):
+    record = read_record()
+    changed = [
+        case.name
+        for case, content in sample.items()
+        if not record[case.name].fingerprint.matches(Fingerprint.of(content))
+    ]
+    assert changed == [], "Run tools/confirm_cells.py --changed, and look into every case that loses a witness."
 
 
 def test_the_float64_run_agrees_within_each_cases_tolerance(sample):
