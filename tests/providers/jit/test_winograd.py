@@ -40,7 +40,7 @@ def assert_each_output_is_right(y, x, w):
 PLACES = {
     "a pixel": np.s_[..., 6, 6],
     "one channel of a pixel": np.s_[:, 5, 3, 8],
-    "a corner": np.s_[..., -1, -1],
+    "a corner": np.s_[..., 0, 0],
     "a region": np.s_[..., :7, 5:],
     "one channel of a region": np.s_[:, 17, 4:, :6],
     "one image": np.s_[1, :, 2:, 7],
@@ -86,7 +86,7 @@ def test_a_no_data_value_in_a_deep_layer(target):
     graph = """g (float[1, 3, 16, 16] x) => (hidden, y) {
         a = Conv(x, first)  hidden = Relu(a)  y = Conv<pads=[1, 1, 1, 1]>(hidden, k) }"""
     x, w = random(1, 3, 16, 16), random(*LARGE_TILES)
-    x[..., 6, 6] = -999999
+    x[..., 9, 9] = -999999
     outputs = load(parse_model(graph, first=random(32, 3, 3, 3), k=w), target).run({"x": x})
     assert_each_output_is_right(outputs["y"], outputs["hidden"], w)
 
