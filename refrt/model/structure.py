@@ -77,31 +77,35 @@ def _names_read(node: NodeProto) -> set[str]:
 
 def check_expansion(graph: GraphProto, functions: Mapping[FunctionKey, FunctionProto]) -> None:
     """Refuse recursive functions, and ones that would expand beyond the limit, without expanding any."""
-    sizes: dict[FunctionKey, tuple[int, int]] = {}
-
-    def measure(nodes: Sequence[NodeProto], callers: tuple[FunctionKey, ...]) -> tuple[int, int]:
-        """How many nodes these become, and how many bytes of functions they take in."""
-        check_depth(len(callers))
-        parts = [(len(nodes), 0)]
-        for node in nodes:
-            parts += [measure(body.node, callers) for body in bodies(node)]
-            key = function_key(node.domain, node.op_type, node.overload)
-            if key in callers:
-                raise InvalidModelError(f"the function {quoted(node.op_type)} calls itself, which ONNX forbids.")
-            if key in functions:
-                if key not in sizes:
-                    count, size = measure(functions[key].node, (*callers, key))
-                    sizes[key] = count, size + functions[key].ByteSize()
-                parts.append(sizes[key])
-        return sum(count for count, _ in parts), sum(size for _, size in parts)
-
-    count, size = measure(graph.node, ()) if functions else (len(graph.node), 0)
+    count, size = _measure(graph.node, (), functions, {}) if functions else (len(graph.node), 0)
     check_node_count(count)
     if size > limits.MAX_EXPANDED_BYTES:
         raise LimitError(
             f"the model's functions expand to {size:,} bytes; the limit is {limits.MAX_EXPANDED_BYTES:,}.\n"
             "If that is intended, raise refrt.limits.MAX_EXPANDED_BYTES."
         )
+
+
+def _measure(
+    nodes: Sequence[NodeProto],
+    callers: tuple[FunctionKey, ...],
+    functions: Mapping[FunctionKey, FunctionProto],
+    sizes: dict[FunctionKey, tuple[int, int]],
+) -> tuple[int, int]:
+    """How many nodes these become, and how many bytes of functions they take in."""
+    check_depth(len(callers))
+    parts = [(len(nodes), 0)]
+    for node in nodes:
+        parts += [_measure(body.node, callers, functions, sizes) for body in bodies(node)]
+        key = function_key(node.domain, node.op_type, node.overload)
+        if key in callers:
+            raise InvalidModelError(f"the function {quoted(node.op_type)} calls itself, which ONNX forbids.")
+        if key in functions:
+            if key not in sizes:
+                count, size = _measure(functions[key].node, (*callers, key), functions, sizes)
+                sizes[key] = count, size + functions[key].ByteSize()
+            parts.append(sizes[key])
+    return sum(count for count, _ in parts), sum(size for _, size in parts)
 
 
 def check_node_count(count: int) -> None:

@@ -14,7 +14,7 @@ from onnx import TensorProto, numpy_helper
 from refrt import limits
 from refrt.errors import InvalidInputError, InvalidModelError, quoted
 from refrt.model.storage import ExternalData
-from refrt.model.wire import HELD_KEY
+from refrt.model.wire import HELD_KEY, LARGE
 from refrt.values import dtypes
 from refrt.values.arrays import Array, read_only
 from refrt.values.dtypes import DType
@@ -57,7 +57,7 @@ def deferred(compute: Callable[[], Array], dtype: DType, shape: Sequence[int], n
     return ir.LazyTensor(load, ir.DataType(dtypes.to_code(dtype)), ir.Shape(shape), cache=False, name=name)
 
 
-@dataclass
+@dataclass(eq=False)
 class HeldBytes:
     """The raw content of a tensor that was cut out of its model's message."""
 
@@ -79,11 +79,11 @@ class TensorReader:
         self._held = {str(index): item for index, item in enumerate(held)}
         self._external = external
         self._shared: dict[tuple[object, ...], ir.TensorProtocol] = {}
-        self._read_from: list[HeldBytes] = []
+        self._read_from: weakref.WeakSet[HeldBytes] = weakref.WeakSet()
 
     def release(self) -> None:
         """Cut its large tensors off from their content, whichever graphs still hold them."""
-        for held in self._read_from:
+        for held in list(self._read_from):
             held.release()
 
     def dense(self, proto: TensorProto) -> ir.TensorProtocol:
@@ -112,7 +112,11 @@ class TensorReader:
         dtype, shape = dtypes.from_code(proto.data_type), _shape(proto.dims)
         entries = {entry.key: entry.value for entry in proto.external_data}
         if HELD_KEY not in entries and (proto.data_location != TensorProto.EXTERNAL or proto.raw_data):
-            return from_array(_inline(proto, dtype, shape), proto.name)
+            array = _inline(proto, dtype, shape)
+            if array.nbytes < LARGE or dtype == dtypes.STRING:
+                return from_array(array, proto.name)
+            self._read_from.add(held := HeldBytes(array.nbytes, array.view))
+            return deferred(lambda: held.read(), dtype, shape, proto.name)
         key = (*entries.items(), dtype, shape)
         if key not in self._shared:
             self._shared[key] = self._outside(entries, dtype, shape, proto.name)
@@ -125,7 +129,7 @@ class TensorReader:
         if not isinstance(held, HeldBytes):
             return held
         _check_size(held.size, dtype, shape)
-        self._read_from.append(held)
+        self._read_from.add(held)
         return deferred(lambda: _from_raw(held.read(), dtype, shape), dtype, shape, name)
 
     def _mapped(self, entries: dict[str, str], size: int) -> HeldBytes:

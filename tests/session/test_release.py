@@ -189,6 +189,36 @@ def test_a_load_that_fails(providers, nodes):
     assert_leaves_nothing(work)
 
 
+def test_a_load_that_fails_while_its_graph_is_built():
+    model = constant_node()
+    model.graph.node[-1].input[0] = "absent"
+
+    def work():
+        with contextlib.suppress(refrt.InvalidModelError):
+            refrt.load(model)
+            pytest.fail("it loads")
+
+    assert_leaves_nothing(work)
+
+
+def test_no_cycle_holds_the_message_of_a_model_with_functions():
+    model = product("y = local.F(x, w)", imports='"local": 1')
+    text = '<domain: "local", opset_import: ["": 21]> F (a, b) => (c) { c = MatMul(a, b) }'
+    model.functions.append(onnx.parser.parse_function(text))
+
+    def messages():
+        return sum(type(item) is onnx.FunctionProto for item in gc.get_referents(*gc.get_objects()))
+
+    gc.collect()
+    gc.disable()
+    try:
+        before = messages()
+        refrt.load(model).run(X)
+        assert messages() == before
+    finally:
+        gc.enable()
+
+
 def failing():
     return product("p = MatMul(x, w) i = Cast<to = 7>(p) y = Gather(w, i)").SerializeToString()
 

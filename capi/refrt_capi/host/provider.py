@@ -103,7 +103,7 @@ class PluginProvider(Provider):
         return ep
 
     @_forks.cached_property
-    def memory(self) -> Memory:  # type: ignore[override]
+    def memory(self) -> Memory:
         return (device_memory(self._devices[0]) and self.ep.memory) or HOST
 
     def claim(self, nodes: Sequence[ir.Node], context: GraphContext) -> Claim:

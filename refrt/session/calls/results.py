@@ -13,17 +13,17 @@ from refrt.values.sequence import TensorSequence
 def hand_over(results: Sequence[Value], borrowed: Sequence[Value]) -> list[Any]:
     """The results, writable and contiguous. They share memory with no weight, `borrowed` value or other result."""
     owners = {id(owner(value)) for value in borrowed if isinstance(value, np.ndarray)}
+    return [_own(result, owners) for result in results]
 
-    def own(value: Value) -> Any:
-        if isinstance(value, np.ndarray):
-            flags, key = value.flags, id(owner(value))
-            if key in owners or not (flags.writeable and flags.c_contiguous):
-                return value.copy()
-            owners.add(key)
-        elif isinstance(value, TensorSequence):
-            return [own(item) for item in value]
-        elif isinstance(value, dict):
-            return dict(value)
-        return value
 
-    return [own(result) for result in results]
+def _own(value: Value, owners: set[int]) -> Any:
+    if isinstance(value, np.ndarray):
+        flags, key = value.flags, id(owner(value))
+        if key in owners or not (flags.writeable and flags.c_contiguous):
+            return value.copy()
+        owners.add(key)
+    elif isinstance(value, TensorSequence):
+        return [_own(item, owners) for item in value]
+    elif isinstance(value, dict):
+        return dict(value)
+    return value

@@ -163,7 +163,7 @@ def split_tensor(
     if not split:
         share = ceil_div(size, count)
         split = [share] * (count - 1) + [share if num_outputs is None else size - share * (count - 1)]
-    *starts, end = itertools.accumulate(split, lambda start, length: brief(start + length), initial=0)
+    *starts, end = itertools.accumulate([0, *split], lambda start, length: brief(start + length))
     need(len(split) == count and end == size, "the parts do not add up")
     return tuple(x.slice(axis, start, extent(length)) for start, length in zip(starts, split, strict=True))
 
