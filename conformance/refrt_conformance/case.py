@@ -50,6 +50,8 @@ class Content:
     tolerance: Tolerance = Tolerance()
     path: Path | None = None
     """The model's file, if it has one: backends read that, so that they find its external data."""
+    states_tolerance: bool = True
+    """False if the tolerance is only the default of a folder that gives none."""
 
 
 @dataclass(frozen=True)

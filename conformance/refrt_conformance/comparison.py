@@ -63,6 +63,15 @@ def _paired(got: Any, wanted: Any, place: str) -> Iterator[tuple[str, Array, Arr
         yield place, got, wanted
 
 
+def tensors_in(value: Any) -> Iterator[Array]:
+    """A tensor, or those within a sequence or a map."""
+    if isinstance(value, list | tuple | dict):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from tensors_in(item)
+    elif value is not None:
+        yield as_tensor(np.float32(value) if type(value) is float else value)
+
+
 def _kind(value: Any) -> str:
     if isinstance(value, list | tuple):
         return "sequence"

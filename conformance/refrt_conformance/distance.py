@@ -1,4 +1,4 @@
-"""How far a result lies from another, as one number: the relative L2 error."""
+"""How far a result lies from another: element by element, and as one number, the relative L2 error."""
 
 import math
 
@@ -6,7 +6,9 @@ import numpy as np
 
 from refrt.values import dtypes
 from refrt.values.arrays import Array
-from refrt_conformance.comparison import identical, widened
+from refrt_conformance.comparison import identical, integer_distance, widened
+
+_SAMPLE = 1 << 14
 
 
 def l2_norm(x: Array) -> float:
@@ -15,12 +17,27 @@ def l2_norm(x: Array) -> float:
     return largest * float(np.linalg.norm(x.reshape(-1) / largest)) if 0 < largest < math.inf else largest
 
 
-def gaps(a: Array, b: Array) -> Array:
-    """|a - b|. It is infinite where one of the two is not finite and the other is anything else."""
+def distances(a: Array, b: Array) -> Array:
+    """|a - b| in float64, and for text 1 where it differs.
+
+    It is infinite where one of the two is not finite and the other is anything else.
+    """
+    if dtypes.STRING in (a.dtype, b.dtype):
+        return np.asarray(a != b, np.float64)
+    if a.dtype == b.dtype and a.dtype in dtypes.INTEGERS:
+        return integer_distance(a, b).astype(np.float64)
     a, b = widened(a), widened(b)
     with np.errstate(all="ignore"):
-        apart = np.abs(a - b)
-    return np.where(identical(a, b), 0.0, np.where(np.isnan(apart), np.inf, apart))
+        apart = np.asarray(np.abs(a - b))
+    unordered = np.isnan(apart)
+    return np.where(unordered, np.where(identical(a, b), 0.0, np.inf), apart) if unordered.any() else apart
+
+
+def usual(x: Array) -> float:
+    """The median of the finite elements, or of an even sample of many."""
+    sample = x.reshape(-1)[:: (x.size // _SAMPLE) | 1]
+    sample = sample[np.isfinite(sample)]
+    return float(np.median(sample)) if sample.size else 0.0
 
 
 def relative_error(actual: Array, exact: Array) -> float:
@@ -28,4 +45,4 @@ def relative_error(actual: Array, exact: Array) -> float:
     if actual.dtype == dtypes.STRING:
         return float((actual != exact).mean()) if actual.size else 0.0
     exact = widened(exact)
-    return l2_norm(gaps(actual, exact)) / (l2_norm(exact[np.isfinite(exact)]) or 1.0)
+    return l2_norm(distances(actual, exact)) / (l2_norm(exact[np.isfinite(exact)]) or 1.0)

@@ -96,7 +96,8 @@ def read_case(folder: Path) -> Content:
         data_sets.append(DataSet(feeds, [expected[meta.name] for meta in outputs]))
     if not data_sets or not outputs:
         raise InvalidInputError(f"{quoted(folder)} has no test_data_set_0 with outputs to compare.")
-    return Content(model, data_sets, _read_tolerance(folder / "data.json"), path)
+    tolerance = stated_tolerance(folder)
+    return Content(model, data_sets, tolerance or Tolerance(), path, states_tolerance=tolerance is not None)
 
 
 def _read_values(data: Path, role: Literal["input", "output"], metas: Sequence[IoMeta]) -> dict[str, Any]:
@@ -120,9 +121,10 @@ def _interface(model: onnx.ModelProto) -> tuple[list[IoMeta], list[IoMeta]]:
     return [meta(value) for value in graph.input if value.name not in weights], list(map(meta, graph.output))
 
 
-def _read_tolerance(path: Path) -> Tolerance:
+def stated_tolerance(folder: Path) -> Tolerance | None:
+    path = folder / "data.json"
     if not path.exists():
-        return Tolerance()
+        return None
     try:
         settings = json.loads(path.read_bytes())
         given = {name: settings[name] for name in ("rtol", "atol", "ulps") if name in settings}
@@ -132,7 +134,7 @@ def _read_tolerance(path: Path) -> Tolerance:
             raise ValueError(f"its version is not {_SETTINGS_VERSION}")
     except (OSError, ValueError, TypeError, AttributeError) as error:
         raise InvalidInputError(f'{quoted(path)} is not of the form {{"rtol": 1e-3, "atol": 0}}: {error}') from error
-    return Tolerance(**given)
+    return Tolerance(**given) if given else None
 
 
 def export_target(case: Case, root: Path) -> Folder:

@@ -2,7 +2,8 @@
 
 import copy
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -10,10 +11,13 @@ from refrt.errors import ProviderError, RefrtError, quoted
 from refrt_conformance import randomness
 from refrt_conformance.backends import open_backend, opener, version_of
 from refrt_conformance.backends.base import Backend, Declined, Settings, Unsupported
-from refrt_conformance.case import Case, Content
+from refrt_conformance.case import Case, Content, DataSet
 from refrt_conformance.comparison import mismatch
 from refrt_conformance.results import Result, Status, printable, without_sources
 from refrt_conformance.workers import Crashed, TimedOut, Worker, spread
+
+Compare: TypeAlias = Callable[[Content, DataSet, Sequence[Any]], str | None]
+"""Says what is wrong with a backend's outputs for a data set."""
 
 _DEFAULT_TIMEOUT = 120.0
 _MAX_MESSAGE_LENGTH = 4000
@@ -54,7 +58,11 @@ def run_case(worker: Worker, backend: str, case: Case) -> Result:
     return Result(backend, case.name, status, printable(detail), time.perf_counter() - start)
 
 
-def judge_case(backend: str, case: Case) -> tuple[Status, str]:
+def by_tolerance(content: Content, data_set: DataSet, outputs: Sequence[Any]) -> str | None:
+    return mismatch(outputs, data_set.expected, content.tolerance, [value.name for value in content.model.graph.output])
+
+
+def judge_case(backend: str, case: Case, compare: Compare = by_tolerance) -> tuple[Status, str]:
     """Run one case in this process."""
     opened = open_backend(backend)
     try:
@@ -63,18 +71,17 @@ def judge_case(backend: str, case: Case) -> tuple[Status, str]:
         return Status.ERROR, f"the case cannot be read: {error}"
     try:
         with np.errstate(all="ignore"):
-            return _judge(opened, content)
+            return _judge(opened, content, compare)
     except Exception as error:
         return status_of(error)
 
 
-def _judge(backend: Backend, content: Content) -> tuple[Status, str]:
-    names = [value.name for value in content.model.graph.output]
+def _judge(backend: Backend, content: Content, compare: Compare) -> tuple[Status, str]:
     run = backend.prepare(content.path or content.model, Settings())
     note = ""
     for number, data_set in enumerate(content.data_sets):
         outputs = run(copy.deepcopy(data_set.feeds))  # A backend may write to its inputs.
-        difference = mismatch(outputs, data_set.expected, content.tolerance, names)
+        difference = compare(content, data_set, outputs)
         if difference is not None and randomness.is_random(content.model, data_set.feeds):
             difference, note = randomness.mismatch(backend, content, data_set, outputs), "judged by distribution"
         if difference is not None:

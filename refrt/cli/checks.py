@@ -10,20 +10,24 @@ from rich.console import Console
 from refrt import InferenceSession, _samples
 from refrt.cli.output import plain
 from refrt.errors import InvalidInputError, listed, quoted
+from refrt_conformance import folders
+from refrt_conformance.arbiter.agreement import Agreement, NoArbiterError, agreement
+from refrt_conformance.arbiter.precision import Standard
+from refrt_conformance.arbiter.trial import Trial
 from refrt_conformance.case import Tolerance
 from refrt_conformance.comparison import mismatch
 
 
 @dataclass(frozen=True)
-class _DataSet:
+class DataSet:
     name: str
     feeds: dict[str, Any]
     expected: dict[str, Any]
 
 
-def read_data_sets(folder: Path, session: InferenceSession) -> list[_DataSet]:
+def read_data_sets(folder: Path, session: InferenceSession) -> list[DataSet]:
     data_sets = [
-        _DataSet(
+        DataSet(
             path.resolve().name,
             _samples.read_data_set(path, "input", session.inputs),
             _samples.read_data_set(path, "output", session.outputs),
@@ -38,30 +42,62 @@ def read_data_sets(folder: Path, session: InferenceSession) -> list[_DataSet]:
     return data_sets
 
 
-def check_data_sets(
-    out: Console,
-    session: InferenceSession,
-    data_sets: Sequence[_DataSet],
-    first: Mapping[str, Any],
-    rtol: float,
-    atol: float,
-    timeout: float | None,
-) -> dict[str, Any]:
-    """`first` holds the outputs of the first data set, which has been run. A stateful model must not see it twice."""
-    checks = []
-    for data_set in data_sets:
-        outputs = first if data_set is data_sets[0] else session.run(data_set.feeds, timeout=timeout)
-        checks.append(show_check(out, data_set.name, outputs, data_set.expected, Tolerance(rtol, atol)))
-    return {"checks": checks}
+def given_tolerance(folder: Path, rtol: float | None, atol: float | None) -> Tolerance | None:
+    """The one of the options, or else the one that the case states. An option that is left out has ONNX's value."""
+    if rtol is None and atol is None:
+        return folders.stated_tolerance(folder.resolve().parent if folder.name.startswith("test_data_set_") else folder)
+    return Tolerance(Tolerance.rtol if rtol is None else rtol, Tolerance.atol if atol is None else atol)
 
 
-def show_check(
-    out: Console, name: str, outputs: Mapping[str, Any], expected: Mapping[str, Any], tolerance: Tolerance
-) -> dict[str, Any]:
-    """Print whether the outputs are the expected ones, and return that as an entry of the report's "checks"."""
-    if unknown := [key for key in expected if key not in outputs]:
-        raise InvalidInputError(f"{quoted(name)} expects {listed(unknown)}, which the model does not output.")
-    problem = mismatch([outputs[key] for key in expected], list(expected.values()), tolerance, list(expected))
-    verdict = f"Matches {name}." if problem is None else f"Differs from {name}: {problem}."
-    out.print(plain(verdict), style="red" if problem else "green")
-    return {"name": name, "passed": problem is None, "problem": problem}
+@dataclass(frozen=True)
+class Checker:
+    """Without a tolerance, both sets of outputs must lie within rounding of the float64 run."""
+
+    out: Console
+    model: Path
+    signature: str | None
+    tolerance: Tolerance | None
+    standard: Standard
+
+    def check_all(
+        self, session: InferenceSession, data_sets: Sequence[DataSet], first: Mapping[str, Any], timeout: float | None
+    ) -> dict[str, Any]:
+        """`first` holds the outputs of the first data set. A stateful model must not see that twice."""
+        checks = [self.check(data_sets[0], first)]
+        checks += [self.check(each, session.run(each.feeds, timeout=timeout), False) for each in data_sets[1:]]
+        return {"checks": checks}
+
+    def check(self, data_set: DataSet, outputs: Mapping[str, Any], is_first_run: bool = True) -> dict[str, Any]:
+        """Print whether the outputs are the expected ones, and return that as an entry of the report's "checks"."""
+        name, expected = data_set.name, data_set.expected
+        if unknown := [key for key in expected if key not in outputs]:
+            raise InvalidInputError(f"{quoted(name)} expects {listed(unknown)}, which the model does not output.")
+        found = self._agreement(data_set, outputs, is_first_run)
+        for line in _explain(name, found):
+            self.out.print(plain(line), style="red" if found.problem else "green", soft_wrap=True)
+        return {"name": name, "passed": found.problem is None, "problem": found.problem, "decided": found.is_decided}
+
+    def _agreement(self, data_set: DataSet, outputs: Mapping[str, Any], is_first_run: bool) -> Agreement:
+        expected, tolerance = data_set.expected, self.tolerance
+        if tolerance is None:
+            trial = Trial(self.model, [data_set.feeds], self.signature)
+            try:
+                return agreement(trial, outputs, expected, self.standard, is_first_run)
+            except NoArbiterError as error:
+                self.out.print(plain(f"ONNX's default tolerance applies, since there is no float64 run: {error}"))
+        ours = [outputs[key] for key in expected]
+        return Agreement(mismatch(ours, list(expected.values()), tolerance or Tolerance(), list(expected)))
+
+
+def _explain(name: str, found: Agreement) -> list[str]:
+    if found.problem is None:
+        return [f"Matches {name}{', as nearly as the rounding of this model allows' * found.is_coarse}."]
+    if not found.is_decided:
+        return [f"Cannot be held against {name}: {found.problem}.", "Give --rtol and --atol, or use `refrt diff`."]
+    if found.guilty is None:
+        return [f"Differs from {name}: {found.problem}."]
+    side = ("refrt's result", "the stored value")[found.guilty]
+    lines = [f"Differs from {name}: against the float64 run, {side} is off in {found.problem}."]
+    if found.precision:
+        lines.append(f"Computing in {found.precision} would explain that. See --check-precision.")
+    return lines

@@ -7,9 +7,8 @@ import numpy as np
 from rich.console import Console
 
 from refrt._samples import digits
-from refrt.cli.checks import show_check
+from refrt.cli.checks import Checker, DataSet
 from refrt.values.arrays import Array
-from refrt_conformance.case import Tolerance
 
 _INK = np.array(list(" .:+#"))
 _MAX_DRAWN = 8
@@ -20,7 +19,7 @@ def feeds() -> dict[str, Array]:
     return {"pixels": digits.held_out()["pixels"]}
 
 
-def show(out: Console, outputs: Mapping[str, Array]) -> dict[str, Any]:
+def show(out: Console, outputs: Mapping[str, Array], checker: Checker) -> dict[str, Any]:
     """Print some digits with what the model reads, and return this part of the JSON report."""
     samples, probabilities = digits.held_out(), outputs["probabilities"].astype(np.float32)
     first_of_each_kind = np.sort(np.unique(samples["labels"], return_index=True)[1])
@@ -33,8 +32,8 @@ def show(out: Console, outputs: Mapping[str, Array]) -> dict[str, Any]:
     right = int((predictions == samples["labels"]).sum())
     accuracy = right / len(predictions)
     out.print(f"{right} of {len(predictions)} are right: an accuracy of {accuracy:.0%}.", style="bold")
-    ours, trained = {"probabilities": probabilities}, {"probabilities": samples["probabilities"]}
-    check = show_check(out, "the training script's own probabilities", ours, trained, Tolerance())
+    trained = DataSet("the training script's own probabilities", feeds(), {"probabilities": samples["probabilities"]})
+    check = checker.check(trained, {"probabilities": probabilities})
     return {"predictions": predictions.tolist(), "accuracy": accuracy, "checks": [check]}
 
 

@@ -4,12 +4,15 @@ import os
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from refrt._files import signals, write_atomically
-from refrt.errors import InvalidInputError, quoted
+from refrt.errors import InvalidInputError, listed, quoted
+
+if TYPE_CHECKING:
+    from refrt_conformance.arbiter.precision import Standard
 
 _STANDARD_INPUT = Path("/dev/stdin")
 _SPOOL_PREFIX = "refrt-pipe-"
@@ -86,6 +89,9 @@ Threads = Annotated[
 Precision = Annotated[
     str, typer.Option("--precision", metavar="NAME", help="model, or float64 to compute the same graph in double.")
 ]
+_JUDGED_AT = "Allow a backend to compute in float32, tf32, float16 or bfloat16, whatever the model's types."
+JudgedAt = Annotated[str, typer.Option("--precision", metavar="NAME", help=_JUDGED_AT)]
+CheckedAt = Annotated[str, typer.Option("--check-precision", metavar="NAME", help=_JUDGED_AT)]
 Signature = Annotated[str | None, typer.Option("--signature", metavar="NAME", help="The TFLite signature to use.")]
 Strict = Annotated[bool, typer.Option("--strict", help="Fail if a node falls back on another provider.")]
 AllowNativeCode = Annotated[
@@ -166,3 +172,14 @@ def _size(text: str, flag: str, name: str) -> int:
             f"{flag} gives {quoted(name)} the size {quoted(text)}.\nWrite a whole number that is 0 or more."
         )
     return int(text)
+
+
+def standard(precision: str) -> "Standard":
+    """What the judge holds a backend to."""
+    from refrt_conformance.arbiter.precision import Precision, Standard
+
+    if precision not in list(Precision):
+        raise InvalidInputError(
+            f"there is no precision {quoted(precision)}.\nGive one of {listed(map(str, Precision))}."
+        )
+    return Standard(Precision(precision))

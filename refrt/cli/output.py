@@ -1,10 +1,11 @@
 """What all commands share in their output: exit statuses, the console, and `--json`."""
 
+import contextlib
 import json
 import math
 import os
 import sys
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import IO, Annotated, Any
 
 import typer
@@ -52,6 +53,25 @@ def console(*written: PathLike | None) -> Console:
 def remark(text: str) -> None:
     """Tell the user something on standard error."""
     console("-").print(plain_lines(text), soft_wrap=True)
+
+
+@contextlib.contextmanager
+def progress_bar() -> Iterator[Callable[[str, int, int], None]]:
+    """Shows a stage, how much of it is done and how much there is, on standard error. A log gets a line a stage."""
+    from rich.progress import Progress
+
+    terminal, stages = console("-"), set[str]()
+    bar = Progress(console=terminal, transient=True)
+    task = bar.add_task("")
+
+    def show(stage: str, done: int, total: int) -> None:
+        bar.update(task, description=stage, completed=done, total=total)
+        if not terminal.is_terminal and stage not in stages:
+            stages.add(stage)
+            terminal.print(f"{stage}...")
+
+    with bar if terminal.is_terminal else contextlib.nullcontext():
+        yield show
 
 
 def plain(text: object) -> str:

@@ -83,11 +83,10 @@ def test_impossible_comparisons_are_refused(arguments, message):
     assert message in result.err
 
 
-def test_a_quantized_tflite_model_is_judged_by_litert_s_own_spread():
+def test_a_quantized_tflite_model_agrees_with_litert():
     pytest.importorskip("ai_edge_litert")
     model = shared_data("tflite") / "mobilenet_v2_int8.tflite"
     result = call("bench", model, "--against", "litert", *QUICKLY, "--json", "-")
     (comparison,) = result.report["comparisons"]
-    (error,), (spread,) = comparison["errors"].values(), comparison["own_spread"].values()
-    assert 1e-3 < error <= 2 * spread
-    assert result.status == 0
+    assert (result.status, comparison["agrees"], comparison["decided"]) == (0, True, True)
+    assert max(comparison["errors"].values()) > 1e-3

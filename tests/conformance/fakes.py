@@ -73,6 +73,16 @@ class WrongTanh(Sound):
                 node.op_type = "Softsign"
 
 
+class WrongWhenFused(Sound):
+    """Its Tanh is wrong only after a Sqrt."""
+
+    def spoil(self, graph):
+        roots = {node.output[0] for node in graph.node if node.op_type == "Sqrt"}
+        for node in graph.node:
+            if node.op_type == "Tanh" and node.input[0] in roots:
+                node.op_type = "Softsign"
+
+
 class SlightlyOff(Sound):
     """Its matrix products are too large by one part in a thousand."""
 

@@ -29,8 +29,8 @@ def test_its_literal_run_is_the_sessions():
         content = case.load()
         feeds = content.data_sets[0].feeds
         session = refrt.load(content.path, providers=["reference"], optimization="none")
-        (envelope,) = Arbiter(Trial(content.path, [feeds])).envelopes
-        assert mismatch(envelope.literal, list(session.run(feeds).values()), EXACT) is None, case.name
+        (run,) = Arbiter(Trial(content.path, [feeds])).runs
+        assert mismatch(run.outputs, list(session.run(feeds).values()), EXACT) is None, case.name
 
 
 def test_another_order_of_sums_is_rounding_and_one_wrong_element_is_not():
@@ -115,22 +115,49 @@ def test_open_questions_depend_on_the_inputs(operator, inputs, attributes, openn
     assert [question.openness for question in questions.values()] == [openness] * bool(openness)
 
 
-@pytest.mark.parametrize(("gain", "strays", "is_fault"), [(99, 5, False), (99, 50, True), (1, 1, True)])
-def test_only_a_chaotic_output_may_have_a_few_strays(gain, strays, is_fault):
+def chain_of_sines(gain):
     steps = " ".join(f"m{i} = Mul(x{i}, gain) x{i + 1} = Sin(m{i})" for i in range(8))
     model = parse_model(f"g (float[1000] x0) => (float[1000] x8) {{ {steps} }}", gain=np.float32(gain))
-    (envelope,) = Arbiter(Trial(model, [{"x0": np.linspace(0.1, 1, 1000, dtype=np.float32)}])).envelopes
-    result = envelope.literal[0].copy()
-    result[:strays] = 100
-    assert bool(envelope.deviations([result])) == is_fault
+    return Arbiter(Trial(model, [{"x0": np.linspace(0.1, 1, 1000, dtype=np.float32)}]))
 
 
-@pytest.mark.parametrize(("spoiled", "is_fault"), [(0, False), (500, True)])
-def test_an_element_next_to_a_pole_may_stray(spoiled, is_fault):
+@pytest.mark.parametrize("gain", [1, 99])
+def test_no_element_is_excused_for_being_rare(gain):
+    arbiter = chain_of_sines(gain)
+    result = arbiter.runs[0].outputs[0].copy()
+    result[7] = 100
+    assert "1 of 1,000 elements are wrong; at [7]" in fault(arbiter, result).detail
+
+
+def test_a_chaotic_output_is_undecided_and_not_right():
+    arbiter = chain_of_sines(99)
+    shuffled = [RANDOM.permutation(arbiter.runs[0].outputs[0])]
+    ruling = arbiter.rule(0, shuffled)
+    assert (ruling.deviations, ruling.undecided, arbiter.doubtful(0, shuffled)) == ([], ["x8"], ["x8"])
+
+
+def test_most_of_a_sparse_map_being_right_excuses_no_spot():
+    model = parse_model("g (float[64, 64] x) => (float[64, 64] y) { a = Add(x, x) y = Sigmoid(a) }")
+    x = X - 9
+    x[30, 20:23] = 4
+    arbiter = Arbiter(Trial(model, [{"x": x}]))
+    (y,) = arbiter.runs[0].outputs
+    assert "3 of 4,096" in fault(arbiter, np.where(y > 0.5, 0, y)).detail
+
+
+def test_an_element_next_to_a_pole_is_undecided_and_its_neighbours_are_not():
     model = parse_model("g (float[1000] x) => (float[1000] y) { s = Sin(x)  y = Reciprocal(s) }")
     x = np.linspace(1, 2, 1000, dtype=np.float32)
-    x[0] = np.pi + 1e-6
-    (envelope,) = Arbiter(Trial(model, [{"x": x}])).envelopes
-    result = envelope.literal[0].copy()
-    result[spoiled] = 1e20
-    assert bool(envelope.deviations([result])) == is_fault
+    x[0] = np.pi
+    arbiter = Arbiter(Trial(model, [{"x": x}]))
+    at_the_pole, elsewhere = (np.where(np.arange(1000) == i, 1e20, arbiter.runs[0].outputs[0]) for i in (0, 500))
+    assert (fault(arbiter, at_the_pole), arbiter.doubtful(0, [at_the_pole])) == (None, ["y"])
+    assert fault(arbiter, elsewhere).kind == "wrong values"
+
+
+def test_an_output_whose_shape_rounding_decides_must_keep_its_type():
+    graph = "g (float[2] x) => (int64[1, n] y) { t = Tanh(x) b = Greater(t, limit) y = NonZero(b) }"
+    arbiter = Arbiter(Trial(parse_model(graph, limit=np.tanh(X[0, 0])), [{"x": X[0, 0] + np.float32([0, 1])}]))
+    assert fault(arbiter, np.array([[1]])) is None
+    assert fault(arbiter, np.array([[0, 1]])) is None
+    assert fault(arbiter, np.float32([[0, 1]])).kind == "wrong type or shape"

@@ -166,11 +166,11 @@ def test_weights_groups_and_spelled_out_shapes_follow_a_size():
         shape=[8, 1],
     )
     first = next(smaller_trials(Trial(model, [{"x": np.ones((1, 8, 3), np.float32)}])))
-    assert Arbiter(first).envelopes[0].literal[0].tolist() == [[3]] * 4
+    assert Arbiter(first).runs[0].outputs[0].tolist() == [[3]] * 4
 
 
 def test_a_fault_that_was_not_shrunk_does_not_blame_every_node(tmp_path):
-    result = diff(tmp_path, network(), "--against", named(fakes.WrongTanh), "--shrink-time", 0)
+    result = diff(tmp_path, network(), "--against", named(fakes.WrongWhenFused), "--shrink-time", 0)
     assert (result.status, result.report["backends"][1]["shrunk"]) == (1, False)
     assert "It lies among these 7 nodes" in result.err
 
@@ -244,7 +244,7 @@ def test_a_chaotic_model_raises_no_false_alarm_and_hides_no_fault(tmp_path):
 def test_an_output_that_rounding_can_make_nan_is_allowed_any_error():
     graph = "g (float[2] x) => (float[2] y) { s = Add(x, big) d = Sub(s, big) y = Div(d, d) }"
     arbiter = Arbiter(Trial(parse_model(graph, big=np.float32(1e9)), [{"x": np.float32([1, 1e6])}]))
-    assert arbiter.envelopes[0].spreads() == [np.inf]
+    assert arbiter.envelopes()[0].spreads() == [np.inf]
 
 
 def test_a_backend_that_refuses_the_model_is_exit_2(tmp_path):

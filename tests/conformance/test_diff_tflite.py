@@ -5,9 +5,11 @@ import dataclasses
 import numpy as np
 
 from refrt_conformance.arbiter.trial import Arbiter, Trial, observe_here
-from refrt_conformance.diff.examine import Examiner
+from refrt_conformance.diff.examine import diagnose, hear
+from refrt_conformance.diff.hearing import Hearing
+from refrt_conformance.diff.labels import node_labels
 from refrt_conformance.diff.repro import write_repro
-from refrt_conformance.diff.summary import diagnosis_as_json, node_labels
+from refrt_conformance.diff.summary import diagnosis_as_json
 from refrt_conformance.diff.tflite_pieces import TflitePieces
 from refrt_conformance.diff.witness import Witness
 from tests.cli.calling import call
@@ -38,6 +40,13 @@ class WrongSine(Witness):
         return []
 
 
+def examine_wrong_sine(shrink_seconds):
+    witness, arbiter = WrongSine(None, "litert"), Arbiter(chain())
+    hearing = Hearing(witness, witness.observe(arbiter.trial))
+    hear(arbiter, [hearing])
+    return diagnose(arbiter, hearing, shrink_seconds)
+
+
 def test_a_part_computes_what_it_does_in_the_whole():
     part = TflitePieces(chain()).cut([1, 3])
     assert list(part.feeds[0]) == ["a", "c"]
@@ -54,14 +63,12 @@ def test_weights_are_unpacked_in_each_part_that_reads_them():
 
 
 def test_a_fault_is_narrowed_to_its_operator():
-    witness, trial = WrongSine(None, "litert"), chain()
-    diagnosis = Examiner(witness, 60).diagnose(Arbiter(trial), witness.observe(trial))
+    diagnosis = examine_wrong_sine(60)
     assert diagnosis_as_json(diagnosis)["nodes"] == [{"name": "b", "operator": "SIN"}]
 
 
 def test_the_script_passes_once_the_fault_is_gone(tmp_path):
-    witness, trial = WrongSine(None, "litert"), chain()
-    diagnosis = Examiner(witness, 0).diagnose(Arbiter(trial), witness.observe(trial))
+    diagnosis = examine_wrong_sine(0)
     write_repro(tmp_path, "litert", diagnosis.finding, timeout=300)
     script = run_script(tmp_path, "refrt")
     assert (script.returncode, "litert: passes" in script.stdout) == (0, True), script.stdout + script.stderr

@@ -1,5 +1,7 @@
-"""Tells a fault from rounding.
+"""The judge: it tells a fault from rounding.
 
-`program` runs a graph node by node, in its own precision or in float64. `noise` disturbs such a run as rounding may.
-`envelope` finds from many disturbed runs how far each output element can move, and `trial` judges backends by that.
+`program` runs a graph node by node, and `literal` does so in the model's types and in float64. One node is judged by
+`bounds`, against the model that `error_table` gives its operator. A graph is judged by `envelope`, against runs that
+`noise` disturbs. `trial` applies both to a backend, and `agreement` to two sets of outputs. `overflow` and `validity`
+find what is wrong with the model itself.
 """

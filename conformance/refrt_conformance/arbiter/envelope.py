@@ -1,87 +1,71 @@
-"""The float64 result of a model on one set of feeds, and how far rounding can move each element from it."""
+"""Judges the outputs of a graph by how far disturbed runs move each element from its float64 value."""
 
 import math
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-import onnx_ir as ir
 
 from refrt.errors import RefrtError
 from refrt.values import dtypes
 from refrt.values.arrays import Array, Value
-from refrt.values.dtypes import DType
-from refrt_conformance.arbiter.noise import ExactStep, NoisyStep, Precision, tensor_types
-from refrt_conformance.arbiter.open_questions import Question, question
-from refrt_conformance.arbiter.program import Compute, Program, varying_values
-from refrt_conformance.case import Feeds
-from refrt_conformance.comparison import (
-    StructureError,
-    as_tensor,
-    describe_wrong_elements,
-    integer_distance,
-    paired_tensors,
-    widened,
-)
-from refrt_conformance.distance import gaps, l2_norm
+from refrt_conformance.arbiter.bounds import EMPTY_BOUND
+from refrt_conformance.arbiter.error_models import typical
+from refrt_conformance.arbiter.literal import LiteralRun
+from refrt_conformance.arbiter.noise import NoisyStep
+from refrt_conformance.arbiter.precision import Standard, rounds, unit
+from refrt_conformance.arbiter.ruling import Deviation, Ruling
+from refrt_conformance.comparison import StructureError, describe_wrong_elements, paired_tensors, tensors_in, widened
+from refrt_conformance.distance import distances, l2_norm, usual
 
 MAX_LANES = 24
-"""Disturbed runs before a difference counts as a fault. Each has even odds to cross a threshold that rounding can."""
+"""Disturbed runs before a difference counts as a fault."""
 _MARGIN = 4.0
-_MAX_STRAY_SHARE, _POLE_FACTOR = 0.01, 16
-
-
-@dataclass(frozen=True)
-class _Deviation:
-    """An output that rounding does not explain."""
-
-    output: str
-    structural: bool
-    detail: str
+_POLE_FACTOR, _CHAOTIC_SHARE = 16, 1 / 3
+_VISIBLE_UNITS, _VISIBLE_NARROW_UNITS = 1024, 16
+_MIN_FOR_A_MEDIAN = 64
 
 
 class Envelope:
-    def __init__(self, program: Program, feeds: Feeds, coarse: bool = False) -> None:
-        self._program, self._feeds = program, feeds
-        self.questions: dict[ir.Node, Question] = {}
-        """The nodes of the main graph in which the spec leaves something open, on these feeds."""
-        self._types: dict[ir.Value, DType] = {}
-        self.literal = program.run(feeds, self._observe)
-        self._precision = Precision(self._types, varying_values(program, through_shapes=False), coarse)
-        try:
-            exact = program.run(feeds, ExactStep(self._precision), double=True)
-        except RefrtError:  # An index or a size that was computed in floats has come out otherwise.
-            exact = self.literal
-        self._outputs = [_Output(*parts) for parts in zip(program.output_names, self.literal, exact, strict=True)]
-        self._lanes = 0
+    def __init__(self, run: LiteralRun, standard: Standard) -> None:
+        self._run, self._standard, self._lanes = run, standard, 0
+        units = [unit(standard.stored_as(dtype)) for dtype in set(run.types.values()) if rounds(dtype)]
+        coarsest = max([*units, standard.arithmetic([dtypes.FLOAT64], multiplies=True).step])
+        visible = coarsest * (_VISIBLE_NARROW_UNITS if coarsest > unit(dtypes.FLOAT32) else _VISIBLE_UNITS)
+        parts = zip(run.program.output_names, run.outputs, run.exact, strict=True)
+        self._outputs = [_Output(*part, visible) for part in parts]
 
-    def _observe(self, node: ir.Node, compute: Compute, inputs: list[Value]) -> list[Value]:
-        results = compute(*inputs)
-        self._types.update(tensor_types(node, inputs, results))
-        if found := question(node, self._program.kernel(node, False), inputs, results):
-            self.questions.setdefault(self._program.owners[node], found)
-        return results
-
-    def deviations(self, outputs: Sequence[Any], lanes: int = MAX_LANES) -> list[_Deviation]:
-        """What is wrong with a backend's outputs. Disturbed runs are added only while something is."""
-        if len(outputs) != len(self._outputs):
-            return [_Deviation("", True, f"there are {len(outputs)} outputs, expected {len(self._outputs)}")]
-        while True:
-            found = [d for output, got in zip(self._outputs, outputs, strict=True) if (d := output.deviation(got))]
-            if not found or self._lanes >= lanes:
-                return found
-            self.widen(min(lanes, 2 * self._lanes + 1))
+    def rule(self, outputs: Sequence[Any], lanes: int = MAX_LANES) -> Ruling:
+        """Disturbed runs are added only while something is wrong."""
+        with np.errstate(all="ignore"):
+            while True:
+                ruling = Ruling()
+                for output, got in zip(self._outputs, outputs, strict=True):
+                    output.rule(got, ruling)
+                if not ruling.deviations or self._lanes >= lanes:
+                    return ruling
+                self.widen(min(lanes, self._lanes + max(self._lanes // 2, 1)))
 
     def widen(self, lanes: int) -> None:
         for lane in range(self._lanes, lanes):
             self._lanes += 1
             try:
-                results = self._program.run(self._feeds, NoisyStep(self._precision, lane), double=True)
+                results = self._run.again(NoisyStep(self._run, self._standard, lane))
             except RefrtError:  # The disturbance has left an operator's domain, so this lane says nothing.
                 continue
-            for output, result in zip(self._outputs, results, strict=True):
-                output.include(result)
+            with np.errstate(all="ignore"):
+                for output, result in zip(self._outputs, results, strict=True):
+                    output.include(result)
+
+    def doubtful(self, outputs: Sequence[Any]) -> list[str]:
+        """Of outputs without a deviation, those that rounding moves too far for their nearness to show anything."""
+        undecided = self.rule(outputs).undecided
+        while True:
+            pairs = zip(self._outputs, outputs, strict=True)
+            found = [output.name for output, got in pairs if output.name in undecided and not output.is_near(got)]
+            if not found or self._lanes >= MAX_LANES:
+                return found
+            self.widen(min(2 * self._lanes + 2, MAX_LANES))
 
     def errors(self, outputs: Sequence[Any]) -> list[float | None]:
         """Each output's relative L2 distance from the float64 run, where the two can be compared."""
@@ -94,6 +78,7 @@ class Envelope:
         return [output.spread() for output in self._outputs]
 
     def largest_allowance(self) -> float:
+        self.widen(MAX_LANES)
         allowed = [band.allowed() for output in self._outputs for band in output.bands]
         return max((float(np.max(x, where=np.isfinite(x), initial=0)) for x in allowed), default=0.0)
 
@@ -101,102 +86,130 @@ class Envelope:
 class _Output:
     """One output: a tensor, or the tensors within a sequence or a map."""
 
-    def __init__(self, name: str, literal: Value, exact: Value) -> None:
-        self._name, self._literal = name, literal
+    def __init__(self, name: str, literal: Value, exact: Value, visible: float) -> None:
+        self.name, self._literal = name, literal
         self._shape_is_settled = _shapes(literal) == _shapes(exact)
-        centers = _tensors(exact if self._shape_is_settled else literal)
-        self.bands = [_Band(*pair) for pair in zip(_tensors(literal), centers, strict=True)]
+        centers = tensors_in(exact if self._shape_is_settled else literal)
+        self.bands = [_Band(*pair, visible) for pair in zip(tensors_in(literal), centers, strict=True)]
 
     def include(self, value: Value) -> None:
-        self._shape_is_settled &= _shapes(value) == _shapes(self._literal)
-        if self._shape_is_settled:
-            for band, tensor in zip(self.bands, _tensors(value), strict=True):
-                band.include(tensor)
+        if _shapes(value) != _shapes(self._literal):
+            self._shape_is_settled = False
+            return
+        for band, tensor in zip(self.bands, tensors_in(value), strict=True):
+            band.include(tensor)
 
     def _pairs(self, got: Any) -> list[tuple["_Band", tuple[str, Array, Array]]]:
-        return list(zip(self.bands, list(paired_tensors([got], [self._literal], [self._name])), strict=True))
+        return list(zip(self.bands, list(paired_tensors([got], [self._literal], [self.name])), strict=True))
 
-    def deviation(self, got: Any) -> _Deviation | None:
-        if not self._shape_is_settled:  # Rounding decides how many elements there are, as after NonZero.
-            return None
+    def rule(self, got: Any, ruling: Ruling) -> None:
+        is_undecided = False
         try:
             pairs = self._pairs(got)
         except StructureError as error:
-            return _Deviation(self._name, True, str(error))
+            if self._shape_is_settled or _kinds(got) - _kinds(self._literal):
+                ruling.deviations.append(Deviation(self.name, True, str(error)))
+                return
+            pairs, is_undecided = [], True  # Rounding decides how many elements there are, as after NonZero.
         for band, (place, tensor, literal) in pairs:
-            if (wrong := band.outside(tensor)).any() and not band.may_stray(wrong):
-                return _Deviation(self._name, False, f"{place}: {describe_wrong_elements(tensor, literal, wrong)}")
-        return None
+            wrong, is_visible = band.rule(tensor)
+            if wrong.any() and self._shape_is_settled:
+                detail = describe_wrong_elements(tensor, band.expected(literal), wrong)
+                ruling.deviations.append(Deviation(self.name, False, f"{place}: {detail}"))
+                return
+            is_undecided |= is_visible or bool(wrong.any())
+        if is_undecided:
+            ruling.undecided.append(self.name)
+
+    def is_near(self, got: Any) -> bool:
+        """Whether it is about as near to the float64 run as disturbed runs are, and that is near."""
+        error = self.error(got)
+        if error is None or any(band.strays(tensor).any() for band, (_, tensor, _) in self._pairs(got)):
+            return False
+        return error <= min(2 * self._relative([band.largest_error for band in self.bands]), EMPTY_BOUND)
 
     def error(self, got: Any) -> float | None:
         try:
-            return self._relative([band.distance(tensor) for band, (_, tensor, _) in self._pairs(got)])
+            return self._relative([l2_norm(band.distance(tensor)) for band, (_, tensor, _) in self._pairs(got)])
         except StructureError:
             return None
 
     def spread(self) -> float:
-        allowed = [band.allowed() for band in self.bands]
-        return self._relative(allowed) if self._shape_is_settled else math.inf
+        return self._relative([l2_norm(band.allowed()) for band in self.bands]) if self._shape_is_settled else math.inf
 
-    def _relative(self, distances: Sequence[Array]) -> float:
-        error = math.hypot(*(l2_norm(x) for x in distances))
-        size = math.hypot(*(l2_norm(band.magnitude) for band in self.bands))
+    def _relative(self, norms: Sequence[float]) -> float:
+        error, size = math.hypot(*norms), math.hypot(*(l2_norm(band.magnitude) for band in self.bands))
         return error / size if size else error
 
 
 class _Band:
     """One tensor: its float64 value, and the farthest that a sound run has strayed from each element."""
 
-    def __init__(self, literal: Array, exact: Array) -> None:
-        self._literal = literal
-        self._is_float = literal.dtype in dtypes.FLOATS or literal.dtype.kind == "c"
+    def __init__(self, literal: Array, exact: Array, visible: float) -> None:
+        self._literal, self._is_float = literal, literal.dtype in dtypes.FLOATS or literal.dtype.kind == "c"
         self._center = widened(exact) if self._is_float else exact
         numbers = np.ones(literal.shape) if literal.dtype == dtypes.STRING else widened(exact)
         self.magnitude = np.where(np.isfinite(numbers), np.abs(numbers), 0.0)
-        self._reach = self.distance(literal)
+        self._visible, self._is_quantized = visible, literal.dtype in dtypes.INTEGERS and literal.itemsize <= 2
+        self._reach, self.largest_error, self._usual_error = np.zeros(literal.shape), 0.0, 0.0
+        self.include(literal)
 
     def distance(self, tensor: Array) -> Array:
-        if self._literal.dtype in dtypes.INTEGERS:
-            return integer_distance(tensor, self._center).astype(np.float64)
-        return gaps(tensor, self._center) if self._is_float else np.asarray(tensor != self._center, np.float64)
+        return distances(tensor, self._center)
+
+    def expected(self, literal: Array) -> Array:
+        return self._center.astype(literal.dtype)
 
     def include(self, tensor: Array) -> None:
-        self._reach = np.maximum(self._reach, self.distance(tensor))
+        distance = self.distance(tensor)
+        self._reach = np.maximum(self._reach, distance)
+        self.largest_error = max(self.largest_error, l2_norm(distance))
+        self._usual_error = max(self._usual_error, usual(distance))
 
     def allowed(self) -> Array:
-        reach = self._reach
-        if self._is_float:
-            # A few runs may happen to leave one element alone, so each also gets what is usual in its tensor.
-            finite = reach[np.isfinite(reach)]
-            reach = reach + (np.median(finite) if finite.size else 0.0)
-            if self._literal.dtype in (dtypes.FLOAT32, dtypes.FLOAT64):
-                reach = reach + np.finfo(self._literal.dtype).eps * self.magnitude
+        # A few runs may happen to leave one element alone, so each also gets what is usual in its tensor.
+        reach = self._reach + usual(self._reach)
+        if self._literal.dtype in (dtypes.FLOAT32, dtypes.FLOAT64):
+            reach = reach + unit(self._literal.dtype) * self.magnitude
         with np.errstate(over="ignore"):
             return np.asarray(_MARGIN * reach)
 
-    def outside(self, tensor: Array) -> Array:
+    def strays(self, tensor: Array) -> Array:
         return np.asarray(self.distance(tensor) > self.allowed())
 
-    def may_stray(self, wrong: Array) -> bool:
-        """Whether these few elements are ones for which a few runs cannot tell how far rounding may take them.
+    def rule(self, tensor: Array) -> tuple[Array, bool]:
+        """The wrong elements, and whether any other differs visibly."""
+        distance, allowed = self.distance(tensor), self.allowed()
+        outside = np.asarray(distance > allowed)
+        # A level that is off by one is a tie, which the disturbed runs have settled.
+        limit = (
+            self._visible * (self.magnitude + typical(self.magnitude)) if self._is_float else int(self._is_quantized)
+        )
+        visible = distance > limit
+        if visible.any():
+            visible = visible & (distances(tensor, self._literal) > limit)
+        if visible.size >= _MIN_FOR_A_MEDIAN and visible.mean() > 0.5 and usual(distance) > _MARGIN * self._usual_error:
+            return np.asarray(visible), True  # Each element may be that far off, but not most of them.
+        if outside.any() and (wrong := outside & ~self._unbounded(distance, allowed)).any():
+            return np.asarray(wrong), True
+        return np.asarray(False), bool(visible.any() or outside.any())
 
-        That is so where rounding decides most of the tensor altogether, and next to a pole, as of a division.
+    def _unbounded(self, distance: Array, allowed: Array) -> Array:
+        """The elements for which a few runs cannot tell how far rounding may take them.
+
+        That is so next to a pole, as of a division. Where rounding decides most of a tensor, as it does a vocoder's
+        waveform, any element may be as far off as another.
         """
-        if not self._is_float or wrong.mean() > _MAX_STRAY_SHARE:
-            return False
-        allowed = self.allowed()
-        usual = np.median(allowed)
-        near_pole = allowed > np.maximum(self.magnitude, _POLE_FACTOR * usual)
-        return bool(usual > np.median(self.magnitude) > 0 or near_pole[wrong].all())
-
-
-def _tensors(value: Value) -> Iterator[Array]:
-    if isinstance(value, list | dict):
-        for item in value.values() if isinstance(value, dict) else value:
-            yield from _tensors(item)
-    elif value is not None:
-        yield as_tensor(np.float32(value) if type(value) is float else value)
+        ordinary = max(_POLE_FACTOR * usual(allowed), typical(self.magnitude).item())
+        near_pole = self._is_float & (allowed > np.maximum(self.magnitude, ordinary))
+        is_numeric = self._is_float or self._is_quantized
+        is_chaotic = is_numeric and (allowed > EMPTY_BOUND * self.magnitude).mean() > _CHAOTIC_SHARE
+        return np.asarray(near_pole | (is_chaotic & (distance <= np.max(allowed, where=allowed < np.inf, initial=0))))
 
 
 def _shapes(value: Value) -> list[tuple[int, ...]]:
-    return [tensor.shape for tensor in _tensors(value)]
+    return [tensor.shape for tensor in tensors_in(value)]
+
+
+def _kinds(value: Value) -> set[tuple[object, int]]:
+    return {(tensor.dtype, tensor.ndim) for tensor in tensors_in(value)}

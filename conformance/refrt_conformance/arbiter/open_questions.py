@@ -3,7 +3,7 @@
 import enum
 import math
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -31,6 +31,8 @@ class Openness(enum.Enum):
 class Question:
     openness: Openness
     text: str
+    leeway: Array | None = field(default=None, compare=False)
+    """How far each element of the first result may move for it. None if the whole result is open."""
 
 
 @dataclass(frozen=True)
@@ -40,6 +42,7 @@ class _Call:
     attributes: Mapping[str, Any]
     inputs: list[Value]
     results: list[Value]
+    kernel: Kernel
 
     def input(self, position: int) -> Value:
         return self.inputs[position] if position < len(self.inputs) else None
@@ -48,12 +51,17 @@ class _Call:
 def question(node: ir.Node, kernel: Kernel, inputs: list[Value], results: list[Value]) -> Question | None:
     if node.domain:
         return None
-    call = _Call(node.op_type, kernel.signature.version, kernel.attributes, inputs, results)
+    call = _Call(node.op_type, kernel.signature.version, kernel.attributes, inputs, results, kernel)
     return next(filter(None, (rule(call) for names, rule in _RULES if call.name in names)), None)
 
 
-def _choice(applies: object, text: str) -> Question | None:
-    return Question(Openness.CHOICE, text) if applies else None
+def _choice(applies: object, text: str, leeway: Array | None = None) -> Question | None:
+    return Question(Openness.CHOICE, text, leeway) if applies else None
+
+
+def _only(elements: Array) -> Array:
+    """The leeway that leaves these elements open, and no others."""
+    return np.where(elements, np.inf, 0.0)
 
 
 def _floats(x: Value) -> Array:
@@ -70,20 +78,33 @@ def _random(call: _Call) -> Question | None:
 
 
 def _nan_order(call: _Call) -> Question | None:
-    if any(np.isnan(_floats(x)).any() for x in call.inputs):
-        return Question(Openness.UNORDERED, "how NaN compares with numbers")
-    return None
+    if not any(np.isnan(_floats(x)).any() for x in call.inputs):
+        return None
+    return Question(Openness.UNORDERED, "how NaN compares with numbers", _reach_of_nan(call))
+
+
+def _reach_of_nan(call: _Call) -> Array | None:
+    """The elements that change when NaN becomes the least or the greatest number."""
+    if len(call.results) > 1 or call.name in ("TopK", "Unique"):
+        return None
+    reached = np.zeros(call.results[0].shape, bool)
+    for end in (-np.inf, np.inf):
+        ordered = [np.where(x != x, x.dtype.type(end), x) if _floats(x).size else x for x in call.inputs]
+        reached |= call.kernel(*ordered)[0] != call.results[0]
+    return _only(reached)
 
 
 def _cast(call: _Call) -> Question | None:
     x, target = _floats(call.inputs[0]), call.results[0].dtype
     if x.size and target in dtypes.INTEGERS:
         low, high = finite_range(target)
-        if not ((x > low - 1) & (x < high + 1)).all():
-            return Question(Openness.UNDEFINED, "a float that is out of range for its integer type")
-        return _choice((x != np.trunc(x)).any(), "the direction in which a float is rounded to an integer")
+        fits, is_fraction = (x > low - 1) & (x < high + 1), x != np.trunc(x)
+        leeway = _only(~fits) + is_fraction
+        if not fits.all():
+            return Question(Openness.UNDEFINED, "a float that is out of range for its integer type", leeway)
+        return _choice(is_fraction.any(), "the direction in which a float is rounded to an integer", leeway)
     if "fnuz" in target.name:
-        return _choice(np.isinf(x).any(), "what infinity saturates to in a float8 type without one")
+        return _choice(np.isinf(x).any(), "what infinity saturates to in a float8 type without one", _only(np.isinf(x)))
     return _choice(x.size and target == dtypes.STRING, "the format of a float as a string")
 
 
@@ -92,7 +113,8 @@ def _quantize(call: _Call) -> Question | None:
     if call.results[0].dtype in dtypes.INTEGERS and (
         np.isnan(x).any() or (call.name.startswith("Dynamic") and not (np.isfinite(x).all() and x.any()))
     ):
-        return Question(Openness.UNDEFINED, "quantizing NaN, or without a finite, positive scale")
+        leeway = None if call.name.startswith("Dynamic") else _only(np.isnan(x))
+        return Question(Openness.UNDEFINED, "quantizing NaN, or without a finite, positive scale", leeway)
     return None
 
 
@@ -110,7 +132,8 @@ def _empty_mean(call: _Call) -> Question | None:
 
 def _clip(call: _Call) -> Question | None:
     unbounded = call.version < 11 or call.input(1) is None or call.input(2) is None
-    return _choice(unbounded and np.isinf(_floats(call.inputs[0])).any(), "whether an omitted bound clips infinity")
+    infinite = np.isinf(_floats(call.inputs[0]))
+    return _choice(unbounded and infinite.any(), "whether an omitted bound clips infinity", _only(infinite))
 
 
 def _resize(call: _Call) -> Question | None:

@@ -2,7 +2,7 @@
 
 import collections
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
 
@@ -28,17 +28,23 @@ Compute: TypeAlias = Callable[..., list[Value]]
 Step: TypeAlias = Callable[[ir.Node, Compute, list[Value]], list[Value]]
 """Takes a node, its kernel and its inputs, and gives its outputs."""
 
-_Scope: TypeAlias = collections.ChainMap[ir.Value, Value]
+Scope: TypeAlias = collections.ChainMap[ir.Value, Value]
+Keep: TypeAlias = Callable[[ir.Graph, Scope], None]
+"""Takes a graph that has just run, and all of its values."""
 
 
 class Program:
     """A model with its functions expanded and its Constant nodes turned into initializers."""
 
-    def __init__(self, model: ModelLike) -> None:
-        loaded = load_model(model, None)
+    def __init__(self, model: ModelLike, signature: str | None = None) -> None:
+        loaded = load_model(model, signature)
         self.model = loaded.source.build()
+        self.declared = [
+            (v.name, v.type, v.shape) for v in self.model.graph.outputs if v.name not in loaded.state.values()
+        ]
+        """Each output's name, type and shape, as the file has them."""
         pipeline.normalize(self.model, Semantics())
-        self.graph = self.model.graph
+        self.graph, self.has_state = self.model.graph, bool(loaded.state)
         if any(node.op_type in ("Loop", "Scan") for node in self.graph.all_nodes()):
             infer_shapes(self.model)  # For the results of a loop that never runs.
         self.outputs = [value for value in self.graph.outputs if value.name not in loaded.state.values()]
@@ -54,12 +60,12 @@ class Program:
             if value.graph is graph and not value.is_graph_output()
         }
 
-    def run(self, feeds: Feeds, step: Step, double: bool = False) -> list[Value]:
+    def run(self, feeds: Feeds, step: Step, double: bool = False, keep: Keep | None = None) -> list[Value]:
         """The outputs, as a session gives them."""
-        scope: _Scope = collections.ChainMap(self.admit(feeds))
+        scope: Scope = collections.ChainMap(self.admit(feeds))
         with np.errstate(all="ignore"):
-            self._run_graph(self.graph, scope, step, double)
-        return [as_lists(_read(value, scope)) for value in self.outputs]
+            self._run_graph(self.graph, scope, step, double, keep)
+        return [as_lists(read(value, scope)) for value in self.outputs]
 
     def admit(self, feeds: Feeds) -> dict[ir.Value, Value]:
         inputs = {str(value.name): value for value in self.graph.inputs}
@@ -71,11 +77,11 @@ class Program:
             if name in feeds or value.const_value is None
         }
 
-    def _run_graph(self, graph: ir.Graph, scope: _Scope, step: Step, double: bool) -> None:
+    def _run_graph(self, graph: ir.Graph, scope: Scope, step: Step, double: bool, keep: Keep | None) -> None:
         for node in graph:
-            inputs = [_read(value, scope) for value in node.inputs]
+            inputs = [read(value, scope) for value in node.inputs]
             bodies = {
-                name: _Body(body, scope, functools.partial(self._run_graph, step=step, double=double))
+                name: _Body(body, scope, functools.partial(self._run_graph, step=step, double=double, keep=keep))
                 for name, body in graphs.subgraphs(node).items()
             }
             try:
@@ -83,16 +89,18 @@ class Program:
             except Exception as error:
                 raise located(error, graphs.describe_node(node), inputs)  # noqa: B904 (it sets the cause)
             scope.update(zip(node.outputs, results, strict=True))
-            for value in node.inputs:
+            for value in node.inputs if keep is None else ():
                 if value is not None and self._last_readers.get(value) is node:
                     scope.maps[0].pop(value, None)
+        if keep is not None:
+            keep(graph, scope)
 
 
 @dataclass(frozen=True)
 class _Body:
     graph: ir.Graph
-    outer: _Scope
-    run: Callable[[ir.Graph, _Scope], None]
+    outer: Scope
+    run: Callable[[ir.Graph, Scope], None]
 
     @property
     def declared_outputs(self) -> Sequence[tuple[DType | None, tuple[int | None, ...] | None]]:
@@ -109,7 +117,7 @@ class _Body:
         fed = [value for value in self.graph.inputs if value.const_value is None]
         scope = self.outer.new_child(dict(zip(fed, inputs, strict=True)))
         self.run(self.graph, scope)
-        return [_read(value, scope) for value in self.graph.outputs]
+        return [read(value, scope) for value in self.graph.outputs]
 
 
 def with_inner_nodes(node: ir.Node) -> list[ir.Node]:
@@ -120,7 +128,7 @@ def _kernel(node: ir.Node, double: bool) -> Kernel:
     return Semantics(double=double).kernel(node)
 
 
-def _read(value: ir.Value | None, scope: _Scope) -> Value:
+def read(value: ir.Value | None, scope: Mapping[ir.Value, Value]) -> Value:
     return scope[value] if value is not None and value in scope else graphs.constant(value)
 
 
@@ -136,16 +144,9 @@ def literally(node: ir.Node, compute: Compute, inputs: list[Value]) -> list[Valu
 
 def trace(program: Program, feeds: Feeds, step: Step = literally, double: bool = False) -> dict[ir.Value, Value]:
     """Every value of the main graph but the constants."""
-    values = program.admit(feeds)
-
-    def keep(node: ir.Node, compute: Compute, inputs: list[Value]) -> list[Value]:
-        results = step(node, compute, inputs)
-        if node.graph is program.graph:
-            values.update(zip(node.outputs, results, strict=True))
-        return results
-
-    program.run(feeds, keep, double)
-    return values
+    scopes: dict[ir.Graph, Scope] = {}
+    program.run(feeds, step, double, scopes.__setitem__)
+    return dict(scopes[program.graph])
 
 
 def varying_values(program: Program, through_shapes: bool = True) -> set[ir.Value]:

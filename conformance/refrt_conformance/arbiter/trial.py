@@ -1,25 +1,30 @@
 """A model with feeds, what a backend makes of it, and whether that is a fault."""
 
 import copy
+import dataclasses
 import enum
+import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-import onnx
 import onnx_ir as ir
 
+from refrt.model import graphs
 from refrt.model.write import to_proto
+from refrt_conformance.arbiter.bounds import NodeBounds
 from refrt_conformance.arbiter.envelope import MAX_LANES, Envelope
+from refrt_conformance.arbiter.literal import LiteralRun
 from refrt_conformance.arbiter.open_questions import Question
-from refrt_conformance.arbiter.program import Program
+from refrt_conformance.arbiter.precision import STRICT, Standard
+from refrt_conformance.arbiter.program import Program, literally, trace
+from refrt_conformance.arbiter.ruling import Deviation, Ruling
 from refrt_conformance.backends import open_backend
 from refrt_conformance.backends.base import Model, Settings, as_proto, is_tflite
 from refrt_conformance.case import Content, DataSet, Feeds
 from refrt_conformance.results import Status, gist, printable
 from refrt_conformance.runner import status_of
-from refrt_conformance.workers import Crashed, TimedOut, Worker
 
 AS_USED = Settings(fallback=True)
 """A backend as its users run it."""
@@ -30,19 +35,12 @@ class Trial:
     model: Model
     feeds: Sequence[Feeds]
     """One prepared model runs each of these in turn."""
+    signature: str | None = None
+    """Of a TFLite file. Backends run only its main subgraph, so this serves to judge outputs from elsewhere."""
 
     @property
     def is_tflite(self) -> bool:
         return is_tflite(self.model)
-
-
-def is_valid(model: onnx.ModelProto) -> bool:
-    """refrt's kernels accept some graphs that onnx's checker does not, and no backend owes an answer to those."""
-    try:
-        onnx.checker.check_model(model, full_check=True)
-    except (onnx.checker.ValidationError, onnx.shape_inference.InferenceError, ValueError):
-        return False
-    return True
 
 
 @dataclass(frozen=True)
@@ -72,13 +70,6 @@ def observe_here(backend: str, trial: Trial, settings: Settings = AS_USED) -> Ob
     return Observation(Status.PASS, outputs=outputs, fell_back=opened.fallbacks > fallbacks)
 
 
-def observe(worker: Worker, backend: str, trial: Trial, settings: Settings = AS_USED) -> Observation:
-    try:
-        return worker.call(observe_here, backend, trial, settings)
-    except (Crashed, TimedOut) as error:
-        return Observation(*status_of(error))
-
-
 class FaultKind(enum.StrEnum):
     VALUES = "wrong values"
     SHAPE = "wrong type or shape"
@@ -94,6 +85,11 @@ class Fault:
     outputs: tuple[str, ...] = ()
     """The wrong ones, if the backend gave any."""
 
+    @staticmethod
+    def of(deviations: Sequence[Deviation], where: str = "") -> "Fault":
+        kind = FaultKind.SHAPE if deviations[0].structural else FaultKind.VALUES
+        return Fault(kind, where + deviations[0].detail, tuple(deviation.output for deviation in deviations))
+
     def resembles(self, other: "Fault") -> bool:
         if self.outputs and other.outputs:  # A wrong shape within a graph may end as wrong values.
             return True
@@ -105,25 +101,66 @@ class Arbiter:
 
     def __init__(self, trial: Trial) -> None:
         self.trial = trial
-        self.program = Program(trial.model)
-        self.envelopes = [Envelope(self.program, feeds, coarse=trial.is_tflite) for feeds in trial.feeds]
+        self.program = Program(trial.model, trial.signature)
+        self.runs = [LiteralRun(self.program, feeds) for feeds in trial.feeds]
+        self._envelopes: dict[Standard, list[Envelope]] = {}
+        self._bounds: dict[Standard, list[NodeBounds]] = {}
 
     @property
     def questions(self) -> dict[ir.Node, Question]:
-        found = [pair for envelope in self.envelopes for pair in envelope.questions.items()]
+        found = [pair for run in self.runs for pair in run.questions.items()]
         return dict(sorted(found, key=lambda pair: -pair[1].openness.value))  # The most open one of a node stays.
 
-    def fault(self, observation: Observation, lanes: int = MAX_LANES) -> Fault | None:
+    def envelopes(self, standard: Standard = STRICT) -> list[Envelope]:
+        """One for each data set."""
+        if standard not in self._envelopes:
+            held = dataclasses.replace(standard, coarse=self.trial.is_tflite)
+            self._envelopes[standard] = [Envelope(run, held) for run in self.runs]
+        return self._envelopes[standard]
+
+    @functools.cached_property
+    def _lone_node(self) -> ir.Node | None:
+        """A model of one node is judged by that node's bounds, which are known in advance."""
+        graph = self.program.graph
+        if len(graph) != 1 or graphs.subgraphs(graph[0]) or self.trial.is_tflite:
+            return None
+        return graph[0] if all(value.producer() is graph[0] for value in self.program.outputs) else None
+
+    def _node_bounds(self, node: ir.Node, standard: Standard) -> list[NodeBounds]:
+        if standard not in self._bounds:
+            traces = [trace(self.program, run.feeds, run.draws.shared(literally)) for run in self.runs]
+            self._bounds[standard] = [NodeBounds(self.program, node, values, standard.lenient) for values in traces]
+        return self._bounds[standard]
+
+    def rule(self, number: int, outputs: Sequence[Any], standard: Standard = STRICT, lanes: int = MAX_LANES) -> Ruling:
+        """On the outputs for one data set."""
+        if len(outputs) != len(self.program.outputs):
+            detail = f"there are {len(outputs)} outputs, expected {len(self.program.outputs)}"
+            return Ruling([Deviation("", True, detail)])
+        if (node := self._lone_node) is None:
+            return self.envelopes(standard)[number].rule(outputs, lanes)
+        return self._node_bounds(node, standard)[number].rule(list(zip(self.program.outputs, outputs, strict=True)))
+
+    def doubtful(self, number: int, outputs: Sequence[Any], standard: Standard = STRICT) -> list[str]:
+        """Of outputs without a deviation, those of which the judge cannot say that they are right."""
+        if self._lone_node is None:
+            return self.envelopes(standard)[number].doubtful(outputs)
+        return self.rule(number, outputs, standard).undecided
+
+    def fault(self, observation: Observation, standard: Standard = STRICT, lanes: int = MAX_LANES) -> Fault | None:
         if observation.refused:
             return None
         if observation.status != Status.PASS:
             return Fault(FaultKind(observation.status), printable(observation.detail))
-        for number, (envelope, outputs) in enumerate(zip(self.envelopes, observation.outputs, strict=True)):
-            if found := envelope.deviations(outputs, lanes):
-                kind = FaultKind.SHAPE if found[0].structural else FaultKind.VALUES
-                where = f"data set {number}: " if len(self.envelopes) > 1 else ""
-                return Fault(kind, where + found[0].detail, tuple(deviation.output for deviation in found))
+        for number, outputs in enumerate(observation.outputs):
+            if found := self.rule(number, outputs, standard, lanes).deviations:
+                return Fault.of(found, f"data set {number}: " if len(self.runs) > 1 else "")
         return None
+
+    def largest_allowance(self, standard: Standard) -> float:
+        node = self._lone_node
+        judges = self.envelopes(standard) if node is None else self._node_bounds(node, standard)
+        return max(judge.largest_allowance() for judge in judges)
 
     def as_content(self) -> Content:
         """The trial as a case, with the literal run's outputs as the expected ones. TFLite becomes ONNX."""
@@ -132,5 +169,4 @@ class Arbiter:
             del model.graph.output[len(self.program.outputs) :]  # Those that carry state come last.
         else:
             model = as_proto(self.trial.model)
-        pairs = zip(self.trial.feeds, self.envelopes, strict=True)
-        return Content(model, [DataSet(feeds, envelope.literal) for feeds, envelope in pairs])
+        return Content(model, [DataSet(run.feeds, run.outputs) for run in self.runs])

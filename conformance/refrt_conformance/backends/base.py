@@ -2,8 +2,8 @@
 
 import importlib
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from types import ModuleType
 from typing import Any, TypeAlias
@@ -39,6 +39,8 @@ class Settings:
     """Optimizers to switch off, from `Backend.optimizers`."""
     fallback: bool = False
     """Whether the provider under test may leave some nodes, though never all, to another."""
+    options: Mapping[str, Any] = field(default_factory=dict)
+    """Keywords of `refrt.load`, for the backend "refrt"."""
 
 
 class Backend(ABC):

@@ -30,13 +30,13 @@ class Refrt(Backend):
             create_provider(self._provider, ProviderSettings()).close()  # A missing one fails once, not in each case.
 
     def prepare(self, model: Model, settings: Settings) -> Prepared:
+        options: dict[str, Any] = {
+            "providers": None if self._provider is None else [self._provider],
+            "optimization": "all" if settings.optimize and not self._literal else "none",
+            "disabled_passes": sorted(settings.disabled),
+        }
         with _refusals():
-            session = refrt.load(
-                model,
-                providers=None if self._provider is None else [self._provider],
-                optimization="all" if settings.optimize and not self._literal else "none",
-                disabled_passes=sorted(settings.disabled),
-            )
+            session = refrt.load(model, **(options | dict(settings.options)))
         on_trial = self._provider is not None and not self._literal
         if on_trial:
             _check_placement(session, settings.fallback)

@@ -62,12 +62,10 @@ def _openvino(model: str, threads: int) -> _Runner:
     return lambda feeds: dict(zip(names, request.infer(dict(feeds), share_inputs=True).to_tuple(), strict=True))
 
 
-def _litert(model: str, threads: int, signature: str | None = None, kernels: str = "AUTO") -> _Runner:
-    from ai_edge_litert.interpreter import Interpreter, OpResolverType
+def _litert(model: str, threads: int, signature: str | None = None) -> _Runner:
+    from ai_edge_litert.interpreter import Interpreter
 
-    interpreter = Interpreter(
-        model_path=model, num_threads=threads, experimental_op_resolver_type=OpResolverType[kernels]
-    )
+    interpreter = Interpreter(model_path=model, num_threads=threads)
     if signature is not None:
         runner = interpreter.get_signature_runner(signature)
         return lambda feeds: dict(runner(**feeds))

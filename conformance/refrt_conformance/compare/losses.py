@@ -15,14 +15,22 @@ import onnx_ir as ir
 
 from refrt.errors import InvalidInputError, listed
 from refrt.model import graphs
-from refrt.model.source import ModelLike
 from refrt.values import dtypes
 from refrt.values.arrays import Array, Value
+from refrt_conformance.arbiter.agreement import judged
+from refrt_conformance.arbiter.literal import Draws, LiteralRun
+from refrt_conformance.arbiter.overflow import find_overflow
+from refrt_conformance.arbiter.precision import STRICT, rounds, unit
 from refrt_conformance.arbiter.program import Compute, Program, as_lists, literally, trace
+from refrt_conformance.arbiter.trial import Arbiter, Trial
+from refrt_conformance.backends.base import Model
 from refrt_conformance.case import Feeds
 from refrt_conformance.compare.matching import Twin, find_twins, paired_outputs
-from refrt_conformance.compare.runs import Draws, exact_values, fitted_feeds
+from refrt_conformance.compare.runs import exact_values, fitted_feeds
 from refrt_conformance.distance import relative_error
+
+_LOSS = 0.01
+"""The relative error that a conversion may cost, unless the user says otherwise."""
 
 
 @dataclass(frozen=True)
@@ -54,25 +62,31 @@ class Comparison:
     keep_float32: list[str]
     """Nodes of the original, the worst first."""
     tolerance: float
+    beyond_rounding: str | None
+    """Where a conversion that keeps the precision differs by more than rounding, if no tolerance is given."""
 
     @property
     def agrees(self) -> bool:
-        return self.first_non_finite is None and all(error <= self.tolerance for error in self.outputs.values())
+        is_near = all(error <= self.tolerance for error in self.outputs.values())
+        return is_near and self.first_non_finite is None and self.beyond_rounding is None
 
     def as_json(self) -> dict[str, Any]:
         return {"agrees": self.agrees, **dataclasses.asdict(self)}
 
 
-def compare(original_model: ModelLike, converted_model: ModelLike, feeds: Feeds, tolerance: float) -> Comparison:
-    original, converted = Program(original_model), Program(converted_model)
+def compare(original_model: Model, converted_model: Model, feeds: Feeds, given: float | None) -> Comparison:
+    """`given` is the user's tolerance."""
+    arbiter, converted = Arbiter(Trial(original_model, [feeds])), Program(converted_model)
+    original, before, tolerance = arbiter.program, arbiter.runs[0], _LOSS if given is None else given
     if len(converted.outputs) < len(original.outputs):
         raise InvalidInputError(
             f"the original has the outputs {listed(original.output_names)}, but the other only "
             f"{listed(converted.output_names)}.\nGive two forms of one model, the original first."
         )
     fitted = fitted_feeds(feeds, converted)
-    draws = Draws()
-    exact, values = exact_values(original, feeds, draws), trace(converted, fitted, draws.shared(literally))
+    draws = before.draws
+    after = LiteralRun(converted, fitted, draws)
+    exact, values = exact_values(before), trace(converted, fitted, draws.shared(literally))
     twins = find_twins(original, exact, converted, values)
     own = _own_errors(converted, fitted, twins, draws)
     nodes, keep = [], {}
@@ -87,9 +101,34 @@ def compare(original_model: ModelLike, converted_model: ModelLike, feeds: Feeds,
     outputs = {
         str(a.name): _output_error(_value(b, values), _value(a, exact)) for a, b in paired_outputs(original, converted)
     }
-    trouble = _first_non_finite(converted, values, twins, exact)
+    trouble = None
+    if (overflow := find_overflow(after, STRICT)) and not find_overflow(before, STRICT):
+        trouble = _NonFinite(*_names(overflow.node), overflow.kind)
+    elif any(error > tolerance for error in outputs.values()):  # A weight may have overflowed as it was converted.
+        trouble = _first_non_finite(converted, values, twins, exact)
+    beyond = None
+    if given is None and not _is_narrower(after, before):
+        results = dict(zip(converted.outputs, after.outputs, strict=True))
+        found = judged(arbiter, [{str(a.name): results[b] for a, b in paired_outputs(original, converted)}], STRICT)
+        beyond = found.problem if found.is_decided else None
     worst_first = sorted(keep, key=lambda name: -keep[name])
-    return Comparison(outputs, nodes, len(converted.graph) - len(nodes), trouble, worst_first, tolerance)
+    return Comparison(outputs, nodes, len(converted.graph) - len(nodes), trouble, worst_first, tolerance, beyond)
+
+
+def _is_narrower(after: LiteralRun, before: LiteralRun) -> bool:
+    """Whether the conversion has put more values into some coarse type, and so is meant to lose accuracy."""
+
+    def count(run: LiteralRun, size: int) -> int:
+        return sum(
+            dtype.itemsize <= size and dtype != dtypes.BOOL
+            for dtype in run.types.values()
+            if size <= 2 or rounds(dtype)
+        )
+
+    finest = min((unit(dtype) for dtype in before.types.values() if rounds(dtype)), default=1)
+    return any(
+        count(after, size) > count(before, size) for size in ((1, 2, 4) if finest < unit(dtypes.FLOAT32) else (1, 2))
+    )
 
 
 def _source(node: ir.Node, twin: Twin) -> ir.Node:

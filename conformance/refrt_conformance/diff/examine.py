@@ -1,133 +1,162 @@
-"""Reaches a diagnosis of a backend's run of a model: rounding, a point that the spec leaves open, or a fault."""
+"""Reaches a diagnosis of each backend's run of a model.
 
+Each node is judged alone, then the whole model, and then its stretches. A backend's first fault ends its hearing.
+"""
+
+import dataclasses
 from collections.abc import Sequence
 from contextlib import ExitStack
 
-import onnx_ir as ir
-
-from refrt.errors import UnsupportedError, quoted
-from refrt_conformance import runner
+from refrt.errors import RefrtError, UnsupportedError, quoted
+from refrt.model import graphs
+from refrt_conformance.arbiter import validity
 from refrt_conformance.arbiter.envelope import MAX_LANES
-from refrt_conformance.arbiter.open_questions import Openness, Question
-from refrt_conformance.arbiter.trial import Arbiter, Fault, FaultKind, Observation, Trial
-from refrt_conformance.backends import is_own, opener, reads_tflite
-from refrt_conformance.case import Case
+from refrt_conformance.arbiter.open_questions import Openness
+from refrt_conformance.arbiter.overflow import find_overflow
+from refrt_conformance.arbiter.precision import STRICT, Standard
+from refrt_conformance.arbiter.trial import Arbiter, FaultKind, Trial
+from refrt_conformance.backends import opener, reads_tflite
 from refrt_conformance.diff.findings import Diagnosis, Diff, Evidence, Finding, Verdict
+from refrt_conformance.diff.hearing import Hearing, Progress, quietly
+from refrt_conformance.diff.labels import node_labels
 from refrt_conformance.diff.narrow import narrow
-from refrt_conformance.diff.pieces import Pieces
+from refrt_conformance.diff.nodes import judge_nodes
+from refrt_conformance.diff.pieces import Pieces, pieces_of
+from refrt_conformance.diff.stretches import Stretches
+from refrt_conformance.diff.tflite_pieces import TflitePieces
 from refrt_conformance.diff.witness import Witness
-from refrt_conformance.results import Status, one_line
-from refrt_conformance.workers import Worker
-
-_VISIBLE_ERROR = 1e-4
-_EMPTY_ALLOWANCE = 0.5  # A relative error so large that to stay within it shows nothing.
-_LANES_TO_REPORT = 2  # So that the report has an allowance even if no verdict needed one.
+from refrt_conformance.results import one_line
+from refrt_conformance.workers import Crashed, TimedOut, Worker
 
 
-def diff(trial: Trial, backends: Sequence[str], timeout: float, shrink_seconds: float) -> Diff:
+def diff(
+    trial: Trial,
+    backends: Sequence[str],
+    timeout: float,
+    shrink_seconds: float,
+    standard: Standard = STRICT,
+    progress: Progress = quietly,
+) -> Diff:
     for name in backends:
         if trial.is_tflite and not reads_tflite(name):
             raise UnsupportedError(f"{quoted(name)} reads no TFLite files.\nUse litert, or `refrt convert` the model.")
+    progress("Running the model", 0, 1)
     arbiter = Arbiter(trial)
+    contradictions = [] if trial.is_tflite else [flaw for run in arbiter.runs for flaw in validity.contradictions(run)]
     with ExitStack() as stack:
-        witnesses = [Witness(stack.enter_context(Worker(timeout, setup=opener(name))), name) for name in backends]
-        observations = [_answer(witness, trial) for witness in witnesses]
-        diagnoses = [
-            Examiner(witness, shrink_seconds).diagnose(arbiter, observation)
-            for witness, observation in zip(witnesses, observations, strict=True)
-        ]
-    arbiter.envelopes[0].widen(_LANES_TO_REPORT)
-    return Diff(arbiter, observations, diagnoses)
+        witnesses = [Witness(stack.enter_context(Worker(timeout, setup=opener(b))), b, standard) for b in backends]
+        flaws = contradictions or list(filter(None, [_complaint(witnesses[0], trial)]))
+        hearings = [Hearing(witness, witness.observe(trial)) for witness in witnesses]
+        for hearing in hearings:
+            if hearing.observation.refused and not flaws:
+                name, reason = quoted(hearing.witness.backend), one_line(hearing.observation.detail, 400)
+                raise UnsupportedError(f"{name} does not run this model: {reason}\nChoose another backend.")
+        hear(arbiter, [hearing for hearing in hearings if hearing.answered or not flaws], progress)
+        diagnoses = []
+        for done, hearing in enumerate(hearings):
+            if hearing.evidence is not None:
+                progress("Narrowing the fault down", done, len(hearings))
+            diagnoses.append((_diagnose_on_flawed if flaws else diagnose)(arbiter, hearing, shrink_seconds))
+    overflow = next(filter(None, (find_overflow(run, standard) for run in arbiter.runs)), None)
+    is_invalid = bool(contradictions) or any(diagnosis.verdict == Verdict.INVALID for diagnosis in diagnoses)
+    if overflow is not None:  # To compute a spoiled output faithfully is no agreement.
+        diagnoses = [_at_least(Verdict.OVERFLOW, diagnosis) for diagnosis in diagnoses]
+    return Diff(arbiter, [hearing.observation for hearing in hearings], diagnoses, overflow, flaws, is_invalid)
 
 
-def _answer(witness: Witness, trial: Trial) -> Observation:
-    observation = witness.observe(trial)
-    if observation.refused:
-        reason = one_line(observation.detail, 400)
-        raise UnsupportedError(f"{quoted(witness.backend)} does not run this model: {reason}\nChoose another backend.")
-    return observation
+def _at_least(verdict: Verdict, diagnosis: Diagnosis) -> Diagnosis:
+    return dataclasses.replace(diagnosis, verdict=verdict) if verdict.gravity > diagnosis.verdict.gravity else diagnosis
 
 
-class Examiner:
-    """Shrinking settles for what it has once `shrink_seconds` have passed."""
-
-    def __init__(self, witness: Witness, shrink_seconds: float) -> None:
-        self._witness, self._backend, self._shrink_seconds = witness, witness.backend, shrink_seconds
-
-    def diagnose(self, arbiter: Arbiter, observation: Observation) -> Diagnosis:
-        is_random = any(question.openness == Openness.RANDOM for question in arbiter.questions.values())
-        fault = arbiter.fault(observation, 0 if is_random else MAX_LANES)
-        if fault is None and not is_random:
-            return self._diagnose_by_stage(arbiter, observation)
-        return self._explain(arbiter, observation, fault, is_random)
-
-    def _diagnose_by_stage(self, arbiter: Arbiter, observation: Observation) -> Diagnosis:
-        """Each quantization amplifies the rounding before it, until a fault could hide in what that allows.
-
-        So a visible difference is checked again between one quantization and the next, on identical inputs. A graph
-        that is as sensitive for another reason, as a vocoder's phases are, is checked in short stretches.
-        """
-        runs = zip(arbiter.envelopes, observation.outputs, strict=False)
-        errors = [error for envelope, outputs in runs for error in envelope.errors(outputs)]
-        differs = any(error is None or error > _VISIBLE_ERROR for error in errors)  # None: the shapes differ.
-        if not differs or arbiter.trial.is_tflite:
-            return Diagnosis(self._backend, Verdict.ROUNDING)
-        pieces = Pieces(arbiter)
-        stages = pieces.stages()
-        if len(stages) <= 1 and any(s > _EMPTY_ALLOWANCE for envelope in arbiter.envelopes for s in envelope.spreads()):
-            stages = pieces.stretches()
-        for stage in stages if len(stages) > 1 else ():
-            found = self._witness.test_alone(pieces, stage)
-            if found and (diagnosis := self._explain(*found, is_random=False)).finding is not None:
-                return diagnosis
-        return Diagnosis(self._backend, Verdict.ROUNDING)
-
-    def _explain(self, arbiter: Arbiter, observation: Observation, fault: Fault | None, is_random: bool) -> Diagnosis:
-        answered = observation.status == Status.PASS
-        if (answered or not is_random) and not arbiter.trial.is_tflite:
-            pieces = Pieces(arbiter)
-            questions = self._excuses(arbiter, pieces, answered)
-            if finding := self._misdrawn(pieces, questions):
-                return Diagnosis(self._backend, Verdict.FAULT, finding.fault, finding=finding)
-            if questions:
-                # With those nodes replaced by refrt's results, the rest of the graph must still be right.
-                rest = self._witness.test_alone(pieces, [node for node in pieces.nodes if node not in questions])
-                if rest is None:
-                    return Diagnosis(self._backend, Verdict.OPEN, None, self._most_telling(pieces, questions))
-                arbiter, observation, fault = rest
-        if fault is None:
-            return Diagnosis(self._backend, Verdict.ROUNDING)
-        finding, optimizers = narrow(self._witness, Evidence(arbiter, observation, fault), self._shrink_seconds)
-        return Diagnosis(self._backend, Verdict.FAULT, fault, finding=finding, optimizers=optimizers)
-
-    def _differs_alone(self, pieces: Pieces, node: ir.Node) -> bool:
-        return self._witness.test_alone(pieces, [node]) is not None
-
-    def _excuses(self, arbiter: Arbiter, pieces: Pieces, answered: bool) -> dict[ir.Node, Question]:
-        def excuses(node: ir.Node, openness: Openness) -> bool:
-            if openness in (Openness.RANDOM, Openness.UNDEFINED):
-                return True
-            if is_own(self._backend):  # Its providers are bound by the choices that refrt has made.
-                return False
-            return answered if openness == Openness.UNORDERED else self._differs_alone(pieces, node)
-
-        return {node: question for node, question in arbiter.questions.items() if excuses(node, question.openness)}
-
-    def _most_telling(self, pieces: Pieces, questions: dict[ir.Node, Question]) -> dict[ir.Node, Question]:
-        """In graph order. One NaN meets many nodes, so those that treat it as refrt does are left out."""
-        telling = {
-            node: question
-            for node, question in questions.items()
-            if question.openness != Openness.UNORDERED or self._differs_alone(pieces, node)
-        }
-        return {node: question for node in pieces.nodes if (question := (telling or questions).get(node))}
-
-    def _misdrawn(self, pieces: Pieces, questions: dict[ir.Node, Question]) -> Finding | None:
-        """The first random node that, run alone, does not draw from its distribution."""
-        for node in [node for node, question in questions.items() if question.openness == Openness.RANDOM]:
-            alone = Arbiter(pieces.cut([node]))
-            result = runner.run_case(self._witness.worker, self._backend, Case.of("", alone.as_content()))
-            if result.status == Status.WRONG:
-                fault = Fault(FaultKind.VALUES, result.detail, tuple(alone.program.output_names))
-                return Finding(alone, self._witness.observe(alone.trial), fault, None)
+def _complaint(witness: Witness, trial: Trial) -> str | None:
+    try:
+        return None if trial.is_tflite else witness.call(validity.complaint, trial.model)
+    except (Crashed, TimedOut, RefrtError):  # The checker's own failure says nothing of the model.
         return None
+
+
+def hear(arbiter: Arbiter, hearings: Sequence[Hearing], progress: Progress = quietly) -> None:
+    """Fills in the hearings: their evidence, if there is a fault, and their records."""
+    on_onnx = [hearing for hearing in hearings if not hearing.witness.needs_tflite]
+    on_tflite = [hearing for hearing in hearings if hearing.witness.needs_tflite and hearing.answered]
+    all_pieces = pieces_of(arbiter) if on_onnx else []
+    if on_onnx:
+        judge_nodes(all_pieces, on_onnx, progress)
+    answering = [hearing for hearing in on_onnx if hearing.answered]
+    for pieces in (*all_pieces[1:], *all_pieces[:1]):  # A body comes before the node that holds it.
+        Stretches(pieces).judge_alone([node for node in pieces.nodes if graphs.subgraphs(node)], answering, progress)
+        if pieces is not all_pieces[0]:
+            Stretches(pieces).judge(answering, progress)
+    operators = TflitePieces(arbiter.trial) if on_tflite else None
+    if operators is not None:
+        Stretches(operators).judge_alone(operators.nodes, on_tflite, progress)
+    for done, hearing in enumerate(hearings):
+        if hearing.evidence is None:
+            progress("Judging the whole model", done, len(hearings))
+            _judge_whole(arbiter, hearing, all_pieces)
+    if answering:
+        Stretches(all_pieces[0]).judge(answering, progress)
+    if operators is not None:
+        Stretches(operators).judge(on_tflite, progress)
+    for hearing in hearings:
+        if not (hearing.record.nodes or hearing.record.stretches or hearing.record.unjudged):
+            hearing.record.unjudged = dict.fromkeys(node_labels(arbiter), "the backend takes no part of the model")
+
+
+def _judge_whole(arbiter: Arbiter, hearing: Hearing, all_pieces: Sequence[Pieces]) -> None:
+    witness, observation = hearing.witness, hearing.observation
+    is_random = any(found.openness == Openness.RANDOM for found in hearing.excuses.values())
+    fault = arbiter.fault(observation, witness.standard, 0 if is_random else MAX_LANES)
+    if fault is None:
+        rulings = (arbiter.rule(n, outputs, witness.standard) for n, outputs in enumerate(observation.outputs))
+        hearing.record.undecided = list(dict.fromkeys(name for ruling in rulings for name in ruling.undecided))
+        return
+    if not hearing.excuses:
+        hearing.convict(Evidence(arbiter, observation, fault))
+        return
+    # The outputs that no open node reaches must be right, and so must the graph with refrt's results for those nodes.
+    pieces, names = all_pieces[0], arbiter.program.output_names
+    reached = [name for name in names if not hearing.excuses.keys().isdisjoint(pieces.ancestors([name]))]
+    others = [
+        [own if name in reached else got for name, own, got in zip(names, run.outputs, outputs, strict=False)]
+        for run, outputs in zip(arbiter.runs, observation.outputs, strict=False)
+    ]
+    unreached = dataclasses.replace(observation, outputs=others)
+    if hearing.answered and (fault := arbiter.fault(unreached, witness.standard)):
+        hearing.convict(Evidence(arbiter, unreached, fault))
+    elif evidence := witness.test_alone(pieces, [node for node in pieces.nodes if node not in hearing.excuses]):
+        hearing.convict(evidence)
+    hearing.questions, hearing.record.undecided = hearing.questions or hearing.excuses, reached
+
+
+def diagnose(arbiter: Arbiter, hearing: Hearing, shrink_seconds: float) -> Diagnosis:
+    """Of a finished hearing. Shrinking settles for what it has once `shrink_seconds` have passed."""
+    witness, record, evidence = hearing.witness, hearing.record, hearing.evidence
+    if evidence is None:
+        is_incomplete = hearing.answered and record.unjudged
+        verdict = Verdict.INCOMPLETE if is_incomplete else Verdict.OPEN if hearing.questions else Verdict.ROUNDING
+        return Diagnosis(witness.backend, verdict, witness.standard, record, questions=hearing.questions)
+    is_whole = evidence.arbiter is arbiter
+    if not is_whole and evidence.arbiter.questions and len(evidence.arbiter.program.graph) == 1:
+        # A smaller form of it might differ only where the spec is open.
+        finding, optimizers = Finding(*evidence, witness.standard, None), None
+    else:
+        finding, optimizers = narrow(witness, evidence, shrink_seconds, is_cut=not is_whole)
+    return Diagnosis(
+        *(witness.backend, Verdict.FAULT, witness.standard, record, evidence.fault),
+        finding=finding,
+        optimizers=optimizers if is_whole else None,
+        precision=hearing.explanations[0].precision if hearing.explanations else None,
+    )
+
+
+def _diagnose_on_flawed(arbiter: Arbiter, hearing: Hearing, shrink_seconds: float) -> Diagnosis:
+    """On a model that breaks the spec, a backend is blamed only for wrong values that a part of it shows."""
+    witness, observation = hearing.witness, hearing.observation
+    if hearing.answered:
+        diagnosis = diagnose(arbiter, hearing, shrink_seconds)
+        finding = diagnosis.finding
+        if finding is None or (finding.arbiter is not arbiter and finding.fault.kind == FaultKind.VALUES):
+            return diagnosis
+    fault = hearing.evidence.fault if hearing.evidence else arbiter.fault(observation)
+    return Diagnosis(witness.backend, Verdict.INVALID, witness.standard, hearing.record, fault)

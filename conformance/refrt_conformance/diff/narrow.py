@@ -7,7 +7,8 @@ from typing import Any
 from refrt_conformance.arbiter.envelope import MAX_LANES
 from refrt_conformance.arbiter.trial import Arbiter, FaultKind
 from refrt_conformance.diff.findings import Evidence, Finding
-from refrt_conformance.diff.pieces import Pieces
+from refrt_conformance.diff.labels import node_labels
+from refrt_conformance.diff.pieces import pieces_of
 from refrt_conformance.diff.search import minimize, shortest_prefix
 from refrt_conformance.diff.sizes import smaller_trials
 from refrt_conformance.diff.tflite_pieces import TflitePieces
@@ -17,17 +18,21 @@ from refrt_conformance.workers import Crashed, TimedOut
 _QUICK_LANES = 3
 
 
-def narrow(witness: Witness, whole: Evidence, seconds: float) -> tuple[Finding, list[str] | None]:
-    """The fault at its smallest after `seconds`, and the optimizers that must be off to mend the whole model."""
+def narrow(witness: Witness, whole: Evidence, seconds: float, is_cut: bool = False) -> tuple[Finding, list[str] | None]:
+    """The fault at its smallest after `seconds`, and the optimizers that must be off to mend the model as given.
+
+    `is_cut` says that this model is a part of the user's already.
+    """
     optimizers = _guilty_optimizers(witness, whole.arbiter)
     shrinker = _Shrinker(witness, whole, optimizers, seconds)
-    is_too_slow = whole.fault.kind == FaultKind.TIMEOUT and witness.worker.timeout > seconds  # For even one test.
-    small = None if is_too_slow else shrinker.fewest_nodes()
-    if small is None:
-        return Finding(*whole, optimizers, is_shrunk=False), optimizers
-    is_shrunk = shrinker.has_time
-    small = shrinker.smallest_tensors(small)
-    return Finding(*small, _guilty_optimizers(witness, small.arbiter), is_shrunk), optimizers
+    is_too_slow = whole.fault.kind == FaultKind.TIMEOUT and witness.timeout > seconds  # For even one test.
+    few = whole if is_cut and len(node_labels(whole.arbiter)) == 1 else None if is_too_slow else shrinker.fewest_nodes()
+    if few is None:
+        return Finding(*whole, witness.standard, optimizers, is_shrunk=False), optimizers
+    is_shrunk = few is whole or shrinker.has_time
+    small = shrinker.smallest_tensors(few)
+    own = optimizers if small is whole else _guilty_optimizers(witness, small.arbiter)
+    return Finding(*small, witness.standard, own, is_shrunk), optimizers
 
 
 def _guilty_optimizers(witness: Witness, arbiter: Arbiter) -> list[str] | None:
@@ -57,9 +62,8 @@ class _Shrinker:
         return time.monotonic() < self._deadline
 
     def fewest_nodes(self) -> Evidence | None:
-        # refrt runs a TFLite file as the graph that it is lowered to, so only LiteRT needs TFLite's own operators.
         arbiter = self._whole.arbiter
-        pieces: Cuttable[Any] = TflitePieces(arbiter.trial) if self._witness.backend == "litert" else Pieces(arbiter)
+        pieces: Cuttable[Any] = TflitePieces(arbiter.trial) if self._witness.needs_tflite else pieces_of(arbiter)[0]
 
         def persists(nodes: list[Any], lanes: int) -> bool:
             return self.has_time and self._is_the_same(self._witness.test_alone(pieces, nodes, lanes), lanes)

@@ -13,7 +13,6 @@ from refrt.errors import InvalidInputError, quoted
 from refrt.model.source import read_file
 from refrt.values import dtypes
 from refrt_conformance import folders
-from refrt_conformance.arbiter.envelope import MAX_LANES
 from refrt_conformance.backends import runs_on_refrt
 from refrt_conformance.backends.base import as_bytes
 from refrt_conformance.backends.own import JIT_FAILED
@@ -154,9 +153,7 @@ def repro_files(backend: str, finding: Finding, timeout: float) -> dict[str, byt
 
 def _tolerance(finding: Finding, content: Content) -> Tolerance:
     """The widest of some tolerances under which the backend still fails, so that a sound one passes."""
-    for envelope in finding.arbiter.envelopes:
-        envelope.widen(MAX_LANES)
-    allowance = float(f"{max(envelope.largest_allowance() for envelope in finding.arbiter.envelopes):.1e}")
+    allowance = float(f"{finding.arbiter.largest_allowance(finding.standard):.1e}")
     runs = list(zip(finding.observation.outputs, content.data_sets, strict=False))
     choices = [Tolerance(rtol, atol) for atol in (allowance, allowance / 100, 0) for rtol in (1e-3, 1e-5)]
     failing = (t for t in choices if not runs or any(mismatch(got, due.expected, t) for got, due in runs))

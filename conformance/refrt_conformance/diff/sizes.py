@@ -12,7 +12,8 @@ from onnx import numpy_helper
 
 from refrt.model.tensors import read_tensor
 from refrt.values.arrays import Array
-from refrt_conformance.arbiter.trial import Trial, is_valid
+from refrt_conformance.arbiter.trial import Trial
+from refrt_conformance.arbiter.validity import is_valid
 
 _Axis: TypeAlias = tuple[str, int]
 """A tensor's name, and one of its axes."""

@@ -14,6 +14,7 @@ from refrt.values.arrays import Value
 from refrt_conformance.arbiter.program import Program, literally
 from refrt_conformance.arbiter.trial import Trial
 from refrt_conformance.backends.base import as_bytes
+from refrt_conformance.diff.labels import Label, tflite_label
 
 # Slots in the schema's tables Model and SubGraph.
 _SUBGRAPHS, _SIGNATURES = 2, 7
@@ -76,6 +77,16 @@ class TflitePieces:
                 needed.update(self._read_by([node]))
                 found.append(node)
         return found[::-1]
+
+    @property
+    def members(self) -> list[int]:
+        return self.nodes
+
+    def stretch(self, nodes: Sequence[int]) -> Trial:
+        return self.cut(nodes)
+
+    def name_of(self, node: int) -> Label:
+        return tflite_label(self._main, node)
 
     def cut(self, nodes: Sequence[int]) -> Trial:
         """A handle or a complex value cannot cross the cut. refrt then refuses the part, so it is not tried."""

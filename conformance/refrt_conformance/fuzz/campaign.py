@@ -12,10 +12,12 @@ from pathlib import Path
 from typing import Any
 
 from refrt.errors import RefrtError
-from refrt_conformance.arbiter.trial import Arbiter, FaultKind, observe_here
+from refrt_conformance.arbiter.precision import STRICT, Standard
+from refrt_conformance.arbiter.trial import Arbiter, FaultKind
 from refrt_conformance.backends import opener
-from refrt_conformance.diff.examine import Examiner
+from refrt_conformance.diff.examine import diagnose, hear
 from refrt_conformance.diff.findings import Diagnosis, Finding, Verdict
+from refrt_conformance.diff.hearing import Hearing
 from refrt_conformance.diff.repro import write_repro
 from refrt_conformance.diff.summary import diagnosis_as_json
 from refrt_conformance.diff.witness import Witness
@@ -32,6 +34,7 @@ class Outcome(enum.StrEnum):
 
     AGREED = "agreed"
     OPEN = "open"
+    INCOMPLETE = "incomplete"
     REFUSED = "refused"
     UNREPEATABLE = "unrepeatable"
     FAULTY = "faulty"
@@ -45,6 +48,7 @@ class Series:
     seed: int
     numbers: range
     max_nodes: int
+    standard: Standard = STRICT
 
 
 @dataclass
@@ -101,16 +105,13 @@ class Campaign:
         arbiter = _arbiter(self._series, number)
         seconds = min(_SHRINK_SECONDS, max(deadline - time.monotonic(), 0) + _GRACE_SECONDS)
         verdicts = set()
-        for backend in self._series.backends:
-            witness = Witness(worker, backend)
-            diagnosis = Examiner(witness, seconds).diagnose(arbiter, witness.observe(arbiter.trial))
+        for hearing in _hearings(self._series, arbiter, worker):
+            diagnosis = diagnose(arbiter, hearing, seconds)
             verdicts.add(diagnosis.verdict)
             if diagnosis.finding is not None:
                 with self._lock:
                     self._record(diagnosis, diagnosis.finding, number, worker.timeout)
-        if Verdict.FAULT in verdicts:
-            return Outcome.FAULTY
-        return Outcome.OPEN if Verdict.OPEN in verdicts else Outcome.UNREPEATABLE
+        return Outcome.FAULTY if Verdict.FAULT in verdicts else Outcome.UNREPEATABLE
 
     def _record(self, diagnosis: Diagnosis, finding: Finding, number: int, timeout: float) -> None:
         operators = sorted({node.op_type for node in finding.arbiter.program.graph})
@@ -134,11 +135,21 @@ def _arbiter(series: Series, number: int) -> Arbiter:
         raise RefrtError(f"graph {number} of seed {series.seed} cannot be judged: {error}") from error
 
 
+def _hearings(series: Series, arbiter: Arbiter, worker: Worker | None) -> list[Hearing]:
+    witnesses = [Witness(worker, backend, series.standard) for backend in series.backends]
+    hearings = [Hearing(witness, witness.observe(arbiter.trial)) for witness in witnesses]
+    hear(arbiter, [hearing for hearing in hearings if not hearing.observation.refused])
+    return hearings
+
+
 def _screen(series: Series, number: int) -> tuple[Outcome | None, bool]:
     """One graph, wholly within a worker: its outcome or None for a closer look, and whether a provider fell back."""
-    arbiter = _arbiter(series, number)
-    observations = [observe_here(backend, arbiter.trial) for backend in series.backends]
-    fell_back = any(observation.fell_back for observation in observations)
-    if any(arbiter.fault(observation) for observation in observations):
+    hearings = _hearings(series, _arbiter(series, number), None)
+    fell_back = any(hearing.observation.fell_back for hearing in hearings)
+    if any(hearing.evidence for hearing in hearings):
         return None, fell_back
-    return Outcome.REFUSED if any(observation.refused for observation in observations) else Outcome.AGREED, fell_back
+    if any(hearing.observation.refused for hearing in hearings):
+        return Outcome.REFUSED, fell_back
+    if any(hearing.answered and hearing.record.unjudged for hearing in hearings):
+        return Outcome.INCOMPLETE, fell_back
+    return Outcome.OPEN if any(hearing.questions for hearing in hearings) else Outcome.AGREED, fell_back

@@ -3,7 +3,8 @@
 import itertools
 from collections.abc import Callable
 
-from refrt_conformance.arbiter.trial import Trial, is_valid
+from refrt_conformance.arbiter.trial import Trial
+from refrt_conformance.arbiter.validity import is_valid
 from refrt_conformance.backends.base import as_proto
 from refrt_conformance.fuzz import containers, control, elementwise, movement, others, products, rows, windows
 from refrt_conformance.fuzz.builder import Builder

@@ -1,23 +1,21 @@
 """`refrt bench`: times a model, alone or beside other engines."""
 
-import contextlib
-import dataclasses
 import math
-from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 from rich.console import Console
 
 from refrt.cli import files, options
-from refrt.cli.output import FINDING, JsonOption, console, duration, plain, table, write_json
-from refrt.errors import InvalidInputError, RefrtError
+from refrt.cli.output import FAILED, FINDING, JsonOption, console, duration, plain, progress_bar, table, write_json
+from refrt.errors import InvalidInputError
 
 if TYPE_CHECKING:
-    from refrt_conformance.bench import Engine, Timing
+    from refrt_conformance.arbiter.agreement import Agreement
+    from refrt_conformance.bench import Timing
 
 _PERCENTILES = (10, 90, 99)
-_SECONDS, _TOLERANCE = 0.5, 1e-3
+_SECONDS = 0.5
 
 
 def register(app: typer.Typer) -> None:
@@ -34,8 +32,12 @@ def bench(
     runs: Annotated[int | None, typer.Option(min=1, metavar="N", help="Runs in a turn, in place of --seconds.")] = None,
     warmup: Annotated[int, typer.Option(min=0, metavar="N", help="Untimed runs after the first.")] = 3,
     tolerance: Annotated[
-        float, typer.Option(min=0, metavar="ERROR", help="The relative L2 error at which engines still agree.")
-    ] = _TOLERANCE,
+        float | None,
+        typer.Option(
+            min=0, metavar="ERROR", help="The relative L2 error at which engines agree, in place of the judge."
+        ),
+    ] = None,
+    check_precision: options.CheckedAt = "model",
     max_ratio: Annotated[
         float | None, typer.Option(min=0, metavar="X", help="Exit 1 if refrt takes more than X times a peer's time.")
     ] = None,
@@ -58,11 +60,18 @@ def bench(
     Each engine has a process of its own, and they take turns. It is a finding if their outputs differ.
     """
     from refrt.values.arrays import describe
+    from refrt_conformance.arbiter.trial import Trial
     from refrt_conformance.bench import Engine, available_cores, measure
+    from refrt_conformance.bench.verdict import engines_agree
 
-    if not against and (max_ratio is not None or tolerance != _TOLERANCE):
-        flag = "--tolerance" if max_ratio is None else "--max-ratio"
-        raise InvalidInputError(f"{flag} needs an engine to compare with.\nAdd --against onnxruntime.")
+    given = {"--max-ratio": max_ratio is not None, "--tolerance": tolerance is not None}
+    if not against and (
+        flags := [f for f, on in (given | {"--check-precision": check_precision != "model"}).items() if on]
+    ):
+        raise InvalidInputError(f"{flags[0]} needs an engine to compare with.\nAdd --against onnxruntime.")
+    if tolerance is not None and check_precision != "model":
+        raise InvalidInputError("--tolerance replaces the judge.\nLeave it out, or --check-precision.")
+    standard = options.standard(check_precision)
     if runs is not None and seconds != _SECONDS:
         raise InvalidInputError("--runs and --seconds both say how long a turn is.\nLeave one of them out.")
     if signature and "openvino" in (against or ()):
@@ -78,6 +87,7 @@ def bench(
         signature=signature,
         allow_native_code=allow_native_code,
     )
+    own = Engine("refrt", arguments)
     peers = [Engine(name, {"signature": signature} if signature else {}) for name in dict.fromkeys(against or ())]
     feeds = options.gather_feeds(model, inputs, dims, shapes, seed, signature)
     threads, out = threads or available_cores(), console(json_file)
@@ -85,17 +95,22 @@ def bench(
         timings = measure(
             model,
             [feeds],
-            [Engine("refrt", arguments), *peers],
+            [own, *peers],
             threads=threads,
             rounds=rounds,
             seconds=seconds,
             passes=runs,
             warmup=warmup,
         )
-    comparisons = [_compare(timings[0], peer, tolerance, max_ratio) for peer in timings[1:]]
-    for engine, peer, comparison in zip(peers, timings[1:], comparisons, strict=True):
-        if engine.kind == "litert" and not comparison["agrees"]:
-            comparison |= _judged_by_spread(comparison["errors"], _litert_spread(model, feeds, engine, peer), tolerance)
+    trial, comparisons = Trial(model.absolute(), [feeds], signature), []
+    for engine, peer in zip(peers, timings[1:], strict=True):
+        with progress_bar() as progress:
+            judged = (
+                tolerance
+                if tolerance is not None
+                else engines_agree(trial, (own, engine), (timings[0], peer), standard, progress)
+            )
+        comparisons.append(_compare(timings[0], peer, judged, max_ratio))
     described = {name: describe(value) for name, value in feeds.items()}
     out.print(plain(f"{model}, threads: {threads}, rounds: {rounds}"), soft_wrap=True)
     out.print(table("Inputs", ["name", "type"], described.items()))
@@ -104,8 +119,10 @@ def bench(
         _show_comparison(out, comparison)
     report = {"model": str(model), "threads": threads, "inputs": described, "engines": list(map(_describe, timings))}
     write_json(json_file, "bench", 1, {**report, "comparisons": comparisons})
-    if not all(comparison["agrees"] and comparison["fast_enough"] for comparison in comparisons):
+    if any(not each["fast_enough"] or (each["decided"] and not each["agrees"]) for each in comparisons):
         raise typer.Exit(FINDING)
+    if not all(each["agrees"] for each in comparisons):
+        raise typer.Exit(FAILED)
 
 
 def _describe(timing: "Timing") -> dict[str, Any]:
@@ -122,38 +139,26 @@ def _describe(timing: "Timing") -> dict[str, Any]:
     }
 
 
-def _compare(ours: "Timing", peer: "Timing", tolerance: float, max_ratio: float | None) -> dict[str, Any]:
+def _compare(ours: "Timing", peer: "Timing", rule: "Agreement | float", max_ratio: float | None) -> dict[str, Any]:
+    """`rule` is what the judge has found, or the user's tolerance."""
+    from refrt_conformance.arbiter.agreement import Agreement
     from refrt_conformance.bench import distances
 
     errors, ratio = distances(ours, peer), ours.median / peer.median
+    if not isinstance(rule, Agreement):
+        rule = Agreement(None if all(error <= rule for error in errors.values()) else "that is more than --tolerance")
+    culprit = "" if rule.guilty is None else f"{(ours, peer)[rule.guilty].engine} is off by more than rounding in "
+    remedy = f"; computing in {rule.precision} would explain that" if rule.precision else ""
     return {
         "against": peer.engine,
         "ratio": ratio,
         "ratio_by_round": ours.ratios(peer),
         "fast_enough": max_ratio is None or ratio <= max_ratio,
         "errors": errors,
-        "agrees": all(error <= tolerance for error in errors.values()),
+        "agrees": rule.problem is None,
+        "decided": rule.is_decided,
+        "problem": rule.problem and culprit + rule.problem + remedy,
     }
-
-
-def _judged_by_spread(errors: dict[str, float], spread: dict[str, float], tolerance: float) -> dict[str, Any]:
-    """Two sets of kernels that each lie within `spread` of the truth may lie twice that apart."""
-    agrees = all(error <= max(tolerance, 2 * spread.get(name, 0)) for name, error in errors.items())
-    return {"own_spread": spread, "agrees": agrees}
-
-
-def _litert_spread(model: Path, feeds: dict[str, Any], engine: "Engine", default: "Timing") -> dict[str, float]:
-    """How far LiteRT's other kernel sets lie from its default one. Quantized steps add up over a network."""
-    from refrt_conformance.bench import distances, measure
-
-    spread: dict[str, float] = {}
-    for kernels in ("BUILTIN_REF", "BUILTIN_WITHOUT_DEFAULT_DELEGATES"):
-        other = dataclasses.replace(engine, options={**engine.options, "kernels": kernels})
-        with contextlib.suppress(RefrtError):  # Not every set runs every model.
-            (timing,) = measure(model, [feeds], [other], threads=1, rounds=1, passes=1, warmup=0)
-            errors = distances(timing, default).items()
-            spread |= {name: max(error, spread.get(name, 0)) for name, error in errors if math.isfinite(error)}
-    return spread
 
 
 def _show_times(out: Console, timings: list["Timing"]) -> None:
@@ -179,10 +184,12 @@ def _show_comparison(out: Console, comparison: dict[str, Any]) -> None:
         style="bold" if comparison["fast_enough"] else "bold red",
     )
     name, error = max(errors.items(), key=lambda item: item[1], default=("", 0.0))
+    how = "in type, shape or special values" if math.isinf(error) else f"by a relative L2 error of {error:.1e}"
     if comparison["agrees"]:
-        own = comparison.get("own_spread")
-        why = f" LiteRT's own kernel sets differ by {own.get(name, 0):.1e}." if own else ""
-        out.print(f"The outputs agree, to a relative L2 error of {error:.1e}.{why}", style="green")
+        out.print(f"The outputs agree, to a relative L2 error of {error:.1e}.", style="green")
+    elif comparison["decided"]:
+        line = f'The outputs differ: "{name}" {how}, and {comparison["problem"]}. `refrt diff` finds the node.'
+        out.print(plain(line), style="red", soft_wrap=True)
     else:
-        how = "in type, shape or special values" if math.isinf(error) else f"by a relative L2 error of {error:.1e}"
-        out.print(plain(f'The outputs differ: "{name}" {how}. `refrt diff` finds the node.'), style="red")
+        line = f'The outputs cannot be judged: "{name}" differs {how}, and {comparison["problem"]}. Give --tolerance.'
+        out.print(plain(line), style="red", soft_wrap=True)

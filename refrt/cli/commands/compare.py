@@ -31,15 +31,20 @@ def compare(
     dims: options.Dims = None,
     shapes: options.Shapes = None,
     seed: options.Seed = 0,
-    tolerance: Annotated[float, typer.Option(metavar="ERROR", help="The relative L2 error that is fine.")] = 1e-2,
+    tolerance: Annotated[
+        float | None,
+        typer.Option(
+            metavar="ERROR", help="The relative L2 error that is fine: 0.01 for narrower types, else rounding."
+        ),
+    ] = None,
     every_node: Annotated[bool, typer.Option("--all", help="List every node, not only the worst.")] = False,
     json_file: JsonOption = None,
 ) -> None:
     """Compare a model with its optimized, float16 or quantized form, node by node.
 
-    The exit status is 1 if an output is beyond the tolerance, or a NaN or an overflow appears.
+    The exit status is 1 if an output is beyond the tolerance, or a NaN or an overflow spoils it.
     """
-    if not tolerance >= 0:
+    if tolerance is not None and not tolerance >= 0:
         raise InvalidInputError(f"--tolerance must be 0 or more, not {tolerance}.")
     files.refuse_overwriting(json_file, models=[original, converted], arguments=inputs)
     from refrt_conformance.compare.losses import compare as compare_models
@@ -64,5 +69,11 @@ def _show(result: "Comparison", out: Console, every_node: bool) -> None:
         out.print(f"The first {trouble.kind}: node {quoted(trouble.name)} ({plain(trouble.operator)}).", soft_wrap=True)
     if keep := result.keep_float32:
         out.print(f"Keep in float32: {listed(keep, len(keep) if every_node else _MAX_NODES)}", soft_wrap=True)
+    if result.beyond_rounding:
+        out.print(
+            plain(f"The conversion keeps the types, yet differs by more than rounding in {result.beyond_rounding}.")
+        )
+        out.print("The models do not agree. If the change is meant, give --tolerance.", style="red")
+        return
     verdict = "agree to within" if result.agrees else "do not agree to within"
     out.print(f"The models {verdict} {result.tolerance:g}.", style="green" if result.agrees else "red")

@@ -1,5 +1,6 @@
 """`refrt diff`: says whether two backends differ by rounding or by a fault, whose it is, and where."""
 
+import itertools
 import shlex
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -9,7 +10,7 @@ from rich.console import Console
 
 from refrt._files import Drafts
 from refrt.cli import files, options
-from refrt.cli.output import FINDING, JsonOption, console, plain, table, write_json
+from refrt.cli.output import FAILED, FINDING, JsonOption, console, plain, progress_bar, table, write_json
 
 if TYPE_CHECKING:
     from refrt_conformance.diff.findings import Finding
@@ -37,11 +38,13 @@ def diff(
     ] = None,
     shrink_time: Annotated[float, typer.Option(min=0, metavar="SECONDS", help="The time to shrink a fault.")] = 300,
     timeout: Annotated[float, typer.Option(metavar="SECONDS", help="The time that one run may take.")] = 600,
+    precision: options.JudgedAt = "model",
     json_file: JsonOption = None,
 ) -> None:
-    """Judge two backends against a float64 run of a model.
+    """Judge two backends against a float64 run of a model: each node alone, in stretches, and as a whole.
 
-    The exit status is 0 for rounding and for what the spec leaves open, and 1 for a fault.
+    The exit status is 0 for rounding and for what the spec leaves open, and 1 for a fault or a model that overflows.
+    It is 2 for an invalid model, and where something could not be judged.
     """
     from refrt_conformance import workers
 
@@ -49,28 +52,34 @@ def diff(
     from refrt_conformance import runner
     from refrt_conformance.arbiter.trial import Trial
     from refrt_conformance.diff import examine, summary
+    from refrt_conformance.diff.findings import Verdict
     from refrt_conformance.diff.repro import checked_target
 
+    standard = options.standard(precision)
     repros = [] if repro is None else [checked_target(folder) for folder in (repro, repro / _OTHER)]
     files.refuse_overwriting(*repros, json_file, models=[model], arguments=inputs, runtimes=[backend, against])
     trial = Trial(model.absolute(), [options.gather_feeds(model, inputs, dims, shapes, seed)])
     versions = runner.backend_versions([backend, against or ("litert" if trial.is_tflite else "onnxruntime")])
     out = console(json_file)
-    with out.status("Examining..."):
-        result = examine.diff(trial, list(versions), timeout, shrink_time)
+    with progress_bar() as progress:
+        result = examine.diff(trial, list(versions), timeout, shrink_time, standard, progress)
+        errors = summary.output_errors(result)
 
-    errors = summary.output_errors(result)
-    rows = [[row["name"], *map(_error, [*row["errors"].values(), row["allowed"]])] for row in errors]
+    rows = [
+        [row["name"], *map(_error, row["errors"].values()), _error(row["allowed"]) if row["decisive"] else "too much"]
+        for row in errors
+    ]
     out.print(table("Relative L2 error against the float64 run", ["output", *versions, "rounding allows"], rows))
-    for diagnosis in result.diagnoses:
-        out.print("\n".join(summary.explain(diagnosis)), soft_wrap=True)
+    for line in itertools.chain(*map(summary.explain, result.diagnoses), summary.explain_model(result)):
+        out.print(line, soft_wrap=True)
     findings = {each.backend: each.finding for each in result.diagnoses if each.finding is not None}
     written = {} if repro is None else _write_repros(out, repro, findings, timeout)
-    out.print(f"Verdict: {result.verdict}", style="red" if findings else "green")
+    statuses = {Verdict.FAULT: FINDING, Verdict.OVERFLOW: FINDING, Verdict.INVALID: FAILED, Verdict.INCOMPLETE: FAILED}
+    out.print(f"Verdict: {result.verdict}", style="red" if result.verdict in statuses else "green")
     report = {"model": str(model), **summary.diff_as_json(result), "versions": versions, "repro": written}
     write_json(json_file, "diff", 1, report)
-    if findings:
-        raise typer.Exit(FINDING)
+    if result.verdict in statuses:
+        raise typer.Exit(statuses[result.verdict])
 
 
 def _write_repros(out: Console, repro: Path, findings: dict[str, "Finding"], timeout: float) -> dict[str, str]:

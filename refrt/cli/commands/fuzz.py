@@ -10,7 +10,7 @@ import typer
 from rich.console import Console
 
 from refrt._files import Folder
-from refrt.cli import files
+from refrt.cli import files, options
 from refrt.cli.output import FINDING, JsonOption, console, plain, write_json
 from refrt.errors import InvalidInputError, UnsupportedError, quoted
 
@@ -45,6 +45,7 @@ def fuzz(
         int | None, typer.Option("-j", "--jobs", min=1, metavar="N", help="Worker processes; one a core.")
     ] = None,
     timeout: Annotated[float, typer.Option(metavar="SECONDS", help="The time that one graph may take.")] = 120,
+    precision: options.JudgedAt = "model",
     json_file: JsonOption = None,
 ) -> None:
     """Try two backends on random valid graphs, judged against a float64 run.
@@ -73,7 +74,8 @@ def fuzz(
         terminal.print("\n".join(lines), soft_wrap=True)
 
     numbers = range(first, first + (graphs or sys.maxsize))
-    campaign, start = Campaign(Series(list(versions), seed, numbers, nodes), out, announce), time.perf_counter()
+    series = Series(list(versions), seed, numbers, nodes, options.standard(precision))
+    campaign, start = Campaign(series, out, announce), time.perf_counter()
     with terminal.status("Fuzzing..."):
         campaign.run(seconds or (math.inf if graphs else _DEFAULT_SECONDS), jobs or available_cores(), timeout)
     counts, elapsed = campaign.counts, time.perf_counter() - start
@@ -91,8 +93,10 @@ def fuzz(
     write_json(json_file, "fuzz", 1, report)
     if campaign.groups or campaign.unrepeatable:
         raise typer.Exit(FINDING)
-    if counts[Outcome.REFUSED] == counts.total():
-        raise UnsupportedError("no graph ran on both backends.\nAllow more time, or choose other backends.")
+    if counts[Outcome.REFUSED] + counts[Outcome.INCOMPLETE] == counts.total():
+        raise UnsupportedError(
+            "no graph ran on both backends and was judged in full.\nAllow more time, or choose other backends."
+        )
 
 
 def _show(terminal: Console, campaign: "Campaign", seconds: float) -> None:

@@ -8,13 +8,11 @@ import typer
 
 import refrt
 from refrt.cli import files, options
-from refrt.cli.output import FINDING, JsonOption, console, duration, plain, plain_lines, write_json
+from refrt.cli.output import FAILED, FINDING, JsonOption, console, duration, plain, plain_lines, write_json
 from refrt.errors import InvalidInputError
 
 if TYPE_CHECKING:
     from refrt import InferenceSession
-
-_RTOL, _ATOL = 1e-3, 1e-7
 
 
 def register(app: typer.Typer) -> None:
@@ -48,8 +46,13 @@ def run(
     check: Annotated[
         Path | None, typer.Option(metavar="DIR", help="Run each data set of a test-data folder, and check it.")
     ] = None,
-    rtol: Annotated[float, typer.Option(min=0, metavar="X", help="The relative tolerance of --check.")] = _RTOL,
-    atol: Annotated[float, typer.Option(min=0, metavar="X", help="The absolute tolerance of --check.")] = _ATOL,
+    rtol: Annotated[
+        float | None, typer.Option(min=0, metavar="X", help="A relative tolerance for --check, in place of the judge.")
+    ] = None,
+    atol: Annotated[
+        float | None, typer.Option(min=0, metavar="X", help="An absolute tolerance for --check, in place of the judge.")
+    ] = None,
+    check_precision: options.CheckedAt = "model",
     profile: Annotated[bool, typer.Option("--profile", help="Run again, and show where the time goes.")] = False,
     trace: Annotated[Path | None, typer.Option(metavar="FILE", help="Run again, and save a Chrome trace.")] = None,
     timeout: Annotated[
@@ -80,8 +83,13 @@ def run(
         raise InvalidInputError(
             "--check takes inputs and outputs from its folder.\nLeave out --input, --dim, --shape, --seed and --output."
         )
-    if check is None and (rtol, atol) != (_RTOL, _ATOL):
+    if check is None and (rtol, atol, check_precision) != (None, None, "model"):
         raise InvalidInputError("a tolerance needs outputs to compare with.\nAdd --check DIR.")
+    tolerance = None if check is None else checks.given_tolerance(check, rtol, atol)
+    if tolerance is not None and check_precision != "model":
+        raise InvalidInputError(
+            "--rtol, --atol and data.json replace the judge.\nLeave them out, or --check-precision."
+        )
     demonstrating = model is None and check is None and not chooses_values
     model = model or digits.MODEL
     files.refuse_overwriting(
@@ -107,6 +115,7 @@ def run(
         profiling=profile,
     )
     out = console(json_file, save, trace)
+    checker = checks.Checker(out, model, signature, tolerance, options.standard(check_precision))
     load = refrt.load  # This imports the runtime, which is no part of the model's time.
     started = time.perf_counter()
     with load(model, **arguments) as session:
@@ -128,9 +137,9 @@ def run(
             out.print(plain_lines(session.fallback_report), style="yellow")
         report |= results.show_values(out, feeds, given, values)
         if demonstrating:
-            report |= demonstration.show(out, values)
+            report |= demonstration.show(out, values, checker)
         if data_sets:
-            report |= checks.check_data_sets(out, session, data_sets, values, rtol, atol, timeout)
+            report |= checker.check_all(session, data_sets, values, timeout)
         if save is not None:
             saving.save_outputs(save, session, feeds, values)
             out.print(plain(f"Saved to {save}."), soft_wrap=True)
@@ -142,8 +151,8 @@ def run(
             if session.profile is not None:
                 report |= results.show_profile(out, session.profile, record)
     write_json(json_file, "run", 1, report)
-    if not all(item["passed"] for item in report.get("checks", ())):
-        raise typer.Exit(FINDING)
+    if failed := [item for item in report.get("checks", ()) if not item["passed"]]:
+        raise typer.Exit(FINDING if any(item["decided"] for item in failed) else FAILED)
 
 
 def _providers_in_use(session: "InferenceSession") -> list[str]:

@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from refrt._files import write_atomically
-from refrt.cli import files
+from refrt.cli import files, options
 from refrt.cli.commands.ep import display
 from refrt.cli.output import FINDING, JsonOption, console, plain, write_json
 from refrt.errors import InvalidInputError, ProviderError
@@ -63,6 +63,7 @@ def check(
     folders: Annotated[
         list[Path] | None, typer.Option("--cases", metavar="DIR", help="Cases in place of ONNX's own. Repeatable.")
     ] = None,
+    precision: options.JudgedAt = "model",
     contract_only: Annotated[bool, typer.Option("--contract-only", help="Run no conformance cases.")] = False,
     hardware: _Hardware = None,
     plugin_options: _Options = None,
@@ -77,12 +78,14 @@ def check(
 
     if contract_only and (keywords or folders):
         raise InvalidInputError("--contract-only runs no cases.\nLeave out -k and --cases.")
+    if precision != "model" and not folders:
+        raise InvalidInputError("ONNX's own cases keep ONNX's tolerances.\nLeave out --precision, or add --cases DIR.")
     read = files_of(folders or ())
     files.refuse_overwriting(json_file, arguments=plugin_options, runtimes=[f"plugin:{library}"], others=read)
     cases = [] if contract_only else Selection.parse(keywords or ()).apply(load_suites(folders=folders or ()))
     out = console(json_file)
     with open_subject(f"{library}#{device}", hardware, plugin_options, trace) as subject:
-        checker = Checker(subject, timeout, lambda entry: display.show_check(out, entry))
+        checker = Checker(subject, timeout, options.standard(precision), lambda entry: display.show_check(out, entry))
         checker.run(cases)
     display.show_cases(out, checker.cases, checker.failed_cases)
     report = {"library": library, "checks": checker.checks, "cases": checker.cases, "passed": checker.passed}

@@ -1,5 +1,6 @@
 """The course of `refrt ep check`: each check of the contract in a process of its own, and then the cases."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -7,6 +8,8 @@ from refrt.cli.commands.ep.child import Child, Died
 from refrt_capi.check import contract
 from refrt_capi.check.contract import Outcome
 from refrt_capi.check.subject import Subject
+from refrt_conformance.arbiter.agreement import by_the_judge
+from refrt_conformance.arbiter.precision import Standard
 from refrt_conformance.case import Case
 from refrt_conformance.results import Status
 from refrt_conformance.runner import judge_case
@@ -18,8 +21,10 @@ _NO_FAULT = (Status.PASS, Status.DECLINED, Status.UNSUPPORTED)
 
 
 class Checker:
-    def __init__(self, subject: Subject, timeout: float, on_check: Callable[[_Entry], None]) -> None:
-        self._subject, self._timeout, self._on_check = subject, timeout, on_check
+    def __init__(
+        self, subject: Subject, timeout: float, standard: Standard, on_check: Callable[[_Entry], None]
+    ) -> None:
+        self._subject, self._timeout, self._standard, self._on_check = subject, timeout, standard, on_check
         self.checks: list[_Entry] = []
         self.cases: list[_Entry] = []
 
@@ -64,7 +69,7 @@ class Checker:
         for case in cases:
             second_tries = child.second_tries
             try:
-                status, detail = child.call(_judge, self._subject, case)
+                status, detail = child.call(_judge, self._subject, case, self._standard)
             except Died as death:
                 self.cases.append({"name": case.name, "status": death.status, "detail": str(death), **death.calls})
                 continue
@@ -74,6 +79,6 @@ class Checker:
         return unrepeated
 
 
-def _judge(subject: Subject, case: Case) -> tuple[Status, str]:
+def _judge(subject: Subject, case: Case, standard: Standard) -> tuple[Status, str]:
     contract.load(subject)
-    return judge_case(subject.provider, case)
+    return judge_case(subject.provider, case, functools.partial(by_the_judge, standard))

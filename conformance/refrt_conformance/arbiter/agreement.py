@@ -1,0 +1,88 @@
+"""Whether two sets of a model's outputs agree: whether rounding alone sets each apart from the float64 run."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from refrt.errors import RefrtError, listed
+from refrt_conformance.arbiter.precision import STRICT, Precision, Standard
+from refrt_conformance.arbiter.trial import Arbiter, Trial
+from refrt_conformance.case import Content, DataSet, Tolerance
+from refrt_conformance.comparison import StructureError, mismatch, paired_tensors
+from refrt_conformance.results import one_line
+from refrt_conformance.runner import by_tolerance
+
+_ALL_BUT_EQUAL = Tolerance(rtol=0, atol=0, ulps=2)
+
+
+class NoArbiterError(Exception):
+    """There is no float64 run to judge by, as for a model of compiled partitions."""
+
+
+@dataclass(frozen=True)
+class Agreement:
+    problem: str | None = None
+    """Why they do not agree, or why that cannot be told."""
+    guilty: int | None = None
+    """Which of the two is off by more than rounding."""
+    is_decided: bool = True
+    is_coarse: bool = False
+    """Whether they differ visibly, in a model that amplifies rounding that much."""
+    precision: Precision | None = None
+    """The finest one at which the problem would be rounding."""
+
+
+def agreement(
+    trial: Trial,
+    first: Mapping[str, Any],
+    second: Mapping[str, Any],
+    standard: Standard = STRICT,
+    is_first_run: bool = True,
+) -> Agreement:
+    """For a trial of one data set, on the outputs that `second` names. `is_first_run` matters to a model with state."""
+    names = list(second)
+    sides = [[side[name] for name in names] for side in (first, second)]
+    try:
+        list(paired_tensors(sides[0], sides[1], names))
+    except StructureError as error:
+        return Agreement(str(error))
+    if mismatch(sides[0], sides[1], _ALL_BUT_EQUAL) is None:
+        return Agreement()
+    try:
+        arbiter = Arbiter(trial)
+    except RefrtError as error:
+        raise NoArbiterError(one_line(str(error))) from error
+    if arbiter.program.has_state and not is_first_run:
+        raise NoArbiterError("the model carries state from its earlier runs")
+    return judged(arbiter, [{name: side[name] for name in names} for side in (first, second)], standard)
+
+
+def judged(arbiter: Arbiter, sides: list[Mapping[str, Any]], standard: Standard) -> Agreement:
+    """Each side against the float64 run of the arbiter's first data set. A side may leave outputs out."""
+    literal = list(zip(arbiter.program.output_names, arbiter.runs[0].outputs, strict=True))
+    complete = [[side.get(name, own) for name, own in literal] for side in sides]
+    rulings = [arbiter.rule(0, outputs, standard) for outputs in complete]
+    for guilty, (outputs, ruling) in enumerate(zip(complete, rulings, strict=True)):
+        if ruling.deviations:
+            explaining = (s.precision for s in standard.coarser() if not arbiter.rule(0, outputs, s).deviations)
+            return Agreement(ruling.deviations[0].detail, guilty, precision=next(explaining, None))
+    is_coarse = any(ruling.undecided for ruling in rulings)
+    if doubtful := dict.fromkeys(name for outputs in complete for name in arbiter.doubtful(0, outputs, standard)):
+        problem = f"rounding decides too much of {listed(doubtful)} to tell"
+        return Agreement(problem, is_decided=False, is_coarse=True)
+    return Agreement(is_coarse=is_coarse)
+
+
+def by_the_judge(standard: Standard, content: Content, data_set: DataSet, outputs: Sequence[Any]) -> str | None:
+    """A `Compare` for cases. A tolerance decides if the case states one, or if the judge cannot bear the case out."""
+    names = [value.name for value in content.model.graph.output]
+    if content.states_tolerance or len(outputs) != len(names):
+        return by_tolerance(content, data_set, outputs)
+    expected, got = (dict(zip(names, side, strict=True)) for side in (data_set.expected, outputs))
+    try:
+        found = agreement(Trial(content.path or content.model, [data_set.feeds]), expected, got, standard)
+    except NoArbiterError:
+        return by_tolerance(content, data_set, outputs)
+    if found.problem is not None and found.guilty != 1:
+        return by_tolerance(content, data_set, outputs)
+    return found.problem and found.problem + (f"; {found.precision} would explain that" if found.precision else "")

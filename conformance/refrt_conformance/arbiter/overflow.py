@@ -1,0 +1,169 @@
+"""Finds the node at which a model spoils an output by itself: by overflowing its own types, or by making NaN."""
+
+import bisect
+import collections
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TypeAlias
+
+import numpy as np
+import onnx_ir as ir
+
+from refrt.errors import RefrtError, quoted
+from refrt.model import graphs
+from refrt.values import dtypes
+from refrt.values.arrays import Array, Value
+from refrt_conformance.arbiter.error_models import Exact, typical
+from refrt_conformance.arbiter.error_table import error_model
+from refrt_conformance.arbiter.literal import LiteralRun
+from refrt_conformance.arbiter.precision import Standard, rounds, unit
+from refrt_conformance.arbiter.program import Compute
+from refrt_conformance.comparison import tensors_in, widened
+from refrt_conformance.distance import distances
+
+_Place: TypeAlias = tuple[ir.Value, int]
+"""A value, and how often it has been computed before, in a loop."""
+
+_POLES = frozenset({"Atanh", "Div", "Log", "Log1p", "LogSoftmax", "Pow", "Reciprocal", "ReduceLogSum"})
+"""Infinity is the true result of these for some finite inputs."""
+_HARMFUL_UNITS = 16
+
+
+@dataclass(frozen=True)
+class Overflow:
+    node: ir.Node
+    kind: str
+    """Either "overflow" or "NaN"."""
+    dtype: str
+    outputs: tuple[str, ...]
+
+    def __str__(self) -> str:
+        deed = f"overflows {self.dtype}" if self.kind == "overflow" else "makes NaN"
+        return f"{graphs.describe_node(self.node)} {deed}, and that spoils the output {quoted(self.outputs[0])}"
+
+
+def find_overflow(run: LiteralRun, standard: Standard) -> Overflow | None:
+    """An infinity that does no harm, such as a mask before Softmax, is none. Nor is a NaN that was fed."""
+    events = _Events(run, standard)
+    with np.errstate(all="ignore"):
+        try:
+            outputs = run.again(events, double=False)
+        except RefrtError:  # At a coarser precision, an index or a size has come out otherwise.
+            return None
+        return (_by_range(run, events) or _by_meaning(run, events, outputs)) if events.found else None
+
+
+class _Events:
+    """The step that notes each float result that is not finite throughout."""
+
+    def __init__(self, run: LiteralRun, standard: Standard) -> None:
+        self._run, self._standard = run, standard
+        self._counts = collections.Counter[ir.Value]()
+        self.found: dict[_Place, Array] = {}
+        self.makers: dict[ir.Node, str] = {}
+        """The nodes that make NaN or infinity from inputs without one."""
+
+    def __call__(self, node: ir.Node, compute: Compute, inputs: list[Value]) -> list[Value]:
+        results = [self._standard.stored(y, getattr(y, "dtype", None)) for y in compute(*inputs)]
+        for value, result in zip(node.outputs, results, strict=True):
+            if _is_float(result) and not np.isfinite(result).all() and not graphs.subgraphs(node):
+                self.found[value, self._counts[value]] = result
+                if not isinstance(error_model(node), Exact) and (kind := _made(node, inputs, result)):
+                    self.makers.setdefault(node, kind)
+            self._counts[value] += 1
+        return results
+
+    def name_of_type(self, value: ir.Value) -> str:
+        dtype = self._run.types[value]
+        return dtypes.display_name(self._standard.stored_as(dtype) if rounds(dtype) else dtype)
+
+
+def _made(node: ir.Node, inputs: Sequence[Value], result: Array) -> str | None:
+    floats = [x for x in inputs if _is_float(x)]
+    if np.isnan(result).any() and not any(np.isnan(x).any() for x in floats):
+        return "NaN"
+    is_new = np.isinf(result).any() and all(np.isfinite(x).all() for x in floats)
+    return "overflow" if is_new and node.op_type not in _POLES else None
+
+
+def _by_range(run: LiteralRun, events: _Events) -> Overflow | None:
+    """The float64 run is given the first so many of those results, until its outputs change."""
+    places = list(events.found)
+    if not (outputs := _spoiled(run, events, places)):
+        return None
+    count = bisect.bisect_left(range(1, len(places)), True, key=lambda n: bool(_spoiled(run, events, places[:n])))
+    value, node = places[count][0], places[count][0].producer()
+    assert node is not None
+    kind = (
+        "NaN" if np.isnan(events.found[places[count]]).any() and events.makers.get(node) != "overflow" else "overflow"
+    )
+    return Overflow(node, kind, events.name_of_type(value), outputs)
+
+
+def _spoiled(run: LiteralRun, events: _Events, places: Sequence[_Place]) -> tuple[str, ...]:
+    chosen, counts = set(places), collections.Counter[ir.Value]()
+
+    def step(node: ir.Node, compute: Compute, inputs: list[Value]) -> list[Value]:
+        results = run.exactly(node, compute, inputs)
+        for position, value in enumerate(node.outputs):
+            place = value, counts[value]
+            if place in chosen and (narrow := events.found[place]).shape == results[position].shape:
+                kept = np.isfinite(narrow) | ~np.isfinite(results[position])
+                results[position] = np.where(kept, results[position], narrow.astype(results[position].dtype))
+            counts[value] += 1
+        return results
+
+    try:
+        outputs = run.again(step)
+    except RefrtError:
+        return tuple(run.program.output_names)
+    harmful = _HARMFUL_UNITS * max(unit(dtype) for dtype in (*run.types.values(), dtypes.FLOAT64) if rounds(dtype))
+    compared = zip(run.program.output_names, outputs, run.exact, strict=True)
+    return tuple(name for name, got, exact in compared if _differs(got, exact, harmful))
+
+
+def _differs(got: Value, exact: Value, harmful: float) -> bool:
+    for a, b in itertools.zip_longest(tensors_in(got), tensors_in(exact)):
+        if a is None or b is None or a.shape != b.shape:
+            return True
+        size = np.nan_to_num(np.abs(widened(b)), posinf=0) if _is_float(b) else np.zeros(())
+        if (distances(a, b) > harmful * (size + typical(size))).any():
+            return True
+    return False
+
+
+def _by_meaning(run: LiteralRun, events: _Events, outputs: Sequence[Value]) -> Overflow | None:
+    """What float64 does not mend, such as 0 / 0: the first maker from which it is handed on to an output."""
+    carriers = {value for value, _ in events.found}
+    for value, output in zip(run.program.outputs, outputs, strict=True):
+        floats = [x for x in tensors_in(output) if _is_float(x)]
+        kinds = {"NaN": any(np.isnan(x).any() for x in floats), "overflow": any(np.isinf(x).any() for x in floats)}
+        sources = _sources(value, carriers) if any(kinds.values()) else set()
+        for node, kind in events.makers.items():
+            if node in sources and (kinds[kind] or kinds["NaN"]):
+                return Overflow(node, kind, events.name_of_type(node.outputs[0]), (str(value.name),))
+    return None
+
+
+def _sources(output: ir.Value, carriers: set[ir.Value]) -> set[ir.Node]:
+    """The nodes that lead to an output through values that are not finite, or through containers and bodies."""
+    found: set[ir.Node] = set()
+    waiting = [output]
+    while waiting:
+        node = waiting.pop().producer()
+        if node is not None and node not in found:
+            found.add(node)
+            waiting += [value for body in graphs.subgraphs(node).values() for value in body.outputs]
+            passes_on = isinstance(error_model(node), Exact)
+            waiting += [v for v in graphs.operands(node) if v in carriers or _is_opaque(v, passes_on)]
+    return found
+
+
+def _is_opaque(value: ir.Value, passes_on: bool) -> bool:
+    node = value.producer()
+    return node is not None and (bool(graphs.subgraphs(node)) or (passes_on and "Sequence" in node.op_type))
+
+
+def _is_float(value: Value) -> bool:
+    return isinstance(value, np.ndarray) and value.dtype in dtypes.FLOATS
