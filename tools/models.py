@@ -50,6 +50,18 @@ def minilm_quantized() -> Path:
 
 
 @_cached
+def minilm_float16():
+    """MiniLM after onnxruntime's float16 converter."""
+    import onnx
+    from onnxruntime.transformers.onnx_model import OnnxModel
+
+    half = OnnxModel(onnx.load(minilm()))
+    half.convert_float_to_float16(use_symbolic_shape_infer=False, keep_io_types=True)
+    half.topological_sort()
+    return half.model.SerializeToString()
+
+
+@_cached
 def minilm_optimized():
     """MiniLM after onnxruntime's transformer optimizer."""
     import onnx
