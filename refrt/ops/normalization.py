@@ -189,6 +189,8 @@ def batch_normalization_by_outputs(
 
 @op("MeanVarianceNormalization")
 def mean_variance_normalization(x: Array, *, axes: Ints, epsilon: float = 1e-9) -> Array:
+    if axes == (0, 2, 3):  # The default, which is written for images, means all but the channels at a lower rank too.
+        axes = tuple(axis for axis in axes if axis < x.ndim)
     axes = normalize_axes(axes or range(x.ndim), x.ndim)
     deviations, _ = _centered(x, axes)
     return deviations / (root_mean_square(deviations, axes) + epsilon)

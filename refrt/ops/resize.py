@@ -17,6 +17,9 @@ from refrt.values import dtypes
 from refrt.values.arrays import Array, namespace
 
 _CROP = "tf_crop_and_resize"
+MODES = {"nearest": "nearest", "linear": "linear", "bilinear": "linear", "cubic": "cubic"}
+"""Upsample-1 says "bilinear", and exporters kept the name."""
+
 TRANSFORMATIONS = (
     *("half_pixel", "half_pixel_symmetric", "pytorch_half_pixel", "tf_half_pixel_for_nn"),
     *("align_corners", "asymmetric", _CROP),
@@ -195,16 +198,6 @@ def _regions(roi: Array | None, count: int) -> list[tuple[float, float]]:
     return list(zip(roi[:count].tolist(), roi[count:].tolist(), strict=True))
 
 
-def transformations(version: int) -> tuple[str, ...]:
-    """Each has one meaning, so every `version` takes those that any lists."""
-    return TRANSFORMATIONS if version >= 11 else ("asymmetric",)
-
-
-def checked_mode(mode: str) -> str:
-    """Upsample-1 says "bilinear", and exporters kept the name."""
-    return one_of("mode", "linear" if mode == "bilinear" else mode, ("nearest", "linear", "cubic"))
-
-
 @op("Resize", since=11, host=("roi", "scales", "sizes"))
 def resize(
     x: Array,
@@ -223,7 +216,7 @@ def resize(
     nearest_mode: str = "round_prefer_floor",
 ) -> Array:
     method = Method(
-        checked_mode(mode),
+        MODES[one_of("mode", mode, MODES)],
         one_of("coordinate_transformation_mode", coordinate_transformation_mode, TRANSFORMATIONS),
         one_of("nearest_mode", nearest_mode, _ROUNDINGS) if mode == "nearest" else None,
         bool(antialias),
@@ -244,7 +237,7 @@ def resize(
 @op("Resize", since=10, until=10, host=("scales",))
 def resize_asymmetric(x: Array, scales: Array, *, mode: str) -> Array:
     """Before opset 11, a coordinate is divided by the scale, with no half-pixel shift."""
-    method = Method(checked_mode(mode), "asymmetric", None)
+    method = Method(MODES[one_of("mode", mode, MODES)], "asymmetric", None)
     return method.resample(x, by_scales(x, tuple(range(x.ndim)), scales, _regions(None, x.ndim)))
 
 

@@ -19,7 +19,7 @@ def test_every_case_of_the_index_is_there():
     assert sorted(listed) == [case.name for case in CASES] != []
 
 
-@pytest.mark.parametrize("backend", ["refrt:reference"])
+@pytest.mark.parametrize("backend", ["refrt:reference", "refrt"])
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
 def test_refrt_passes(case, backend):
     assert judge_case(backend, case) == (Status.PASS, "")

@@ -6,7 +6,7 @@ import pytest
 import refrt
 from refrt.errors import InvalidModelError
 from tests.ops.tensors import assert_close, f32, i64, noise, refused
-from tests.support import node_model, run_op
+from tests.support import node_model, parse_model, run_op
 
 X, IMAGE, VOLUME = noise(3, 4), noise(1, 2, 4, 5), noise(1, 2, 3, 4, 5)
 SCALES, GRID, PADS = f32([1, 1, 1.5, 0.7]), noise(1, 3, 3, 2), [1, 2, 0, 1]
@@ -19,7 +19,7 @@ def computed(name, inputs, opset, providers, **attributes):
     return refrt.load(model, providers=providers).run(feeds)["y0"]
 
 
-@pytest.fixture(params=["reference"])
+@pytest.fixture(params=["reference", "jit"])
 def providers(request):
     return [request.param]
 
@@ -76,6 +76,17 @@ def test_layer_normalization_before_its_opset_gives_the_type_of_its_scale(data, 
     y = computed("LayerNormalization", [x, steps], 12, providers)
     assert y.dtype == scale
     assert_close(y, run_op("LayerNormalization", f32(x), f32(steps)).astype(scale), 1e-3)
+
+
+def test_the_default_axes_of_an_image_serve_a_lower_rank(providers):
+    expected = run_op("MeanVarianceNormalization", IMAGE[0], axes=[0, 2])
+    assert_close(computed("MeanVarianceNormalization", [IMAGE[0]], 13, providers), expected)
+
+
+def test_weights_with_a_scale_for_each_column_in_opset_10(providers):
+    graph = "g (float[4, 3] x) => (y) { w = DequantizeLinear(levels, steps) y = MatMul(x, w) }"
+    session = refrt.load(parse_model(graph, opset=10, levels=LEVELS, steps=STEPS), providers=providers)
+    assert_close(session.run({"x": X.T})["y"], X.T @ (LEVELS * STEPS))
 
 
 def test_what_no_opset_lists_is_refused():

@@ -30,11 +30,11 @@ def to_levels(steps: Tensor, zero_point: Tensor | None, dtype: DType) -> Tensor:
     return bounded.apply("fit", dtype=INT32).cast(dtype)
 
 
-def _spread(x: Tensor, scale: Tensor, zero_point: Tensor | None, axis: int | None) -> tuple[Tensor, Tensor | None]:
+def _spread(x: Tensor, scale: Tensor, zero_point: Tensor | None, axis: int) -> tuple[Tensor, Tensor | None]:
     need(scale.rank <= 1 and (zero_point is None or zero_point.rank <= 1), "a parameter has too many axes")
     if product(scale.shape) == 1:
         return scale.reshape(()), zero_point and as_scalar(zero_point)
-    axis = axis_of(x.rank if axis is None else axis, x.rank)
+    axis = axis_of(axis, x.rank)
     need(scale.shape == (x.shape[axis],) == (zero_point or scale).shape, "the parameters do not fit the axis")
     shape = [*scale.shape, *[1] * (x.rank - axis - 1)]
     return scale.reshape(shape), zero_point and zero_point.reshape(shape)
@@ -52,7 +52,7 @@ def quantize_linear(
     scale: Tensor,
     zero_point: Tensor | None = None,
     *,
-    axis: int | None = None,
+    axis: int = 1,
     block_size: int = 0,
     output_dtype: int = 0,
     precision: int = 0,
@@ -75,7 +75,7 @@ def dequantize_linear(
     scale: Tensor,
     zero_point: Tensor | None = None,
     *,
-    axis: int | None = None,
+    axis: int = 1,
     block_size: int = 0,
     output_dtype: int = 0,
 ) -> Tensor:
@@ -100,7 +100,7 @@ def dequantized_weights(node: ir.Node, kernel: Kernel, inputs: Sequence[Constant
     if not (in_bytes and one_type) or kernel.attributes.get("block_size"):
         return floats
     scale, zero_point = _spread(
-        levels, parameters[0], parameters[1] if parameters[1:] else None, kernel.attributes.get("axis")
+        levels, parameters[0], parameters[1] if parameters[1:] else None, kernel.attributes.get("axis", 1)
     )
     assert isinstance(scale, Constant) and isinstance(zero_point, Constant | None)
     scales = scale.load().reshape((1,) * (levels.rank - scale.rank) + scale.sizes)

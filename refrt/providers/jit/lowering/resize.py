@@ -9,7 +9,7 @@ import onnx_ir as ir
 
 from refrt import limits
 from refrt.model import graphs
-from refrt.ops.resize import Axis, Method, by_scales, by_sizes, transformations
+from refrt.ops.resize import MODES, TRANSFORMATIONS, Axis, Method, by_scales, by_sizes
 from refrt.ops.windows import Ints
 from refrt.providers.jit.lowering.indexing import along, positions
 from refrt.providers.jit.lowering.table import ANY, FLOATS, Attributes, Site, axes_of, lowers
@@ -131,8 +131,8 @@ _resamples = functools.partial(lowers, types=ANY, widen=False, declines=_resampl
 
 
 def _asymmetric(x: Tensor, scales: Array, mode: str) -> Tensor:
-    need(mode in ("nearest", "linear"), "the mode is unknown")
-    method = Method(mode, "asymmetric", None)
+    need(mode in MODES, "the mode is unknown")
+    method = Method(MODES[mode], "asymmetric", None)
     return _resample(x, method, _scaled(x, method, tuple(range(x.rank)), scales))
 
 
@@ -157,11 +157,16 @@ def resize(
     """`roi` and `extrapolation_value` concern only cropping. In opset 10, the scales are the second input."""
     if site.version == 10:
         return _asymmetric(x, sizes_in(required(roi, "scales")).astype(np.float64), mode)
-    need(mode in ("nearest", "linear", "cubic"), "the mode is unknown")
-    need(coordinate_transformation_mode in transformations(site.version), "the transformation is unknown")
+    need(mode in MODES, "the mode is unknown")
+    need(coordinate_transformation_mode in TRANSFORMATIONS, "the transformation is unknown")
     need(keep_aspect_ratio_policy in ("stretch", "not_larger", "not_smaller"), "the policy is unknown")
-    need(nearest_mode in ("round_prefer_floor", "round_prefer_ceil", "floor", "ceil"), "the rounding is unknown")
-    method = Method(mode, coordinate_transformation_mode, nearest_mode, False, cubic_coeff_a, bool(exclude_outside))
+    need(
+        mode != "nearest" or nearest_mode in ("round_prefer_floor", "round_prefer_ceil", "floor", "ceil"),
+        "the rounding is unknown",
+    )
+    method = Method(
+        MODES[mode], coordinate_transformation_mode, nearest_mode, False, cubic_coeff_a, bool(exclude_outside)
+    )
     chosen = tuple(axes_of(axes or range(x.rank), x.rank))
     factors = np.empty(0) if scales is None or same(product(scales.shape), 0) else scales.load()
     if not sizes:
@@ -173,4 +178,4 @@ def resize(
 @_resamples("Upsample", since=9)
 def upsample(x: Tensor, scales: Constant, *, mode: str) -> Tensor:
     need((scales.load() >= 1).all(), "a scale is less than 1")
-    return _asymmetric(x, scales.load(), "linear" if mode == "bilinear" else mode)
+    return _asymmetric(x, scales.load(), mode)

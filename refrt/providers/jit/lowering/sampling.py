@@ -8,7 +8,7 @@ from typing import NamedTuple
 import onnx_ir as ir
 
 from refrt.model import graphs
-from refrt.providers.jit.lowering.table import FLOATS, Attributes, Site, lowers
+from refrt.providers.jit.lowering.table import FLOATS, Attributes, lowers
 from refrt.providers.jit.tracing.sizes import Dim
 from refrt.providers.jit.tracing.tensors import Take, Tensor, need, scalar_of, where
 from refrt.values.dtypes import FLOAT32, FLOAT64, INT64
@@ -55,9 +55,8 @@ def _samples_oddly(node: ir.Node, attributes: Attributes) -> str | None:
 
 
 @lowers("GridSample", declines=_samples_oddly)
-def grid_sample(x: Tensor, grid: Tensor, *, align_corners: int, mode: str, padding_mode: str, site: Site) -> Tensor:
-    linear = "linear" if site.version >= 20 else "bilinear"
-    need(mode in (linear, "nearest") and (x.rank == 4 or site.version >= 20), "this version lacks the mode")
+def grid_sample(x: Tensor, grid: Tensor, *, align_corners: int, mode: str, padding_mode: str) -> Tensor:
+    need(mode in ("linear", "bilinear", "nearest"), "the mode is unknown")
     batch, *points, depth = grid.shape
     need(x.rank == grid.rank > 2 and (batch, depth) == (x.shape[0], x.rank - 2), "the grid does not fit")
     axes = []

@@ -12,13 +12,13 @@ from refrt.providers.jit.kernels.elementwise import launch_copy, launch_elementw
 from refrt.providers.jit.kernels.formula import Sink
 from refrt.providers.jit.kernels.scatter import launch_scatter
 from refrt.providers.jit.lowering.indexing import checked, positions
-from refrt.providers.jit.lowering.table import ANY, NUMBERS, Attributes, Site, axis_of, lowers
+from refrt.providers.jit.lowering.table import ANY, NUMBERS, Attributes, axis_of, lowers
 from refrt.providers.jit.tracing.scheduler import Scheduler
 from refrt.providers.jit.tracing.sizes import pinned, product
 from refrt.providers.jit.tracing.tensors import Anchor, Tensor, need
 from refrt.values.dtypes import FLOAT16, FLOAT32, FLOAT64, INT64
 
-_REDUCTIONS_SINCE = {"none": 1, "add": 16, "mul": 16, "max": 18, "min": 18}
+_REDUCTIONS = ("add", "mul", "max", "min")
 
 
 class _Scattered(Anchor):
@@ -45,9 +45,8 @@ class _Scattered(Anchor):
 
 
 def _scatter(
-    x: Tensor, updates: Tensor, indices: dict[int, Tensor], kept: Sequence[int | None], reduction: str, site: Site
+    x: Tensor, updates: Tensor, indices: dict[int, Tensor], kept: Sequence[int | None], reduction: str
 ) -> Tensor:
-    need(site.version >= _REDUCTIONS_SINCE[reduction], "this version lacks the reduction")
     if updates.is_empty:
         need(all(index.is_empty for index in indices.values()), "indices would go unchecked")
         return x
@@ -59,7 +58,7 @@ def _scatter(
 
 def _reduces_oddly(node: ir.Node, attributes: Attributes) -> str | None:
     reduction, dtype = attributes.get("reduction", "none"), graphs.dtype_of(node.inputs[0])
-    plain = reduction == "none" or (reduction in _REDUCTIONS_SINCE and dtype in NUMBERS - {FLOAT16})
+    plain = reduction == "none" or (reduction in _REDUCTIONS and dtype in NUMBERS - {FLOAT16})
     return None if plain else "it has no kernel for this reduction of this type"
 
 
@@ -67,24 +66,22 @@ _scatters = functools.partial(lowers, types=ANY, widen=False, declines=_reduces_
 
 
 @_scatters("ScatterElements", "Scatter")
-def scatter_elements(
-    x: Tensor, indices: Tensor, updates: Tensor, *, axis: int, reduction: str = "none", site: Site
-) -> Tensor:
+def scatter_elements(x: Tensor, indices: Tensor, updates: Tensor, *, axis: int, reduction: str = "none") -> Tensor:
     axis = axis_of(axis, x.rank)
     kept = [other if other != axis else None for other in range(x.rank)]
     need(indices.rank == x.rank and updates.shape == indices.shape, "the updates do not fit")
     need(all(other is None or indices.shape[other] <= x.shape[other] for other in kept), "the indices do not fit")
-    return _scatter(x, updates, {axis: indices}, kept, reduction, site)
+    return _scatter(x, updates, {axis: indices}, kept, reduction)
 
 
 @_scatters("ScatterND")
-def scatter_nd(x: Tensor, indices: Tensor, updates: Tensor, *, reduction: str = "none", site: Site) -> Tensor:
+def scatter_nd(x: Tensor, indices: Tensor, updates: Tensor, *, reduction: str = "none") -> Tensor:
     *points, length = indices.shape
     depth = pinned(length)
     need(0 < depth <= x.rank and updates.shape == (*points, *x.shape[depth:]), "the updates do not fit")
     shape = [*points, *[1] * (x.rank - depth)]
     columns = {axis: indices.slice(len(points), axis, 1).reshape(shape) for axis in range(depth)}
-    return _scatter(x, updates, columns, [*[None] * len(points), *range(depth, x.rank)], reduction, site)
+    return _scatter(x, updates, columns, [*[None] * len(points), *range(depth, x.rank)], reduction)
 
 
 def _wraps(node: ir.Node, attributes: Attributes) -> str | None:
@@ -92,9 +89,7 @@ def _wraps(node: ir.Node, attributes: Attributes) -> str | None:
 
 
 @lowers("TensorScatter", types=ANY, widen=False, declines=_wraps)
-def tensor_scatter(
-    cache: Tensor, update: Tensor, starts: Tensor | None = None, *, axis: int, mode: str, site: Site
-) -> Tensor:
+def tensor_scatter(cache: Tensor, update: Tensor, starts: Tensor | None = None, *, axis: int, mode: str) -> Tensor:
     axis = axis_of(axis, cache.rank)
     kept = [other if other != axis else None for other in range(cache.rank)]
     need(axis and update.rank == cache.rank and update.shape[axis] <= cache.shape[axis], "the update does not fit")
@@ -104,4 +99,4 @@ def tensor_scatter(
     if starts is not None:
         first = checked(starts, 0, cache.shape[axis] - update.shape[axis])
         places = places + first.reshape([*first.shape, *[1] * (cache.rank - 1)])
-    return _scatter(cache, update, {axis: places}, kept, "none", site)
+    return _scatter(cache, update, {axis: places}, kept, "none")
