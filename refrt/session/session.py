@@ -14,7 +14,9 @@ from numpy.typing import DTypeLike
 
 from refrt import _forks, limits
 from refrt._cache import CacheStats
-from refrt.errors import InvalidInputError, UnsupportedError, listed, quoted
+from refrt._files import refuse_conflicts
+from refrt.errors import InvalidInputError, UnsupportedError, listed
+from refrt.model.files import files_of
 from refrt.model.owned import OwnedModel
 from refrt.model.source import ModelLike, rereadable
 from refrt.model.write import save_model
@@ -101,7 +103,8 @@ class InferenceSession:
         check_providers(options.device, resources.providers)
         dump = options.ep_context if options.ep_context and options.ep_context.enable else None
         if dump is not None:
-            writer.prepare_to_save(built.model, resources.path, resources.providers, dump)
+            compiled = writer.prepare_to_save(built.model, resources.path, resources.providers, dump)
+            refuse_conflicts((), filter(None, (compiled, options.optimized_model_path)))
         ep_context.check_nodes(built.model, resources.path, options.allow_native_code)
         self._plans = PlanCache(self._loaded.source, built, resources)
         self._runner = Runner(self._interface, self._output_names, self._plans, release)
@@ -257,11 +260,9 @@ class InferenceSession:
             raise UnsupportedError(
                 "the optimized model would freeze the state of a stateful TFLite model.\nUse `refrt convert`."
             )
-        path, original = checked_path("path", path), self._resources.path
-        if original is not None and os.path.realpath(path) == os.path.realpath(original):
-            raise InvalidInputError(f"the optimized model would replace the original {quoted(path)}.\nGive a new path.")
+        path = checked_path("path", path)
         with self._runner:
-            save_model(self._plans.main.model, path)
+            save_model(self._plans.main.model, path, files_of(self._resources.path))
 
     def _save_ep_context(self, config: writer.EpContextDumpConfig) -> Path:
         if self._stateful:

@@ -156,6 +156,15 @@ def test_a_model_and_its_weights_are_replaced_together():
     assert contents() == before
 
 
+def test_the_optimized_model_replaces_neither_the_weights_nor_the_compiled_model(project):
+    before = contents()
+    with pytest.raises(refrt.InvalidInputError, match="would replace"):
+        refrt.load("m.onnx", optimized_model_path="hard")
+    with pytest.raises(refrt.InvalidInputError, match="two results"):
+        refrt.load("m.onnx", optimized_model_path="m_ctx.onnx", ep_context=refrt.EpContextDumpConfig())
+    assert contents() == before
+
+
 def test_a_context_binary_does_not_replace_the_weights():
     shutil.copy(digits.MODEL, "m.onnx")
     config = refrt.EpContextDumpConfig(embed_mode=0)
