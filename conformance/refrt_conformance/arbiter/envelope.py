@@ -168,7 +168,7 @@ class _Band:
 
     def allowed(self) -> Array:
         # A few runs may happen to leave one element alone, so each also gets what is usual in its tensor.
-        reach = self._reach + usual(self._reach)
+        reach = self._reach + (usual(self._reach) if self._is_float or self._is_quantized else 0.0)
         if self._literal.dtype in (dtypes.FLOAT32, dtypes.FLOAT64):
             reach = reach + unit(self._literal.dtype) * self.magnitude
         with np.errstate(over="ignore"):
