@@ -30,6 +30,7 @@ def load(
     operators: OperatorRegistry = GLOBAL,
     signature: str | None = None,
     allow_native_code: bool = False,
+    independent_dimensions: bool = True,
     memory_limit: int | None = None,
     kernel_cache_size: int = 256,
     warmup: Sequence[WarmupShape | Mapping[str, Any]] = (),
@@ -53,6 +54,7 @@ def load(
         operators: Operators of your own, for this session alone.
         signature: Which signature of a TFLite model to run.
         allow_native_code: Run the compiled code that an EPContext model holds.
+        independent_dimensions: False refuses feeds that give one symbolic dimension two sizes.
         memory_limit: The most bytes that intermediate values, arenas and bindings take at once.
         kernel_cache_size: For how many input shapes a provider keeps what it has prepared.
         warmup: Shapes to run once while loading.
@@ -124,6 +126,9 @@ class SessionBuilder:
 
     def allow_native_code(self, allow: bool = True) -> Self:
         return self._set("allow_native_code", allow)
+
+    def independent_dimensions(self, independent: bool = True) -> Self:
+        return self._set("independent_dimensions", independent)
 
     def memory_limit(self, size: int | None) -> Self:
         return self._set("memory_limit", size)

@@ -67,6 +67,7 @@ class Options:
     operators: OperatorRegistry = field(default=GLOBAL)
     signature: str | None = None
     allow_native_code: bool = False
+    independent_dimensions: bool = True
     memory_limit: int | None = None
     kernel_cache_size: int = 256
     warmup: tuple[WarmupShape, ...] = ()
@@ -235,6 +236,7 @@ _CHECKS: dict[str, _Check] = {
     "operators": _instance(OperatorRegistry),
     "signature": _optional(_instance(str)),
     "allow_native_code": _one_of(False, True),
+    "independent_dimensions": _one_of(False, True),
     "memory_limit": _optional(_count()),
     "kernel_cache_size": _count(),
     "warmup": _warmup,

@@ -48,6 +48,14 @@ def test_bad_arguments_are_refused(session, arguments):
         session.run({"ids": IDS, "mask": IDS}, **arguments)
 
 
+def test_a_symbolic_dimension_is_held_to_one_size_on_request():
+    model = parse_model("g (float[n] a, float[n] b) => (float[n] y) { y = Add(a, b) }")
+    feeds = {"a": floats(1, 2), "b": floats(10)}
+    assert refrt.load(model, independent_dimensions=True).run(feeds)["y"].tolist() == [11, 12]
+    with pytest.raises(refrt.InvalidInputError, match='"b" makes "n" 1, but input "a" makes it 2'):
+        refrt.load(model, independent_dimensions=False).run(feeds)
+
+
 def test_feeds_come_in_many_forms():
     session, x = refrt.load(chain()), floats(-1, 2)
     unaligned = np.frombuffer(b"\0" + x.tobytes(), np.float32, offset=1)

@@ -72,7 +72,7 @@ class Program:
         if strangers := [name for name in feeds if name not in inputs]:
             raise InvalidInputError(f"the model has no input {quoted(strangers[0])}; it has {listed(inputs)}.")
         return {
-            value: InputChecker(value).admit(feeds.get(name))
+            value: InputChecker(value).admit(feeds.get(name), None)
             for name, value in inputs.items()
             if name in feeds or value.const_value is None
         }

@@ -9,7 +9,7 @@ import numpy as np
 from refrt.errors import InvalidInputError, quoted
 from refrt.providers.protocol import Provider
 from refrt.session.calls.binding import DeviceIoBinding, commit
-from refrt.session.calls.feeds import Interface
+from refrt.session.calls.feeds import Interface, Symbols
 from refrt.session.calls.overlap import Footprint
 from refrt.session.calls.results import hand_over
 from refrt.session.cancellation import Check
@@ -50,7 +50,8 @@ class Call:
         self.planned = plans.get((*self.names, *self.bound_outputs), interface.defaulted.intersection(given))
         self._device_inputs: dict[str, Provider] = {}
         self._device_outputs = self._place_outputs()
-        self.inputs = [self._admit(name, request.feeds.get(name)) for name in self.planned.input_names]
+        symbols: Symbols | None = None if plans.resources.options.independent_dimensions else {}
+        self.inputs = [self._admit(name, request.feeds.get(name), symbols) for name in self.planned.input_names]
         self.executor, self._bound = self.planned.executor, None
         if request.bindings or self._device_inputs or self._device_outputs:
             targets = tuple((name, binding.input) for name, binding in self.bound_outputs.items())
@@ -59,7 +60,7 @@ class Call:
             self.executor = self._bound.executor
             self.inputs += self._destinations()
 
-    def _admit(self, name: str, feed: Any) -> Value:
+    def _admit(self, name: str, feed: Any, symbols: Symbols | None) -> Value:
         checker = self._interface.checkers[name]
         if name in self.bound_inputs:
             tensor, provider = self.bound_inputs[name].tensor, self._provider_of(self.bound_inputs[name])
@@ -67,10 +68,10 @@ class Call:
             tensor = checker.as_tensor(feed)
             provider = self._plans.provider_on(tensor.device)
             if provider is None or not checker.takes_unchanged(tensor.dtype):
-                return checker.admit(tensor.numpy())
+                return checker.admit(tensor.numpy(), symbols)
         else:
-            return checker.admit(feed)
-        checker.check_resident(tensor)
+            return checker.admit(feed, symbols)
+        checker.check_resident(tensor, symbols)
         if provider is None:
             return read_only(tensor.data)
         self._device_inputs[name] = provider

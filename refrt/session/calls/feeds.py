@@ -16,8 +16,15 @@ from refrt.values.dtypes import DType
 from refrt.values.sequence import TensorSequence
 from refrt.values.tensor import Tensor
 
+Symbols: TypeAlias = dict[str, tuple[int, str]]
+"""The sizes that feeds have given to symbolic dimensions, and who gave each."""
+
 Conversions: TypeAlias = Mapping[DType, DType]
 """The element types that a session computes in another."""
+
+
+_UNRELATED_SIZES = ("?", "-1", "None", "*")
+"""What exporters write in the place of a symbol for sizes that have nothing to do with one another."""
 
 
 def converted(meta: IoMeta, conversions: Conversions) -> IoMeta:
@@ -82,12 +89,12 @@ class InputChecker:
     def takes_unchanged(self, dtype: DType) -> bool:
         return self.computed.dtype is not None and dtype == self.computed.dtype != dtypes.STRING
 
-    def admit(self, feed: Any) -> Value:
-        """The feed as kernels take it."""
+    def admit(self, feed: Any, symbols: Symbols | None) -> Value:
+        """The feed as kernels take it. Without `symbols`, a symbolic dimension may have several sizes."""
         if self._declared_dtype is None or self.computed.dtype is None:
             return self._structure(feed, self._type)
         array = self._tensor(feed, self._declared_dtype, self.computed.dtype)
-        self._check_shape(array.shape)
+        self._check_shape(array.shape, symbols)
         return array
 
     def as_tensor(self, feed: Any) -> Tensor:
@@ -96,14 +103,14 @@ class InputChecker:
         except InvalidInputError as error:
             raise InvalidInputError(f"{self._label}: {error}") from error
 
-    def check_resident(self, tensor: Tensor) -> None:
+    def check_resident(self, tensor: Tensor, symbols: Symbols | None) -> None:
         """Check a tensor that is used where it is, and so cannot be converted."""
         if self.computed.dtype is None or tensor.dtype != self.computed.dtype:
             raise InvalidInputError(
                 f"{self._label} is {describe(tensor)}, but the model wants {self.computed.description}.\n"
                 "Bind a buffer of that type."
             )
-        self._check_shape(tensor.shape)
+        self._check_shape(tensor.shape, symbols)
 
     def _structure(self, feed: Any, kind: Any) -> Value:
         if isinstance(kind, ir.OptionalType):
@@ -172,8 +179,7 @@ class InputChecker:
     def _misfit(self, shape: tuple[int, ...]) -> str:
         return f"{self._label} has shape {list(shape)}, but the model wants {self.meta.description}"
 
-    def _check_shape(self, shape: tuple[int, ...]) -> None:
-        """The name of a dimension binds nothing: exporters give one name to axes that are unrelated."""
+    def _check_shape(self, shape: tuple[int, ...], symbols: Symbols | None) -> None:
         if (wanted := self.meta.shape) is None:
             return
         if len(shape) != len(wanted):
@@ -182,3 +188,10 @@ class InputChecker:
         for axis, (size, declared) in enumerate(zip(shape, wanted, strict=True)):
             if isinstance(declared, int) and size != declared:
                 raise InvalidInputError(f"{self._misfit(shape)}.\nGive axis {axis} the size {declared}.")
+            if isinstance(declared, str) and symbols is not None and declared not in _UNRELATED_SIZES:
+                other, giver = symbols.setdefault(declared, (size, self._label))
+                if other != size:
+                    raise InvalidInputError(
+                        f"{self._label} makes {quoted(declared)} {size}, but {giver} makes it {other}.\n"
+                        "Give both the same size along that axis."
+                    )
