@@ -3,13 +3,15 @@
 from refrt._samples.declared import interface
 from refrt._samples.generate import generate_feeds
 from refrt._samples.layout import data_sets, read_data_set, read_value, write_data_set, write_value
-from refrt._samples.reading import read_feeds
+from refrt._samples.reading import read_arrays, read_feed_sets, read_feeds
 
 __all__ = [
     "data_sets",
     "generate_feeds",
     "interface",
+    "read_arrays",
     "read_data_set",
+    "read_feed_sets",
     "read_feeds",
     "read_value",
     "write_data_set",

@@ -53,6 +53,28 @@ def read_feeds(paths: Iterable[PathLike], inputs: Sequence[IoMeta]) -> dict[str,
     return {name: _retyped(value, declared.get(name)) for name, value in feeds.items()}
 
 
+def read_feed_sets(paths: Iterable[PathLike], inputs: Sequence[IoMeta]) -> list[dict[str, Any]]:
+    """Every data set among `read_feeds`' arguments: those of a case, and files or folders that give the same inputs.
+
+    What is given only once goes into all of them.
+    """
+    shared: list[PathLike] = []
+    rivals: dict[frozenset[str], list[Path]] = {}
+    for argument in paths:
+        name, path = _split(os.fspath(argument), inputs)
+        if name is None and _holds_several(path):
+            for source in (layout.data_sets(path) if path.is_dir() else []) or [path]:
+                rivals.setdefault(frozenset(_read_several(source, inputs)), []).append(source)
+        else:
+            shared.append(argument)
+    shared += [sources[0] for sources in rivals.values() if len(sources) == 1]
+    several = [sources for sources in rivals.values() if len(sources) > 1]
+    if len({len(sources) for sources in several}) > 1:
+        counts = ", and ".join(f"{len(sources)} like {quoted(sources[0])}" for sources in several)
+        raise InvalidInputError(f"the data sets do not pair up: there are {counts}.\nGive as many of each.")
+    return [read_feeds([*own, *shared], inputs) for own in list(zip(*several, strict=True)) or [()]]
+
+
 def _split(argument: str, inputs: Sequence[IoMeta]) -> tuple[str | None, Path]:
     """Both names and paths may hold "=", so the model's names and the files that exist decide."""
     name = max((meta.name for meta in inputs if argument.startswith(meta.name + "=")), key=len, default=None)
@@ -87,7 +109,7 @@ def _read_several(path: Path, inputs: Sequence[IoMeta]) -> dict[str, Any]:
         return layout.read_data_set(sets[0], "input", inputs)
     if path.suffix.lower() == ".json":
         return dict(_read_json(path))
-    arrays = _read_numpy(path)
+    arrays = read_arrays(path)
     positional = {f"arr_{number}": meta.name for number, meta in enumerate(inputs)}  # From savez without keywords.
     names = {meta.name for meta in inputs}
     return {name if name in names else positional.get(name, name): array for name, array in arrays.items()}
@@ -103,7 +125,7 @@ def _read_one(path: Path, name: str, inputs: Sequence[IoMeta]) -> Any:
         return _named(content, name, path) if takes_tensor and isinstance(content, dict) else content
     if suffix not in (".npy", ".npz"):
         raise InvalidInputError(f"{quoted(path)} is not a .npy, .npz, .pb or .json file.\nSave it with numpy.save.")
-    return _named(_read_numpy(path), name, path)
+    return _named(read_arrays(path), name, path)
 
 
 def _named(arrays: dict[str, Any], name: str, path: Path) -> Any:
@@ -113,7 +135,7 @@ def _named(arrays: dict[str, Any], name: str, path: Path) -> Any:
     return arrays[name] if name in arrays else next(iter(arrays.values()))
 
 
-def _read_numpy(path: Path) -> dict[str, Any]:
+def read_arrays(path: Path) -> dict[str, Any]:
     """The arrays of a .npz file, or the one of a .npy file under the name that `numpy.savez` would give it."""
     try:
         with path.open("rb") as file:

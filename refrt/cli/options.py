@@ -125,6 +125,20 @@ def gather_feeds(
     return complete_feeds(model, given, dims, shapes, seed, signature)
 
 
+def gather_data_sets(
+    model: str | os.PathLike[str],
+    inputs: Sequence[str] | None,
+    dims: Sequence[str] | None,
+    shapes: Sequence[str] | None = None,
+    seed: int = 0,
+) -> list[dict[str, Any]]:
+    """`gather_feeds` for each data set that the user gives. There is at least one."""
+    from refrt._samples import interface, read_feed_sets
+
+    given = read_feed_sets(inputs, interface(model)[0]) if inputs else [{}]
+    return [complete_feeds(model, feeds, dims, shapes, seed + number, None) for number, feeds in enumerate(given)]
+
+
 def complete_feeds(
     model: str | os.PathLike[str],
     given: dict[str, Any],
