@@ -5,7 +5,8 @@ import math
 import numpy as np
 
 from refrt.values import dtypes
-from refrt.values.arrays import Array
+from refrt.values.arrays import Array, Value
+from refrt.values.sequence import TensorSequence
 from refrt_conformance.comparison import identical, integer_distance, widened
 
 _SAMPLE = 1 << 14
@@ -46,3 +47,15 @@ def relative_error(actual: Array, exact: Array) -> float:
         return float((actual != exact).mean()) if actual.size else 0.0
     exact = widened(exact)
     return l2_norm(distances(actual, exact)) / (l2_norm(exact[np.isfinite(exact)]) or 1.0)
+
+
+def value_error(actual: Value, exact: Value) -> float:
+    """`relative_error` for any kind of value: the largest in a sequence, and infinite where the forms differ."""
+    if isinstance(exact, dict) and isinstance(actual, dict) and actual.keys() == exact.keys():
+        return relative_error(np.array([actual[key] for key in exact]), np.array(list(exact.values())))
+    if isinstance(exact, list | TensorSequence) and isinstance(actual, list | TensorSequence):
+        return max(map(value_error, actual, exact), default=0.0) if len(actual) == len(exact) else math.inf
+    if isinstance(exact, np.ndarray) and isinstance(actual, np.ndarray) and actual.shape == exact.shape:
+        is_alike = (actual.dtype == dtypes.STRING) == (exact.dtype == dtypes.STRING)
+        return relative_error(actual, exact) if is_alike else math.inf
+    return 0.0 if actual is None and exact is None else math.inf

@@ -1,0 +1,270 @@
+"""Leads a conversion: searches on few checks, verifies on all, and searches again with any that the result misses."""
+
+import functools
+import math
+import tempfile
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal, NamedTuple, TypeAlias
+
+import onnx_ir as ir
+
+from refrt.errors import InvalidInputError, UnsupportedError
+from refrt.model.source import ModelLike
+from refrt.passes.precision import is_matrix
+from refrt_conformance.case import Feeds
+from refrt_conformance.convert import search
+from refrt_conformance.convert.checks import Candidate, DataSet, Measurement, Way
+from refrt_conformance.convert.float16 import Float16
+from refrt_conformance.convert.guards import Reason
+from refrt_conformance.convert.int8 import Int8
+from refrt_conformance.convert.original import Original
+from refrt_conformance.convert.survey import Survey, sensitivities
+from refrt_conformance.convert.target import Target
+
+NarrowType: TypeAlias = Literal["float16", "int8"]
+Progress: TypeAlias = Callable[[str, int, int], None]
+
+_MARGIN = 0.9
+"""A search stops where its data just allows, so it aims lower, for the sake of other data."""
+_HELD_OUT = 4  # One data set in so many.
+_COST_OF_A_NODE = 1e-3  # Besides its share of the multiplications.
+# Pruning gets a budget of work, not of time, so that every machine finds the same nodes.
+_PRUNING_WORK, _WORK_OF_A_NODE, _MULTIPLICATIONS_AN_ELEMENT = 6e9, 50_000, 100
+_MIN_PRUNING_TRIALS, _MAX_PRUNING_TRIALS = 8, 400
+
+
+class KeptNode(NamedTuple):
+    name: str
+    operator: str
+    reason: Reason
+
+
+@dataclass(frozen=True)
+class Conversion:
+    """The model that meets the tolerance, or else the one that came nearest. Errors are relative L2 distances."""
+
+    model: ir.Model
+    is_met: bool
+    outputs: dict[str, float]
+    """The largest error of each in a literal run, over all data sets."""
+    errors: list[float]
+    """Of each data set."""
+    held_out: list[int]
+    """The data sets that had no part in the search."""
+    joined: list[int]
+    """Those that were held out until a result missed the tolerance on them."""
+    onnxruntime_error: float | None
+    """None if it is not installed, or does not get the original right."""
+    kept: list[KeptNode]
+    candidates: int
+    """How many nodes could have been narrow."""
+    narrow_share: float | None
+    """Of the multiplications in matrix products and convolutions, if there are any."""
+    defaults: list[str]
+    """The weights that stay in float32 because they are also inputs."""
+    trials: int
+
+    @property
+    def error(self) -> float:
+        return max(self.errors)
+
+    @property
+    def held_out_error(self) -> float | None:
+        return max((self.errors[number] for number in self.held_out), default=None)
+
+
+class Advice(NamedTuple):
+    nodes: list[str]
+    error: float
+    """What is left with those nodes in float32. It exceeds the tolerance if no choice of nodes helps."""
+
+
+def convert(
+    model: ModelLike, data_sets: Sequence[Feeds], to: NarrowType, tolerance: float, progress: Progress | None = None
+) -> Conversion:
+    """The last quarter of several data sets is held out of the search."""
+    original = Original(model, {name for feeds in data_sets for name in feeds})
+    with tempfile.TemporaryDirectory(prefix="refrt-convert-") as folder:
+        target = Float16(original) if to == "float16" else Int8(original, Path(folder), per_channel=True)
+        if not target.candidates:
+            raise UnsupportedError(
+                f"no node of the model can be changed from float32 to {to}.\n"
+                "It is narrow already, or its operators have no such form."
+            )
+        held_out = math.ceil(len(data_sets) / _HELD_OUT) if len(data_sets) > 1 else 0
+        job = _Job(original, target, data_sets, held_out, tolerance, Path(folder), progress)
+        return job.report(job.solve())
+
+
+def nodes_to_keep(model: ModelLike, data_sets: Sequence[Feeds], to: NarrowType, tolerance: float) -> Advice:
+    """For `node_block_list` of onnxruntime's float16 converter, or `nodes_to_exclude` of `quantize_static` as it comes.
+
+    For int8, it raises a ProviderError if onnxruntime is missing or cannot quantize the model.
+    """
+    original = Original(model, {name for feeds in data_sets for name in feeds})
+    with tempfile.TemporaryDirectory(prefix="refrt-convert-") as folder:
+        target = Float16(original) if to == "float16" else Int8(original, Path(folder), per_channel=False)
+        job = _Job(original, target, data_sets, 0, tolerance, Path(folder), None)
+        kept = job.solve()
+        nodes = target.block_list(kept)
+        return Advice(nodes, job.error(frozenset(nodes).intersection(target.candidates), job.literal_checks))
+
+
+class _Check(NamedTuple):
+    data_set: int
+    way: Way
+
+
+class _Job:
+    def __init__(
+        self,
+        original: Original,
+        target: Target,
+        data_sets: Sequence[Feeds],
+        held_out: int,
+        tolerance: float,
+        folder: Path,
+        progress: Progress | None,
+    ) -> None:
+        if not data_sets:
+            raise InvalidInputError("a conversion cannot be verified without a data set.")
+        self._original, self._target, self._tolerance, self._folder = original, target, tolerance, folder
+        self._progress = progress or (lambda stage, done, total: None)
+        self._progress("Running the original", 0, 1)
+        self._data = [DataSet(original.program, feeds) for feeds in data_sets]
+        self.literal_checks = [_Check(number, Way.LITERAL) for number in range(len(data_sets))]
+        self._held_out, self._joined = list(range(len(data_sets) - held_out, len(data_sets))), list[int]()
+        self._survey, self._forced = Survey(), dict[str, Reason]()
+        self._measured: dict[frozenset[str], dict[_Check, Measurement]] = {}
+        self._latest: tuple[frozenset[str], Candidate] | None = None
+        self._trials = 0
+
+    def solve(self) -> frozenset[str]:
+        """The nodes to keep. They pass every check, unless even keeping all does not."""
+        active: list[_Check] = []
+        kept = self._prepare()
+        while missed := self._worst_miss(kept):
+            if missed.data_set in self._held_out:
+                self._held_out.remove(missed.data_set)
+                self._joined.append(missed.data_set)
+                kept = self._prepare()
+            elif missed in active and len(kept) == len(self._target.candidates):
+                break
+            else:
+                active = [*dict.fromkeys([missed, *active])]
+                kept = self._search(active)
+        return kept
+
+    def _prepare(self) -> frozenset[str]:
+        for number, data in enumerate(self._data):
+            if number not in self._held_out:
+                self._survey.add(data.run)
+        reasons = self._target.prepare(self._survey)
+        reasons |= {name: Reason.UNTESTED for name in self._original.nodes if name not in self._survey.largest}
+        self._forced = {name: reasons[name] for name in self._target.candidates if name in reasons}
+        self._measured, self._latest = {}, None  # A new calibration makes other models of the same nodes.
+        return frozenset(self._forced)
+
+    def _worst_miss(self, kept: frozenset[str]) -> _Check | None:
+        """Held-out data sets are asked last, so that they stay out of all that the others can teach."""
+        searched = [number for number in range(len(self._data)) if number not in self._held_out]
+        for numbers in (searched, self._held_out):
+            for way in self._ways:
+                errors = {}
+                for done, number in enumerate(numbers):
+                    self._progress("Verifying", done, len(numbers))
+                    errors[_Check(number, way)] = self._measure(kept, _Check(number, way)).error
+                if max(errors.values(), default=0.0) > self._tolerance:
+                    return max(errors, key=errors.__getitem__)
+        return None
+
+    @functools.cached_property
+    def _ways(self) -> list[Way]:
+        """onnxruntime has a say if it is there and gets the original right."""
+        unchanged = Candidate(self._original.copy(), self._target.is_narrow, self._folder / "original.onnx")
+        is_able = all(unchanged.measure(data, Way.ONNXRUNTIME).error <= self._tolerance for data in self._data)
+        return [way for way in Way if is_able or way is not Way.ONNXRUNTIME]
+
+    def _search(self, checks: Sequence[_Check]) -> frozenset[str]:
+        self._progress("Ranking the nodes", 0, 1)
+        free = [name for name in self._target.candidates if name not in self._forced]
+        total = self._survey.multiplications.total() or 1
+        costs = {name: self._survey.multiplications[name] / total + _COST_OF_A_NODE for name in free}
+        runs = [self._data[number].run for number in dict.fromkeys(check.data_set for check in checks)]
+        harm = sensitivities(runs, self._target.rounded)
+        ranked = sorted(free, key=lambda name: -(harm.get(name, 0.0) ** 2) / costs[name])  # Errors add in squares.
+        trials = self._pruning_trials(len(checks))
+        expected = self._trials + 2 * len(free).bit_length() + trials
+
+        def suffices(goal: float, chosen: frozenset[str]) -> bool:
+            self._progress("Searching", min(self._trials, expected), expected)
+            return all(self._measure(chosen.union(self._forced), check).error <= goal for check in checks)
+
+        for goal in (_MARGIN * self._tolerance, self._tolerance):
+            chosen = search.shortest_prefix(ranked, test := functools.partial(suffices, goal))
+            if test(chosen):
+                chosen = search.pruned([name for name in free if name in chosen], costs, test, trials)
+            if self._is_worthwhile(kept := chosen.union(self._forced)):
+                break
+        return kept
+
+    def _pruning_trials(self, checks: int) -> int:
+        survey = self._survey
+        work = (survey.elements + survey.multiplications.total() / _MULTIPLICATIONS_AN_ELEMENT) / len(survey.runs)
+        work = (work + _WORK_OF_A_NODE * len(self._original.nodes)) * self._target.overhead * checks
+        return min(max(int(_PRUNING_WORK / work), _MIN_PRUNING_TRIALS), _MAX_PRUNING_TRIALS)
+
+    def _is_worthwhile(self, kept: frozenset[str]) -> bool:
+        """Something must be narrow; in int8 a product, since other nodes only get slower between float ones."""
+        narrow = [name for name in self._target.candidates if name not in kept]
+        work = self._survey.multiplications
+        return any(work[name] for name in narrow) if isinstance(self._target, Int8) and work.total() else bool(narrow)
+
+    def _candidate(self, kept: frozenset[str]) -> Candidate:
+        if self._latest is None or self._latest[0] != kept:
+            self._latest = None  # Two models may not fit in memory.
+            model = self._target.convert(kept)
+            self._latest = kept, Candidate(model, self._target.is_narrow, self._folder / "candidate.onnx")
+        return self._latest[1]
+
+    def _measure(self, kept: frozenset[str], check: _Check) -> Measurement:
+        self._trials += kept not in self._measured
+        known = self._measured.setdefault(kept, {})
+        if check not in known:
+            known[check] = self._candidate(kept).measure(self._data[check.data_set], check.way)
+        return known[check]
+
+    def error(self, kept: frozenset[str], checks: Sequence[_Check]) -> float:
+        return max(self._measure(kept, check).error for check in checks)
+
+    def _nearest(self, kept: frozenset[str]) -> frozenset[str]:
+        """Of the models that were tried and are worth having, the one with the least error."""
+        tried = {other: max(m.error for m in known.values()) for other, known in self._measured.items() if known}
+        return min(filter(self._is_worthwhile, tried), key=tried.__getitem__, default=kept)
+
+    def report(self, kept: frozenset[str]) -> Conversion:
+        is_met = self._is_worthwhile(kept) and not self._worst_miss(kept)
+        kept = kept if is_met else self._nearest(kept)
+        measured = [self._measure(kept, check) for check in self.literal_checks]
+        in_peer = [_Check(number, Way.ONNXRUNTIME) for number in range(len(self._data))]
+        total, nodes = sum(m.multiplications for m in measured), self._original.nodes
+        return Conversion(
+            model=self._candidate(kept).model,
+            is_met=is_met,
+            outputs={name: max(m.errors[name] for m in measured) for name in measured[0].errors},
+            errors=[m.error for m in measured],
+            held_out=self._held_out,
+            joined=self._joined,
+            onnxruntime_error=self.error(kept, in_peer) if Way.ONNXRUNTIME in self._ways else None,
+            kept=[
+                KeptNode(name, node.op_type, self._forced.get(name, Reason.ERROR))
+                for name, node in nodes.items()
+                if name in kept
+            ],
+            candidates=len(self._target.candidates),
+            narrow_share=sum(m.narrow_multiplications for m in measured) / total if total else None,
+            defaults=[str(value.name) for value in self._original.program.graph.inputs if is_matrix(value)],
+            trials=self._trials,
+        )
