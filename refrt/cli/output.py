@@ -23,6 +23,9 @@ _WIDTH_IN_FILES = 160
 JsonOption = Annotated[
     str | None, typer.Option("--json", metavar="FILE", help="Write a JSON report to FILE, or to standard output for -.")
 ]
+HtmlOption = Annotated[
+    str | None, typer.Option("--html", metavar="FILE", help="Write one page that plots the error along the graph.")
+]
 
 
 class _Console(Console):

@@ -116,7 +116,8 @@ class NodeBounds:
                     wrong = wrong & ~self._excused(position, got, literal, leeway)
                 if wrong.any():
                     detail = describe_wrong_elements(got, bound.expected(literal), wrong)
-                    ruling.deviations.append(Deviation(name, False, f"{place}: {detail}"))
+                    excess = bound.excess(got, wrong) if isinstance(bound, _Interval) else np.inf
+                    ruling.deviations.append(Deviation(name, False, f"{place}: {detail}", excess))
                 elif isinstance(bound, _Interval) and share:
                     ruling.share = max(ruling.share, share)
                     self._weigh(ruling, name, place, got, bound)
@@ -269,6 +270,10 @@ class _Interval(_Bound):
             wrong = wrong & ~self._beyond_the_range(widened(got), self.allowed)
         shares = np.asarray((distance - rounding) / (self.allowed - rounding))
         return wrong, float(np.max(shares, where=(distance > rounding) & (shares <= 1), initial=0))
+
+    def excess(self, got: Array, wrong: Array) -> float:
+        """How many times its bound the worst of the wrong elements is off."""
+        return float(np.max(distances(got, self.center) / self.allowed, where=wrong, initial=1))
 
     def _beyond_the_range(self, got: Array, allowed: Array) -> Array:
         """Where the result overflows, or a sum has a term that is not finite, more than one answer is right."""

@@ -1,5 +1,6 @@
 """What the judge makes of some outputs."""
 
+import math
 from dataclasses import dataclass, field
 
 
@@ -10,6 +11,8 @@ class Deviation:
     output: str
     structural: bool
     detail: str
+    share: float = field(default=math.inf, compare=False)
+    """How many times its bound the worst element of a single node is off."""
 
 
 @dataclass

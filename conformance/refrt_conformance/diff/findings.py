@@ -62,6 +62,8 @@ class Record:
     """The outputs on which the run of the whole model says too little, since rounding decides them."""
     closest: tuple[float, Label] | None = None
     """The node that came nearest to its bound, and the share of it that it used."""
+    shares: dict[ir.Node, float] = field(default_factory=dict)
+    """The share of its bound that each node used when it was judged alone. That of a wrong node is above 1."""
     half_sums: int = 0
     """How many sums are in a 16-bit type."""
     narrow_sums: list[Label] = field(default_factory=list)

@@ -156,6 +156,8 @@ class _Batch:
             ruling = self._rule(node, answer, hearing.witness.standard.lenient, with_leeway=True)
             if not ruling.deviations:
                 hearing.excuses[node] = hearing.questions[node] = excuse
+        if hearing.answered and (ruling.deviations or not ruling.undecided):
+            record.shares[node] = max((wrong.share for wrong in ruling.deviations), default=ruling.share)
         if ruling.deviations and hearing.answered:
             self._convict(hearing, node, answer, ruling.deviations, with_leeway=excuse is not None)
         elif ruling.undecided:

@@ -1,19 +1,27 @@
-"""The report for a browser: one page that needs nothing else. Its script builds it from the JSON report, as text."""
+"""Reports for a browser: pages that need nothing else. A page's script builds it from JSON, as text."""
 
 import base64
 import hashlib
 import json
+from collections.abc import Mapping
 from importlib import resources
 from string import Template
+from typing import Any
 
 from refrt_conformance.reports.report import Report
 
 
 def page(report: Report) -> str:
-    template, style, script = (
-        resources.files(__package__).joinpath(f"page.{kind}").read_text(encoding="utf-8")
-        for kind in ("html", "css", "js")
-    )
-    data = json.dumps({**report.as_json(), "headline": report.headline()}, separators=(",", ":"))
+    return assemble("page", {**report.as_json(), "headline": report.headline()})
+
+
+def assemble(name: str, content: Mapping[str, Any]) -> str:
+    """The template `name`.html, with its style, its script, and the data that the script reads."""
+    style, script = (_read(f"base.{kind}") + _read(f"{name}.{kind}") for kind in ("css", "js"))
+    data = json.dumps(content, separators=(",", ":")).replace("<", "\\u003c")
     digest = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
-    return Template(template).substitute(style=style, script=script, digest=digest, data=data.replace("<", "\\u003c"))
+    return Template(_read(f"{name}.html")).substitute(style=style, script=script, digest=digest, data=data)
+
+
+def _read(file: str) -> str:
+    return resources.files(__package__).joinpath(file).read_text(encoding="utf-8")

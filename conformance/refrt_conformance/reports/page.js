@@ -1,7 +1,5 @@
-// Builds the page from the report. Everything from the report enters the document as text, never as markup.
-"use strict";
+// Builds the page of a conformance run.
 
-const report = JSON.parse(document.getElementById("data").textContent);
 const RESULTS = Object.keys(report.backends[0].counts);
 const BEST_TO_WORST = ["pass", "declined", "unsupported", "timeout", "error", "wrong", "crash"];
 const NOT_PASSING = "not passing";
@@ -10,15 +8,7 @@ const PAGE_SIZE = 200;
 const filters = document.getElementById("filters");
 let shown = PAGE_SIZE;
 
-function make(tag, properties, ...children) {
-  const element = Object.assign(document.createElement(tag), properties);
-  element.append(...children);
-  return element;
-}
-
-const fill = (id, ...children) => document.getElementById(id).replaceChildren(...children);
 const badge = (result) => make("span", { className: `badge ${result}` }, result);
-const number = (count) => count.toLocaleString("en");
 const naturally = new Intl.Collator("en", { numeric: true }).compare;
 const distinct = (cases, key) => [...new Set(cases.map((item) => item[key]))].sort(naturally);
 const chosen = (name) => filters.elements[name].value;

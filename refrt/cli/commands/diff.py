@@ -10,7 +10,18 @@ from rich.console import Console
 
 from refrt._files import Drafts
 from refrt.cli import files, options
-from refrt.cli.output import FAILED, FINDING, JsonOption, console, plain, progress_bar, table, write_json
+from refrt.cli.output import (
+    FAILED,
+    FINDING,
+    HtmlOption,
+    JsonOption,
+    console,
+    plain,
+    progress_bar,
+    table,
+    write_json,
+    write_report,
+)
 
 if TYPE_CHECKING:
     from refrt_conformance.diff.findings import Finding
@@ -40,6 +51,7 @@ def diff(
     timeout: Annotated[float, typer.Option(metavar="SECONDS", help="The time that one run may take.")] = 600,
     precision: options.JudgedAt = "model",
     json_file: JsonOption = None,
+    html: HtmlOption = None,
 ) -> None:
     """Judge two backends against a float64 run of a model: each node alone, in stretches, and as a whole.
 
@@ -51,16 +63,16 @@ def diff(
     workers.warm_up()
     from refrt_conformance import runner
     from refrt_conformance.arbiter.trial import Trial
-    from refrt_conformance.diff import examine, summary
+    from refrt_conformance.diff import examine, page, summary
     from refrt_conformance.diff.findings import Verdict
     from refrt_conformance.diff.repro import checked_target
 
     standard = options.standard(precision)
     repros = [] if repro is None else [checked_target(folder) for folder in (repro, repro / _OTHER)]
-    files.refuse_overwriting(*repros, json_file, models=[model], arguments=inputs, runtimes=[backend, against])
+    files.refuse_overwriting(*repros, json_file, html, models=[model], arguments=inputs, runtimes=[backend, against])
     trial = Trial(model.absolute(), [options.gather_feeds(model, inputs, dims, shapes, seed)])
     versions = runner.backend_versions([backend, against or ("litert" if trial.is_tflite else "onnxruntime")])
-    out = console(json_file)
+    out = console(json_file, html)
     with progress_bar() as progress:
         result = examine.diff(trial, list(versions), timeout, shrink_time, standard, progress)
         errors = summary.output_errors(result)
@@ -78,6 +90,8 @@ def diff(
     out.print(f"Verdict: {result.verdict}", style="red" if result.verdict in statuses else "green")
     report = {"model": str(model), **summary.diff_as_json(result), "versions": versions, "repro": written}
     write_json(json_file, "diff", 1, report)
+    if html is not None:
+        write_report(html, page.of_diff(result, str(model)).html())
     if result.verdict in statuses:
         raise typer.Exit(statuses[result.verdict])
 
