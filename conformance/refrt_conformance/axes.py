@@ -20,6 +20,7 @@ from refrt_conformance.case import Feeds
 
 _NAMELESS = ("?", "-1", "None", "*", "")
 _ALWAYS_TRIED = 3
+_MAX_SINGLED_OUT = 4
 _NEAR = 8
 """A size within an eighth of another may give the same shapes after a stride."""
 _MAX_DESCRIPTION = 8
@@ -51,7 +52,7 @@ class Axis:
 
     def is_far(self, size: int) -> bool:
         """Whether running at this size shows that the axis is free. Strides hide small changes, and 1 broadcasts."""
-        return size != 1 and abs(size - self.size) * _NEAR >= self.size
+        return size not in (1, self.size) and abs(size - self.size) * _NEAR >= self.size
 
 
 Sizes: TypeAlias = dict[Axis, int]
@@ -92,7 +93,7 @@ def other_sizes(program: Program, feeds: Feeds) -> Iterator[Probe]:
             if size >= 1 and size != axis.size:
                 probe = at_size(program, feeds, axes, axis, size)
                 if probe.error is None and axis.is_far(size):
-                    free.update(moved for moved in probe.sizes if moved.size == axis.size)
+                    free.update(moved for moved, new in probe.sizes.items() if moved.is_far(new))
                 yield probe
 
 
@@ -171,9 +172,16 @@ def _candidates(axis: Axis) -> list[int]:
     return list(dict.fromkeys([2 * n, n + 1, smaller, n // 2, 2 * n - 1, (n + 1) // 2, *steps, n - 1, 3 * n]))
 
 
+def with_formulas(axes: Sequence[Axis], sizes: Sizes) -> Sizes:
+    """The sizes that change, with those of the axes that are declared as formulas of the others."""
+    formulas = {f: evaluate(str(f.name), _named(axes, sizes, but=f)) or 0 for f in axes if _follows(f, axes)}
+    return {axis: size for axis, size in (formulas | sizes).items() if size != axis.size}
+
+
 def _follows(axis: Axis, axes: Sequence[Axis]) -> bool:
     """Whether the axis is declared as a formula of the others."""
-    return axis.name is not None and evaluate(axis.name, _named(axes, {}, but=axis)) == axis.size
+    name = axis.name
+    return name is not None and not name.isidentifier() and evaluate(name, _named(axes, {}, but=axis)) == axis.size
 
 
 def _named(axes: Sequence[Axis], sizes: Sizes, but: Axis) -> dict[str, int]:
@@ -182,15 +190,12 @@ def _named(axes: Sequence[Axis], sizes: Sizes, but: Axis) -> dict[str, int]:
 
 def _companions(feeds: Feeds, axes: Sequence[Axis], axis: Axis, size: int) -> Iterator[Sizes]:
     """The axes that may have to move with one, since exporters give one dimension several names, or none."""
-    formulas = [other for other in axes if _follows(other, axes)]
-    plain = [other for other in axes if other not in formulas]
+    plain = [other for other in axes if not _follows(other, axes)]
     equals = [other for other in plain if other.size == axis.size]
     groups = [[other for other in equals if other.position == axis.position], [axis], equals]
     seen = []
-    for followers, group in itertools.product(_followers(feeds, plain, axis, size), groups):
-        sizes = {**followers, **dict.fromkeys(group, size), axis: size}
-        sizes |= {f: evaluate(str(f.name), _named(axes, sizes, but=f)) or 0 for f in formulas}
-        sizes = {moved: new for moved, new in sizes.items() if new != moved.size}
+    for followers, group in itertools.product(_followers(feeds, axes, axis, size), groups):
+        sizes = with_formulas(axes, {**followers, **dict.fromkeys(group, size), axis: size})
         if sizes not in seen and (not seen or min(sizes.values()) > 0):
             seen.append(sizes)
             yield sizes
@@ -202,11 +207,14 @@ def _followers(feeds: Feeds, axes: Sequence[Axis], axis: Axis, size: int) -> Ite
     present = {n for value in feeds.values() if isinstance(value, np.ndarray) for n in value.shape}
     others = [other for other in axes if other.size != axis.size]
     for length in sorted({other.size for other in others if abs(other.size - axis.size) in present}, reverse=True):
-        yield {other: length + size - axis.size for other in others if other.size == length}
+        shifted = {other: length + size - axis.size for other in others if other.size == length}
+        yield shifted
+        yield from ({other: new} for other, new in shifted.items() if len(shifted) <= _MAX_SINGLED_OUT)
     if axis.size > 1:
         scaled = {other: other.size * size // axis.size for other in others if other.size > 1}
         yield {other: new for other, new in scaled.items() if other.position == axis.position}
         yield {other: new for other, new in scaled.items() if other.position}
+    yield {other: size for other in others if other.position == axis.position}  # The sizes at hand may only broadcast.
 
 
 def resized(feeds: Feeds, sizes: Sizes) -> Iterator[Feeds]:

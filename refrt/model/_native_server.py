@@ -10,7 +10,7 @@ import struct
 import sys
 from typing import IO, Any
 
-SHAPES, STRICT_SHAPES, PARSE = b"s", b"S", b"p"
+SHAPES, STRICT_SHAPES, CHECK, PARSE = b"s", b"S", b"c", b"p"
 DONE, FAILED = b"+", b"-"
 _HEADER = struct.Struct("<cQ")
 _BASE_SECONDS, _BYTES_A_SECOND = 5, 100_000
@@ -39,10 +39,20 @@ def answer(extension: Any, job: bytes, payload: bytes) -> tuple[bytes, bytes]:
         if job in (SHAPES, STRICT_SHAPES):
             check_types, strict, propagate_data = False, job == STRICT_SHAPES, job == SHAPES
             return DONE, extension.shape_inference.infer_shapes(payload, check_types, strict, propagate_data)
+        if job == CHECK:
+            return DONE, _complaint(extension.checker, payload)
         parsed, reason, model = extension.parser.parse_model(payload.decode())
     except Exception as error:  # Each C++ exception arrives as its own kind.
         return FAILED, str(error).encode(errors="replace")
     return (DONE, model) if parsed else (FAILED, reason)
+
+
+def _complaint(checker: Any, model: bytes) -> bytes:
+    try:
+        checker.check_model(model)
+    except checker.ValidationError as error:
+        return str(error).encode(errors="replace")
+    return b""
 
 
 def _ration(size: int) -> None:

@@ -1,4 +1,4 @@
-"""onnx's shape inference and text parser, run in a helper process: they are C++, and a malformed model can crash them.
+"""onnx's shape inference, checker and text parser, run in a helper process, since a malformed model can crash them.
 
 The helper starts on first use and serves the whole process. Where no interpreter can be started, they run in this one.
 """
@@ -27,6 +27,11 @@ def infer_shapes(model: onnx.ModelProto, *, strict: bool = False) -> onnx.ModelP
     """
     job = server.STRICT_SHAPES if strict else server.SHAPES
     return onnx.ModelProto.FromString(_ask(job, model.SerializeToString()))
+
+
+def checker_complaint(model: onnx.ModelProto) -> str | None:
+    """The first flaw that onnx's checker finds in a model, without shape inference."""
+    return _ask(server.CHECK, model.SerializeToString()).decode(errors="replace") or None
 
 
 def parse_text(text: str) -> bytes:

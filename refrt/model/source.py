@@ -51,6 +51,11 @@ class ModelSource:
         self._tensors = TensorReader(held, ExternalData(path, lasting))
 
     @property
+    def proto(self) -> onnx.ModelProto:
+        """The message as the file has it, but without the content of large tensors. Do not change it."""
+        return self._proto
+
+    @property
     def metadata(self) -> dict[str, str]:
         return read_metadata(self._proto)
 

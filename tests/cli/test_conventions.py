@@ -36,7 +36,7 @@ def test_commands_are_listed_with_whole_sentences(group):
     "command",
     [
         *("run {}", "inspect {}", "bench {}", "diff {}", "compare {} other.onnx", "compile {}", "convert {} new.onnx"),
-        *("conformance --expect {}", "ep info {}", "ep check {}"),
+        *("check {}", "conformance --expect {}", "ep info {}", "ep check {}"),
     ],
 )
 def test_a_report_never_replaces_what_is_read(command):

@@ -1,6 +1,6 @@
 """One module for each command."""
 
-from refrt.cli.commands import bench, compare, compile, conformance, convert, diff, ep, exec, fuzz, inspect, run
+from refrt.cli.commands import bench, check, compare, compile, conformance, convert, diff, ep, exec, fuzz, inspect, run
 
-COMMANDS = (run, inspect, bench, exec, conformance, diff, compare, fuzz, convert, compile, ep)
+COMMANDS = (run, inspect, check, bench, exec, conformance, diff, compare, fuzz, convert, compile, ep)
 """In the order in which `refrt --help` lists them."""
