@@ -50,7 +50,13 @@ def overflows(runs: Sequence[Run], literals: Sequence[LiteralRun], is_spoiled: b
             continue
         deed = f"would overflow in float16: it reaches {_reach(extent)}"
         if is_mask:
-            yield Finding.at(node, Severity.NOTE, Kind.FLOAT16, deed, "It seems to be a mask, which -inf often serves.")
+            yield Finding.at(
+                node,
+                Severity.NOTE,
+                Kind.FLOAT16,
+                deed,
+                "That looks like a mask. It would become -inf, which does no harm unless a whole row is masked.",
+            )
         elif harm is None and not is_spoiled:
             yield Finding.at(node, Severity.NOTE, Kind.FLOAT16, deed, "On these inputs, no output would suffer.")
         else:
@@ -66,4 +72,5 @@ def _harm(harm: Overflow, extent: Extent | None) -> Finding:
 
 
 def _reach(extent: Extent) -> str:
-    return f"{max(extent, key=abs):.2g}"
+    value = max(extent, key=abs)
+    return f"{value:,.0f}" if abs(value) < 1e7 else f"{value:.1e}"

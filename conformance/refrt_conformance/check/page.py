@@ -56,7 +56,10 @@ def _plots(report: Report) -> Iterator[Plot]:
         "Error against float64",
         "The relative L2 error of each node's float results, with all that came before, in its worst data set.",
         ["error"],
-        points(errors, {finding.node: finding.severity for finding in grave if finding.kind != Kind.FLOAT16}),
+        points(
+            errors,
+            {finding.node: f"{finding.kind} {finding.severity}" for finding in grave if finding.kind != Kind.FLOAT16},
+        ),
     )
     yield Plot(
         "Room in float16",

@@ -16,12 +16,12 @@ _VERDICTS: dict[Verdict, tuple[Tone, str]] = {
     Verdict.OPEN: ("good", "The backends differ only where the spec leaves the result open."),
     Verdict.INCOMPLETE: ("doubtful", "Some nodes could not be judged."),
     Verdict.OVERFLOW: ("bad", "The model goes wrong by itself."),
-    Verdict.FAULT: ("bad", "A backend computes something else than the model says."),
+    Verdict.FAULT: ("bad", "A backend does not compute what the model says."),
     Verdict.INVALID: ("bad", "The model breaks the spec."),
 }
 _EXPLANATION = (
-    "Each node ran alone, on exact inputs. Rounding explains an error up to 1. A node has no point if the backend "
-    "did not run it alone, or if a fault had already been found."
+    "Each node ran alone, on the inputs of the literal run. Rounding explains a share up to 1, and a correctly rounded "
+    "result counts as 0. A node has no point if the backend did not run it alone, or if a fault had already been found."
 )
 
 

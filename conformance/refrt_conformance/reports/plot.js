@@ -1,10 +1,12 @@
 // Builds the page of diff, compare and check.
 
-const MARGIN = { left: 56, right: 14, top: 22, bottom: 26 };
+const MARGIN = { left: 56, right: 14, top: 10, bottom: 26 };
 const BAND = 22; // The height of the rows for values that a log scale lacks.
 const INSET = 10;
 const MAX_TICKS = 10;
+const MAX_GAP = 6; // A longer stretch of empty decades is cut out of the scale, so that outliers do not flatten the rest.
 const MAX_LABELS = 3;
+const LINE = 15;
 const LISTED = 10;
 const MIN_DRAG = 8;
 
@@ -25,6 +27,18 @@ function shown(value) {
   if (value === null) return "not measured";
   if (!Number.isFinite(value)) return Number.isNaN(value) ? "NaN" : "infinite";
   return value === 0 || (value >= 0.01 && value < 1e5) ? `${Number(value.toPrecision(4))}` : value.toExponential(2);
+}
+
+// The stretches of powers of ten that hold values, each with its distance from the foot of the scale.
+function decades(values) {
+  const powers = new Set(values.filter((value) => value > 0 && value < Infinity).map((value) => Math.floor(Math.log10(value))));
+  const spans = [];
+  for (const power of powers.size ? [...powers].sort((a, b) => a - b) : [0]) {
+    const last = spans.at(-1);
+    if (last && power - last.high <= MAX_GAP) last.high = power + 1;
+    else spans.push({ low: power, high: power + 1, start: last ? last.start + last.high - last.low + 1 : 0 });
+  }
+  return spans;
 }
 
 class Plot {
@@ -57,8 +71,9 @@ class Plot {
       };
       return make("label", { className: `series-${series}` }, make("input", { type: "checkbox", checked: true, onchange }), name);
     });
+    const limits = this.limits.map(([label]) => make("span", { className: "dashed" }, label));
     const help = make("p", { className: "hint" }, "Point at a node, click to keep it, drag to zoom.");
-    return make("div", { className: "legend" }, ...boxes, help, this.reset);
+    return make("div", { className: "legend" }, ...boxes, ...limits, help, this.reset);
   }
 
   table() {
@@ -85,14 +100,13 @@ class Plot {
   // Sets the scales x and y, for the dots in view.
   measure() {
     const values = [...this.visible.map((dot) => dot.value), ...this.limits.map(([, value]) => value)];
-    const powers = values.filter((value) => value > 0 && value < Infinity).map(Math.log10).sort((a, b) => a - b);
-    this.low = Math.floor(powers[0] ?? 0);
-    this.high = Math.floor(powers.at(-1) ?? 0) + 1;
+    this.spans = decades(values);
     this.width = this.svg.clientWidth;
     this.right = this.width - MARGIN.right;
     this.bottom = this.svg.clientHeight - MARGIN.bottom;
     this.bands = [];
-    let [ceiling, floor] = [MARGIN.top, this.bottom];
+    const labels = Math.min(new Set(this.points.map((point) => point.mark).filter(Boolean)).size, MAX_LABELS);
+    let [ceiling, floor] = [MARGIN.top + LINE * labels, this.bottom];
     for (const [label, value] of [["NaN", NaN], ["inf", Infinity], ["0", 0]].filter(([, value]) => values.includes(value))) {
       this.bands.push({ label, value, y: value === 0 ? floor - BAND / 2 : ceiling + BAND / 2 });
       if (value === 0) floor -= BAND + INSET;
@@ -101,9 +115,13 @@ class Plot {
     const pitch = (this.right - MARGIN.left - 2 * INSET) / (this.last - this.first + 1);
     this.x = (index) => MARGIN.left + INSET + (index - this.first + 0.5) * pitch;
     this.indexAt = (x) => clamp(Math.floor((x - MARGIN.left - INSET) / pitch) + this.first, this.first, this.last);
-    this.y = (value) =>
-      this.bands.find((band) => Object.is(band.value, value))?.y ??
-      floor - ((Math.log10(value) - this.low) / (this.high - this.low)) * (floor - ceiling);
+    const top = this.spans.at(-1);
+    this.height = top.start + top.high - top.low;
+    this.level = (power) => {
+      const { start, low } = this.spans.findLast((span) => span.low <= power);
+      return floor - ((start + power - low) / this.height) * (floor - ceiling);
+    };
+    this.y = (value) => this.bands.find((band) => Object.is(band.value, value))?.y ?? this.level(Math.log10(value));
     this.radius = clamp(Math.sqrt(pitch) + 1, 1.5, 4);
   }
 
@@ -113,10 +131,7 @@ class Plot {
     this.measure();
     const dots = draw("g", {});
     for (const dot of this.visible) dots.append(this.circle(dot, `point series-${dot.series}`, dot.series === 1 ? 0.7 : 0));
-    const limits = this.limits.flatMap(([label, value]) => [
-      this.across(this.y(value), "limit"),
-      draw("text", { class: "label", x: MARGIN.left + 4, y: this.y(value) - 6 }, label),
-    ]);
+    const limits = this.limits.map(([, value]) => this.across(this.y(value), "limit"));
     this.cursor = draw("g", {});
     this.svg.replaceChildren(...this.axes(), dots, ...limits, this.marks(points.filter((point) => point.mark)), this.cursor);
     this.show(this.current);
@@ -124,8 +139,9 @@ class Plot {
 
   axes() {
     const beside = (y, text) => draw("text", { x: MARGIN.left - 8, y: y + 4, "text-anchor": "end" }, text);
-    const stride = Math.ceil((this.high - this.low) / MAX_TICKS);
-    const powers = steps(Math.ceil(this.low / stride) * stride, Math.min(this.high, 308), stride);
+    const stride = Math.ceil(this.height / MAX_TICKS);
+    const powers = this.spans.flatMap(({ low, high }) => steps(low, high, stride));
+    const cuts = this.spans.slice(1).map(({ low }, i) => (this.level(low) + this.level(this.spans[i].high)) / 2);
     const count = this.last - this.first + 1;
     const roundSteps = steps(0, 7, 1).flatMap((power) => [1, 2, 5].map((digit) => digit * 10 ** power));
     const step = roundSteps.find((size) => count / size <= this.width / 90);
@@ -136,26 +152,28 @@ class Plot {
         draw("rect", { class: "band", x: MARGIN.left, y: y - BAND / 2, width: this.right - MARGIN.left, height: BAND }),
         beside(y, label),
       ]),
-      ...powers.flatMap((power) => [this.across(this.y(10 ** power), "grid"), beside(this.y(10 ** power), power ? `1e${power}` : "1")]),
+      ...powers.flatMap((power) => [this.across(this.level(power), "grid"), beside(this.level(power), power ? `1e${power}` : "1")]),
+      ...cuts.flatMap((y) => [this.across(y - 2, "cut"), this.across(y + 2, "cut")]),
       ...places.map((place) => below(this.x(place - 1), number(place), "middle")),
       below(MARGIN.left - 8, "node", "end"),
     ];
   }
 
-  // Each marked node gets a ring. The first of each kind gets a line and a label too.
+  // Each marked node gets a ring, unless the value that is meant is missing. The first of each kind gets a line and a label too.
   marks(points) {
     const group = draw("g", {});
     const labelled = new Set();
     for (const point of points) {
       const dots = this.dots(point);
-      if (dots.length) group.append(this.circle(greatest(dots, (dot) => rank(dot.value)), "mark", 4));
+      const isAbsent = point.values.includes(null) && this.limits.some(([, limit]) => peak(point) <= limit);
+      if (dots.length && !isAbsent) group.append(this.circle(greatest(dots, (dot) => rank(dot.value)), "mark", 4));
       if (labelled.has(point.mark) || labelled.size === MAX_LABELS) continue;
       const x = this.x(point.index);
       const side = x > this.width / 2 ? -1 : 1;
-      const place = { x: x + 6 * side, y: 13 + 15 * labelled.size, "text-anchor": side < 0 ? "end" : "start" };
+      const place = { x: x + 6 * side, y: 13 + LINE * labelled.size, "text-anchor": side < 0 ? "end" : "start" };
       const room = Math.max(Math.floor(this.width / 16) - point.mark.length, 8);
       const name = point.name.length > room ? `…${point.name.slice(-room)}` : point.name;
-      group.append(this.upright(x, "mark"), draw("text", { class: "label marked", ...place }, `${point.mark}: ${name}`));
+      group.append(this.upright(x, "mark"), draw("text", { class: "label", ...place }, `${point.mark}: ${name}`));
       labelled.add(point.mark);
     }
     return group;
