@@ -193,7 +193,7 @@ def _companions(feeds: Feeds, axes: Sequence[Axis], axis: Axis, size: int) -> It
     plain = [other for other in axes if not _follows(other, axes)]
     equals = [other for other in plain if other.size == axis.size]
     groups = [[other for other in equals if other.position == axis.position], [axis], equals]
-    seen = []
+    seen: list[Sizes] = []
     for followers, group in itertools.product(_followers(feeds, axes, axis, size), groups):
         sizes = with_formulas(axes, {**followers, **dict.fromkeys(group, size), axis: size})
         if sizes not in seen and (not seen or min(sizes.values()) > 0):
@@ -248,13 +248,13 @@ def _stretched(x: Array, position: int, size: int) -> Array:
     if not x.size:
         shape = (*x.shape[:position], size, *x.shape[position + 1 :])
         return np.full(shape, "", object) if x.dtype == dtypes.STRING else np.zeros(shape, x.dtype)
-    result = np.take(x, np.arange(size) % old, position)
+    result: Array = np.take(x, np.arange(size) % old, position)
     added = (*[slice(None)] * position, slice(old, None))
     laps = (np.arange(size) // old).reshape(-1, *[1] * (x.ndim - position - 1))
     if x.dtype in dtypes.FLOATS and (x != np.trunc(x)).any():
-        return (result * (1 / (1 + laps / 4))).astype(x.dtype)
+        return np.asarray(result / (1 + laps / 4)).astype(x.dtype)
     if x.dtype.kind == "i" and x.shape[-1] > 1 and (np.diff(x) == 1).all():  # Positions go on counting.
-        return (result + laps * old).astype(x.dtype) if position == x.ndim - 1 else result
+        return np.asarray(result + laps * old, x.dtype) if position == x.ndim - 1 else result
     if x.dtype.kind in "iu" and position < x.ndim - 1 and x.shape[-1] > 4 and x.max() > 1:  # Tokens or pixels.
         result[added] = np.roll(result[added], 1, -1)
     return result

@@ -85,6 +85,17 @@ def test_what_would_overflow_in_float16(tmp_path):
     assert check(tmp_path, norm, x=f32([255, 2, 3])).report["findings"] == []
 
 
+def test_a_weight_beyond_float16(tmp_path):
+    result = check(tmp_path, model("[shrink] y = Div(x, w)", w=f32(1e5)))
+    assert found(result, "warning") == [("float16", "shrink")] and '"w"' in result.err
+    assert_sound(check(tmp_path, model("y = Max(x, lowest)")))
+
+
+def test_a_division_by_zero_that_is_absorbed_is_noted(tmp_path):
+    assert_sound(result := check(tmp_path, model("[pole] q = Div(one, x)  y = Tanh(q)"), x=f32([0, 2, 3])))
+    assert found(result, "note") == [("numbers", "pole")]
+
+
 def test_a_mask_beyond_float16_is_only_noted(tmp_path):
     masked = model("b = Equal(x, zero)  [mask] m = Where(b, lowest, x)  y = Softmax(m)")
     assert_sound(result := check(tmp_path, masked, x=f32([0, 2, 3])))

@@ -236,6 +236,9 @@ def test_large_weights_do_not_trouble_the_checker(tmp_path, is_external):
         external_data_helper.convert_model_to_external_data(model, location="weights.bin")
     assert_sound(result := check(tmp_path, model))
     assert result.report["unchecked"] == [] and (tmp_path / "weights.bin").exists() == is_external
+    if is_external:
+        (tmp_path / "weights.bin").unlink()
+        assert call("check", tmp_path / "model.onnx").status == 2
 
 
 def test_notes(tmp_path):

@@ -9,6 +9,7 @@ import onnx_ir as ir
 
 from refrt.errors import InvalidModelError, RefrtError, UnsupportedError, listed, quoted
 from refrt.model import graphs, native
+from refrt.model.files import files_of
 from refrt.model.source import ModelSource
 from refrt.session.loading import load_model
 from refrt.values import dtypes
@@ -41,6 +42,8 @@ def check(
     try:
         program = Program(model)
     except InvalidModelError as error:
+        if not all(path.exists() for path in files_of(model)):  # The model may be sound, but its weights are missing.
+            raise
         message, _, remedy = str(error).partition("\n")
         report.findings.append(Finding(Severity.ERROR, Kind.SPEC, message, remedy or "Export the model again."))
         report.unchecked.append("All else, since the model does not load.")
@@ -131,7 +134,7 @@ class _Examination:
         found = list(file_rules.breaches(self._source.proto))
         for node in self._program.graph.all_nodes():
             seen = [run.breaches[node] for run in attempts if node in run.breaches]
-            found += max(seen, key=len) if seen else self._breaches_without_a_run(node)
+            found += next(filter(None, seen), []) if seen else self._breaches_without_a_run(node)
         self._report.findings += found
         if all(finding.severity != Severity.ERROR for finding in found):  # Or else it would repeat one of them.
             try:

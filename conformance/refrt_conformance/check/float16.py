@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 import onnx_ir as ir
 
-from refrt.errors import listed
+from refrt.errors import listed, quoted
 from refrt.model import graphs
 from refrt.values import dtypes
 from refrt_conformance.arbiter.error_models import Exact
@@ -22,6 +22,7 @@ _ROUNDS_TO_INFINITY = 65520.0
 _WIDER = frozenset({dtypes.FLOAT64, dtypes.FLOAT32, dtypes.BFLOAT16})
 _MASK = -1e8
 """Models put far lower numbers than this where they mean -inf."""
+_UNBOUNDED = 1e30
 _REMEDY = "Before float16, keep such nodes in float32. `refrt convert --to float16` finds a set that works."
 
 
@@ -61,6 +62,19 @@ def overflows(runs: Sequence[Run], literals: Sequence[LiteralRun], is_spoiled: b
             yield Finding.at(node, Severity.NOTE, Kind.FLOAT16, deed, "On these inputs, no output would suffer.")
         else:
             yield Finding.at(node, Severity.WARNING, Kind.FLOAT16, deed, _REMEDY)
+    yield from _large_sources(runs, live)
+
+
+def _large_sources(runs: Sequence[Run], live: set[ir.Node]) -> Iterator[Finding]:
+    """Weights and feeds that float16 cannot hold. A constant that stands for infinity, as in a mask, is left out."""
+    large = {value: x for run in runs for value, x in run.sources.items() if x.peak >= _ROUNDS_TO_INFINITY}
+    for value, extent in large.items():
+        is_constant = value.const_value is not None
+        node = next((user for user, _ in value.uses() if user in live), None)
+        if node is not None and not (is_constant and (extent.least < _MASK or extent.greatest > _UNBOUNDED)):
+            source = f"the {'constant' if is_constant else 'input'} {quoted(value.name)}"
+            deed = f"reads {source}, which would overflow in float16: it reaches {_reach(extent)}"
+            yield Finding.at(node, Severity.WARNING, Kind.FLOAT16, deed, _REMEDY, value.name)
 
 
 def _harm(harm: Overflow, extent: Extent | None) -> Finding:

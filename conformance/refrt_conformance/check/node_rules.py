@@ -173,9 +173,9 @@ def _ranks(call: _Call) -> Iterator[_Breach]:
 
 
 def _concat(call: _Call) -> Iterator[_Breach]:
-    axis = call.attribute("axis")
-    shapes = [list(x.shape) for x in call.values if x is not None]
-    if len({tuple(np.delete(shape, 1 if axis is None else axis)) for shape in shapes}) > 1:
+    axis = 1 if call.attribute("axis") is None else call.attribute("axis")
+    shapes = [list(x.shape) for x in call.values if x is not None and -x.ndim <= axis < x.ndim]
+    if not all(shape[axis] for shape in shapes) and len({tuple(np.delete(shape, axis)) for shape in shapes}) > 1:
         remedy = "Give the empty input the same sizes as the others on those axes."
         yield _Breach(f"joins an empty input whose other sizes differ, in {' and '.join(map(str, shapes))}", remedy)
 

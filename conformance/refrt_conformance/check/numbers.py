@@ -1,14 +1,15 @@
 """Finds the first NaN, overflow or division by zero that reaches an output."""
 
 import bisect
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 
 import numpy as np
 import onnx_ir as ir
 
 from refrt.errors import RefrtError, listed, quoted
 from refrt.model import graphs
-from refrt.values.arrays import Array, Value
+from refrt.values import dtypes
+from refrt.values.arrays import Value
 from refrt_conformance.arbiter.error_models import Exact
 from refrt_conformance.arbiter.error_table import error_model
 from refrt_conformance.arbiter.literal import LiteralRun
@@ -17,19 +18,10 @@ from refrt_conformance.arbiter.precision import STRICT
 from refrt_conformance.arbiter.program import Compute
 from refrt_conformance.check.findings import Finding, Kind, Severity
 from refrt_conformance.check.notes import ancestors
-from refrt_conformance.check.run import Run, is_float
+from refrt_conformance.check.run import POLES, Run, at_pole, is_float
 from refrt_conformance.comparison import identical, tensors_in
 
 DOMAIN_REMEDY = "Keep its input within the operator's domain, as with a small constant or a Clip before it."
-_POLES: dict[str, tuple[str, Callable[..., Array]]] = {
-    "Atanh": ("is given 1 or -1", lambda x: np.abs(x) == 1),
-    "Div": ("divides by zero", lambda _, divisor: divisor == 0),
-    "Log": ("takes the logarithm of zero", lambda x: x == 0),
-    "Pow": ("raises zero to a negative power, which divides by zero", lambda base, _: base == 0),
-    "Reciprocal": ("divides by zero", lambda x: x == 0),
-    "ReduceLogSum": ("takes the logarithm of zero", lambda x, *_: np.isfinite(x).all()),
-}
-"""For each operator that has one: what happens at its pole, and the elements that may lie there."""
 _HIDE_NAN = frozenset({"ArgMax", "ArgMin", "Cast", "CastLike", "DynamicQuantizeLinear", "Hardmax", "QuantizeLinear"})
 _HIDE_NAN |= {"Greater", "GreaterOrEqual", "Less", "LessOrEqual", "TopK"}
 _MASKING = frozenset({"Attention", "NGramRepeatBlock"})
@@ -49,7 +41,8 @@ def first_trouble(run: Run, literal: LiteralRun) -> Finding | None:
         found = [*_overflow(literal), *_pole(run, literal)]
         if found:
             return min(reversed(found), key=lambda pair: order.index(pair[0]) if pair[0] in order else 0)[1]
-        return next(_hidden_nan(run, literal), None) or next(_handed_on(run, literal), None)
+        others = [*_hidden_nan(run, literal), *_handed_on(run, literal), *_absorbed_poles(run)]
+    return min(others, key=lambda finding: finding.severity != Severity.ERROR, default=None)
 
 
 def _spoils(node: ir.Node, deed: str, outputs: Sequence[str], remedy: str) -> Finding:
@@ -74,7 +67,7 @@ def _overflow(literal: LiteralRun) -> Iterator[tuple[ir.Node, Finding]]:
 
 def _pole(run: Run, literal: LiteralRun) -> Iterator[tuple[ir.Node, Finding]]:
     """An infinity counts if the outputs have fewer bad elements without it. One that Softmax turns into 0 does not."""
-    poles = [node for node in run.not_finite if node.op_type in _POLES and not node.domain]
+    poles = list(run.poles)
     if not poles or not any(_bad_counts(literal.outputs)):
         return
     mended = _bad_counts(_without_poles(literal, poles))
@@ -87,7 +80,14 @@ def _pole(run: Run, literal: LiteralRun) -> Iterator[tuple[ir.Node, Finding]]:
     first = bisect.bisect_left(range(len(poles)), True, key=lambda index: bool(spoiled(index + 1)))
     if first < len(poles):
         node = poles[first]
-        yield node, _spoils(node, _POLES[node.op_type][0], spoiled(first + 1), DOMAIN_REMEDY)
+        yield node, _spoils(node, POLES[node.op_type][0], spoiled(first + 1), DOMAIN_REMEDY)
+
+
+def _absorbed_poles(run: Run) -> Iterator[Finding]:
+    live = ancestors(run.program.outputs)
+    for node in (node for node in run.poles if node in live):
+        deed = f"{POLES[node.op_type][0]}, though the infinity reaches no output"
+        yield Finding.at(node, Severity.NOTE, Kind.NUMBERS, deed, "That is fine if a later node is meant to absorb it.")
 
 
 def _without_poles(literal: LiteralRun, poles: Collection[ir.Node]) -> list[Value]:
@@ -95,8 +95,7 @@ def _without_poles(literal: LiteralRun, poles: Collection[ir.Node]) -> list[Valu
         results = compute(*inputs)
         if node not in poles:
             return results
-        is_pole = np.isinf(results[0]) & _POLES[node.op_type][1](*inputs)
-        return [np.where(is_pole, np.ones_like(results[0]), results[0])]
+        return [np.where(at_pole(node, inputs, results[0]), np.ones_like(results[0]), results[0])]
 
     try:
         return literal.again(step, double=False)
@@ -113,13 +112,11 @@ def _hidden_nan(run: Run, literal: LiteralRun) -> Iterator[Finding]:
 
     So does an infinity that is cast to an integer.
     """
-    hiders = {
-        node: True
-        for node in run.breaches
-        for source in (value.producer() for value in node.inputs if value is not None)
-        if node.op_type in _HIDE_NAN and source in run.not_finite and (run.not_finite[source] or "Cast" in node.op_type)
-    }
-    for node in hiders:
+    for node in (node for node in run.breaches if node.op_type in _HIDE_NAN):
+        has_nan = [run.not_finite[p] for value in graphs.operands(node) if (p := value.producer()) in run.not_finite]
+        is_cast_to_integer = "Cast" in node.op_type and literal.types.get(node.outputs[0]) in dtypes.INTEGERS
+        if not (has_nan if is_cast_to_integer else any(has_nan) and "Cast" not in node.op_type):
+            continue
         try:
             runs = [_with_stand_in(literal, node, number) for number in (-_STAND_IN, _STAND_IN)]
         except RefrtError:
@@ -128,17 +125,15 @@ def _hidden_nan(run: Run, literal: LiteralRun) -> Iterator[Finding]:
         sources = ancestors(graphs.operands(node), through=run.not_finite)
         if changed and not _is_fed(run, has_nan=True):
             first = next(source for source in run.not_finite if source in sources)
-            deed = "makes NaN" if run.not_finite[first] else _POLES.get(first.op_type, ("makes infinity",))[0]
+            deed = "makes NaN" if run.not_finite[first] else POLES.get(first.op_type, ("makes infinity",))[0]
             yield _spoils(first, f"{deed}, which {graphs.describe_node(node)} hides", changed, DOMAIN_REMEDY)
 
 
 def _with_stand_in(literal: LiteralRun, hider: ir.Node, number: float) -> list[Value]:
     def step(node: ir.Node, compute: Compute, inputs: list[Value]) -> list[Value]:
-        results = compute(*inputs)
-        is_cast = "Cast" in node.op_type
-        if node is not hider or (is_cast and results[0].dtype.kind not in "iu"):
-            return results
-        is_bad = (lambda x: ~np.isfinite(x)) if is_cast else np.isnan
+        if node is not hider:
+            return compute(*inputs)
+        is_bad = (lambda x: ~np.isfinite(x)) if "Cast" in node.op_type else np.isnan
         return compute(*[np.where(is_bad(x), x.dtype.type(number), x) if is_float(x) else x for x in inputs])
 
     return literal.again(step, double=False)

@@ -1,7 +1,8 @@
 """Watches one literal run of a model, and keeps what the checks need of it."""
 
 import collections
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import NamedTuple, TypeGuard
 
 import numpy as np
 import onnx_ir as ir
@@ -17,6 +18,16 @@ from refrt_conformance.case import Feeds
 from refrt_conformance.check import node_rules
 from refrt_conformance.check.findings import Finding
 from refrt_conformance.comparison import widened
+
+POLES: dict[str, tuple[str, Callable[..., Array]]] = {
+    "Atanh": ("is given 1 or -1", lambda x: np.abs(x) == 1),
+    "Div": ("divides by zero", lambda _, divisor: divisor == 0),
+    "Log": ("takes the logarithm of zero", lambda x: x == 0),
+    "Pow": ("raises zero to a negative power, which divides by zero", lambda base, _: base == 0),
+    "Reciprocal": ("divides by zero", lambda x: x == 0),
+    "ReduceLogSum": ("takes the logarithm of zero", lambda x, *_: np.isfinite(x).all()),
+}
+"""For each operator that has one: what happens at its pole, and the elements that may lie there."""
 
 
 class Form(NamedTuple):
@@ -59,8 +70,13 @@ class Failure(NamedTuple):
     error: RefrtError
 
 
-def is_float(value: Value) -> bool:
+def is_float(value: Value) -> TypeGuard[Array]:
     return isinstance(value, np.ndarray) and value.dtype in dtypes.FLOATS
+
+
+def at_pole(node: ir.Node, inputs: list[Value], result: Array) -> Array:
+    """The elements of a result that are infinite because of a pole."""
+    return np.asarray(np.isinf(result) & POLES[node.op_type][1](*inputs))
 
 
 class Run:
@@ -71,13 +87,18 @@ class Run:
         self.forms: dict[ir.Value, dict[Form, None]] = collections.defaultdict(dict)
         """In a loop, a value may have several."""
         self.extents: dict[ir.Node, Extent] = {}
+        self.sources: dict[ir.Value, Extent] = {}
+        """The extents of the float weights and feeds that were read."""
+        self.poles: dict[ir.Node, None] = {}
+        """The nodes that met a pole, such as a divisor of zero."""
         self.not_finite: dict[ir.Node, bool] = {}
         """The nodes with a result that is not finite throughout, and whether it holds NaN."""
         self.breaches: dict[ir.Node, list[Finding]] = {}
         """For each node that has run, in order."""
         self.failure: Failure | None = None
         self._failed: tuple[ir.Node, list[Value]] | None = None
-        for value, fed in program.admit(feeds).items():
+        self._fed = program.admit(feeds)
+        for value, fed in self._fed.items():
             self.forms[value][Form.of(fed)] = None
         try:
             program.run(feeds, self._watch)
@@ -101,8 +122,13 @@ class Run:
         for value, content in zip((*node.inputs, *node.outputs), (*inputs, *results), strict=True):
             if value is not None:
                 self.forms[value][Form.of(content)] = None
+                is_source = value.const_value is not None or value in self._fed
+                if is_source and is_float(content) and value not in self.sources:
+                    self.sources[value] = Extent().joined(content)
         for result in () if graphs.subgraphs(node) else filter(is_float, results):
             self.extents[node] = self.extents.get(node, Extent()).joined(result)
             if not np.isfinite(result).all():
                 self.not_finite[node] = self.not_finite.get(node, False) or bool(np.isnan(result).any())
+                if node.op_type in POLES and not node.domain and at_pole(node, inputs, result).any():
+                    self.poles[node] = None
         return results
