@@ -1,6 +1,7 @@
 """Runs a graph literally on the reference kernels, and lets the caller see or change each step."""
 
 import collections
+import copy
 import functools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -66,6 +67,14 @@ class Program:
         with np.errstate(all="ignore"):
             self._run_graph(self.graph, scope, step, double, keep)
         return [as_lists(read(value, scope)) for value in self.outputs]
+
+    def showing(self, values: Mapping[str, ir.Value]) -> "Program":
+        """The same graph with any values of the main graph as its outputs, under the names that are given."""
+        other, shown = copy.copy(self), set(values.values())
+        other.outputs, other.output_names = list(values.values()), list(values)
+        other.declared = [(name, None, None) for name in values]
+        other._last_readers = {value: node for value, node in self._last_readers.items() if value not in shown}
+        return other
 
     def admit(self, feeds: Feeds) -> dict[ir.Value, Value]:
         inputs = {str(value.name): value for value in self.graph.inputs}

@@ -1,4 +1,6 @@
-"""Finds what a model lost when it was converted.
+"""Finds where a model departs from its source: another form of it, values that were saved, or a PyTorch module.
 
-`runs` runs both forms, `matching` pairs their values, and `losses` measures each node by its pair.
+`models` compares two forms. `interface` pairs their inputs and outputs, `outcomes` rules on the outputs, and `losses`
+measures each node against the twin that `matching` gives it. `saved` compares a model with saved values, and `modules`
+with a PyTorch module, whose run `recording` notes and `blame` follows back. Both let `departures` decide.
 """

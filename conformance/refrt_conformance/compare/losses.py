@@ -1,40 +1,35 @@
-"""Measures what each node of an optimized, float16 or quantized model loses against the original in float64.
+"""Measures what each node of a converted model loses against the original in float64, and which loss does harm.
 
 The converted model runs twice. Left alone, it shows each node's accumulated error. With each result then replaced by
-the original's, so that every node starts from the truth, it shows each node's own.
+the original's, so that every node starts from the truth, it shows each node's own. Own errors are then put into the
+original, a group of nodes at a time, to see which of them reach the outputs.
 """
 
-import dataclasses
+import heapq
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 
-from refrt.errors import InvalidInputError, listed
+from refrt.errors import RefrtError
 from refrt.model import graphs
-from refrt.values import dtypes
 from refrt.values.arrays import Array, Value
-from refrt_conformance.arbiter.agreement import judged
-from refrt_conformance.arbiter.literal import Draws, LiteralRun
-from refrt_conformance.arbiter.overflow import find_overflow
-from refrt_conformance.arbiter.precision import STRICT, rounds, unit
-from refrt_conformance.arbiter.program import Compute, Program, as_lists, literally, trace
-from refrt_conformance.arbiter.trial import Arbiter, Trial
-from refrt_conformance.backends.base import Model
-from refrt_conformance.case import Feeds
-from refrt_conformance.compare.matching import Twin, find_twins, paired_outputs
-from refrt_conformance.compare.runs import exact_values, fitted_feeds
-from refrt_conformance.distance import relative_error
+from refrt_conformance.arbiter.program import Compute
+from refrt_conformance.compare.matching import Twin, find_twins
+from refrt_conformance.compare.outcomes import Outcome, Pair
+from refrt_conformance.compare.runs import exact_step, exact_values, literal_values
+from refrt_conformance.distance import relative_error, value_error
 
-_LOSS = 0.01
-"""The relative error that a conversion may cost, unless the user says otherwise."""
+_MAX_TRIALS = 24
+_SLIGHT = 1 / 10
+"""Of the error that is to be explained. What causes less is harmless."""
+_MAX_AMPLIFICATION = 1e4
 
 
 @dataclass(frozen=True)
-class _NodeError:
+class NodeError:
     """Errors are relative L2 distances."""
 
     name: str
@@ -43,92 +38,140 @@ class _NodeError:
     """The node of the original that computes the same value."""
     own: float
     accumulated: float
+    harm: float | None = None
+    """The most that its own error was seen to cost an output, alone or in a group. None if that was not tried."""
 
 
 @dataclass(frozen=True)
-class _NonFinite:
+class NonFinite:
     name: str
     operator: str
     kind: str
+    """Either "overflow" or "NaN"."""
 
 
-@dataclass(frozen=True)
-class Comparison:
-    outputs: Mapping[str, float]
-    nodes: list[_NodeError]
-    unmatched: int
-    """Nodes that compute no float value of the original. Their error counts for the next node that does."""
-    first_non_finite: _NonFinite | None
-    keep_float32: list[str]
-    """Nodes of the original, the worst first."""
-    tolerance: float
-    beyond_rounding: str | None
-    """Where a conversion that keeps the precision differs by more than rounding, if no tolerance is given."""
+class Losses:
+    def __init__(self, pair: Pair, outcome: Outcome) -> None:
+        self._pair, self._outcome = pair, outcome
+        values = literal_values(outcome.after)
+        renamed = {b.name: a.name for a, b in pair.interface.outputs}
+        self.twins = find_twins(pair.original, exact_values(outcome.before), pair.converted, values, renamed)
+        self._accumulated = {v: relative_error(t.coding.decode(values[v]), t.exact) for v, t in self.twins.items()}
+        del values
+        self._alone = self._results_alone()
+        self._own = {
+            node: max(self._own_error(value) for value in paired)
+            for node in pair.converted.graph
+            if (paired := self._paired(node))
+        }
+        self._harm: dict[ir.Node, float] = {}
+        self.culprit = None if outcome.agrees else self._find_culprit()
+        """The node whose own error costs the outputs most, if they do not agree."""
 
-    @property
-    def agrees(self) -> bool:
-        is_near = all(error <= self.tolerance for error in self.outputs.values())
-        return is_near and self.first_non_finite is None and self.beyond_rounding is None
+    def _paired(self, node: ir.Node) -> list[ir.Value]:
+        return [value for value in node.outputs if value in self.twins]
 
-    def as_json(self) -> dict[str, Any]:
-        return {"agrees": self.agrees, **dataclasses.asdict(self)}
+    def _results_alone(self) -> dict[ir.Value, Array]:
+        alone = {}
+
+        def corrected(node: ir.Node, compute: Compute, inputs: list[Value]) -> list[Value]:
+            results = compute(*inputs)
+            for position, (value, result) in enumerate(zip(node.outputs, results, strict=True)):
+                if (twin := self.twins.get(value)) is not None and result.shape == twin.exact.shape:
+                    alone[value], results[position] = result, twin.coding.encode(twin.exact, result)
+            return results
+
+        try:
+            self._outcome.after.again(corrected, double=False)
+        except RefrtError:  # The truth has changed a size or an index. The nodes before that have been measured.
+            self.twins = {value: twin for value, twin in self.twins.items() if value in alone}
+        return alone
+
+    def _own_error(self, value: ir.Value) -> float:
+        twin = self.twins[value]
+        return relative_error(twin.coding.decode(self._alone[value]), twin.exact) if value in self._alone else math.inf
+
+    def _find_culprit(self) -> ir.Node | None:
+        """Splits the most harmful group of suspects until it is one node, and goes on while trials are left."""
+        outputs = [problem.output for problem in self._outcome.problems] or list(self._outcome.errors)
+        slight = _SLIGHT * min(max((self._outcome.errors[name] for name in outputs), default=0.0), 1.0)
+        suspects = [node for node, own in self._own.items() if own * _MAX_AMPLIFICATION > slight]
+        suspects.sort(key=lambda node: -self._own[node])
+        waiting, found, trials = [(-math.inf, 0, len(suspects))] if suspects else [], list[ir.Node](), 0
+        while waiting and (trials < _MAX_TRIALS or not found) and trials < 3 * _MAX_TRIALS:
+            _, start, end = heapq.heappop(waiting)
+            if end - start == 1 and suspects[start] in self._harm:
+                found.append(suspects[start])
+                continue
+            middle = (start + end + 1) // 2
+            for low, high in ((start, middle), (middle, end)):
+                if low < high:
+                    harm = self._harm_of(suspects[low:high], outputs)
+                    self._harm |= dict.fromkeys(suspects[low:high], harm)
+                    trials += 1
+                    if harm > slight:
+                        heapq.heappush(waiting, (-harm, low, high))
+        # Where an error has ruined an output, later nodes may have one as large.
+        return max((node for node in self._own if node in found), key=lambda n: min(self._harm[n], 1), default=None)
+
+    def _harm_of(self, nodes: Iterable[ir.Node], outputs: Sequence[str]) -> float:
+        """The error of the original's outputs if these nodes alone err."""
+        chosen = {self.twins[v].original: v for node in nodes for v in self._paired(node) if v in self._alone}
+        before = self._outcome.before
+        exactly = exact_step(before)
+
+        def erring(node: ir.Node, compute: Compute, inputs: list[Value]) -> list[Value]:
+            results = exactly(node, compute, inputs)
+            for position, value in enumerate(node.outputs):
+                if value in chosen and results[position].shape == (twin := self.twins[chosen[value]]).exact.shape:
+                    own = twin.coding.decode(self._alone[chosen[value]])
+                    moved = np.where(np.isfinite(twin.exact), results[position] + (own - twin.exact), own)
+                    results[position] = moved.astype(results[position].dtype)
+            return results
+
+        try:
+            results = dict(zip(before.program.output_names, before.again(erring), strict=True))
+        except RefrtError:
+            return math.inf
+        return max(value_error(results[name], self._outcome.exact[name]) for name in outputs)
+
+    def first_non_finite(self) -> NonFinite | None:
+        """The judge finds it, unless a weight has overflowed as it was converted. Then the culprit reads that."""
+        kinds = {} if (overflow := self._outcome.overflow) is None else {overflow.node: overflow.kind}
+        for value in self._paired(self.culprit) if self.culprit else ():
+            for kind, test in (("NaN", np.isnan), ("overflow", np.isinf)):
+                if value in self._alone and (test(self._alone[value]) & ~test(self.twins[value].exact)).any():
+                    kinds.setdefault(self.culprit, kind)
+        first = next((node for node in self._pair.converted.graph.all_nodes() if node in kinds), None)
+        return None if first is None else NonFinite(*_names(first), kinds[first])
+
+    def error_of(self, node: ir.Node) -> NodeError:
+        paired = self._paired(node)
+        source = graphs.node_name(_source(node, self.twins[paired[0]]))
+        accumulated = max(self._accumulated[value] for value in paired)
+        return NodeError(*_names(node), source, self._own[node], accumulated, self._harm.get(node))
+
+    def errors(self) -> list[NodeError]:
+        """In the graph's order."""
+        return list(map(self.error_of, self._own))
 
 
-def compare(original_model: Model, converted_model: Model, feeds: Feeds, given: float | None) -> Comparison:
-    """`given` is the user's tolerance."""
-    arbiter, converted = Arbiter(Trial(original_model, [feeds])), Program(converted_model)
-    original, before, tolerance = arbiter.program, arbiter.runs[0], _LOSS if given is None else given
-    if len(converted.outputs) < len(original.outputs):
-        raise InvalidInputError(
-            f"the original has the outputs {listed(original.output_names)}, but the other only "
-            f"{listed(converted.output_names)}.\nGive two forms of one model, the original first."
-        )
-    fitted = fitted_feeds(feeds, converted)
-    draws = before.draws
-    after = LiteralRun(converted, fitted, draws)
-    exact, values = exact_values(before), trace(converted, fitted, draws.shared(literally))
-    twins = find_twins(original, exact, converted, values)
-    own = _own_errors(converted, fitted, twins, draws)
-    nodes, keep = [], {}
-    for node in converted.graph:
-        if paired := [value for value in node.outputs if value in twins]:
-            source = _source(node, twins[paired[0]])
-            accumulated = max(relative_error(twins[v].coding.decode(values[v]), twins[v].exact) for v in paired)
-            error = max(own.get(value, math.inf) for value in paired)
-            nodes.append(_NodeError(*_names(node), graphs.node_name(source), error, accumulated))
-            if error > tolerance and _is_narrowed(node, values, twins):
-                keep[graphs.node_name(source)] = error
-    outputs = {
-        str(a.name): _output_error(_value(b, values), _value(a, exact)) for a, b in paired_outputs(original, converted)
-    }
-    trouble = None
-    if (overflow := find_overflow(after, STRICT)) and not find_overflow(before, STRICT):
-        trouble = _NonFinite(*_names(overflow.node), overflow.kind)
-    elif any(error > tolerance for error in outputs.values()):  # A weight may have overflowed as it was converted.
-        trouble = _first_non_finite(converted, values, twins, exact)
-    beyond = None
-    if given is None and not _is_narrower(after, before):
-        results = dict(zip(converted.outputs, after.outputs, strict=True))
-        found = judged(arbiter, [{str(a.name): results[b] for a, b in paired_outputs(original, converted)}], STRICT)
-        beyond = found.problem if found.is_decided else None
-    worst_first = sorted(keep, key=lambda name: -keep[name])
-    return Comparison(outputs, nodes, len(converted.graph) - len(nodes), trouble, worst_first, tolerance, beyond)
-
-
-def _is_narrower(after: LiteralRun, before: LiteralRun) -> bool:
-    """Whether the conversion has put more values into some coarse type, and so is meant to lose accuracy."""
-
-    def count(run: LiteralRun, size: int) -> int:
-        return sum(
-            dtype.itemsize <= size and dtype != dtypes.BOOL
-            for dtype in run.types.values()
-            if size <= 2 or rounds(dtype)
-        )
-
-    finest = min((unit(dtype) for dtype in before.types.values() if rounds(dtype)), default=1)
-    return any(
-        count(after, size) > count(before, size) for size in ((1, 2, 4) if finest < unit(dtypes.FLOAT32) else (1, 2))
-    )
+def straying_node(
+    start: ir.Node | None,
+    twins: Mapping[ir.Value, Twin],
+    before: Mapping[ir.Value, tuple[int, ...]],
+    after: Mapping[ir.Value, tuple[int, ...]],
+) -> ir.Node | None:
+    """Going back from `start`, the node at which shapes have stopped following the original's, in a run of each."""
+    found, waiting = None, [] if start is None else [start]
+    for node in waiting:
+        known = [(after[v], before.get(twins[v].original)) for v in node.outputs if v in twins and v in after]
+        if any(old is not None and old != new for new, old in known):
+            found = node
+        elif known and node is not start:
+            continue
+        waiting += [p for p in dict.fromkeys(v.producer() for v in graphs.operands(node)) if p and p not in waiting]
+    return found
 
 
 def _source(node: ir.Node, twin: Twin) -> ir.Node:
@@ -137,77 +180,6 @@ def _source(node: ir.Node, twin: Twin) -> ir.Node:
     if source.op_type in ("Clip", "Relu") and node.op_type not in ("Clip", "Relu") and source.inputs[0] is not None:
         return source.inputs[0].producer() or source
     return source
-
-
-def _own_errors(
-    converted: Program, feeds: Feeds, twins: Mapping[ir.Value, Twin], draws: Draws
-) -> dict[ir.Value, float]:
-    errors = {}
-
-    def corrected(node: ir.Node, compute: Compute, inputs: list[Value]) -> list[Value]:
-        results = compute(*inputs)
-        for position, (value, result) in enumerate(zip(node.outputs, results, strict=True)):
-            if (twin := twins.get(value)) is not None and result.shape == twin.exact.shape:
-                errors[value] = relative_error(twin.coding.decode(result), twin.exact)
-                results[position] = twin.coding.encode(twin.exact, result)
-        return results
-
-    converted.run(feeds, draws.shared(corrected))
-    return errors
-
-
-def _is_narrowed(node: ir.Node, values: Mapping[ir.Value, Value], twins: Mapping[ir.Value, Twin]) -> bool:
-    """Whether a narrow or quantized type lies between a node's result and the nearest values of the original."""
-    waiting, seen = [node], {node}
-    while waiting:
-        current = waiting.pop()
-        for value in filter(None, (*current.inputs, *current.outputs)):
-            dtype = getattr(_value(value, values), "dtype", None)
-            if dtype in dtypes.NARROW_FLOATS or (dtype in dtypes.INTEGERS and dtype.itemsize <= 2):
-                return True
-            if value not in twins and (producer := value.producer()) is not None and producer not in seen:
-                seen.add(producer)
-                waiting.append(producer)
-    return False
-
-
-def _first_non_finite(
-    converted: Program,
-    values: Mapping[ir.Value, Value],
-    twins: Mapping[ir.Value, Twin],
-    exact: Mapping[ir.Value, Value],
-) -> _NonFinite | None:
-    """The first node to give a NaN or an infinity that the original does not have."""
-    known = {kind for array in exact.values() for kind, where in _non_finite(array).items() if where.any()}
-    for node in converted.graph:
-        for value in node.outputs:
-            due = _non_finite(twins[value].exact) if value in twins else {}
-            for kind, where in _non_finite(values[value]).items():
-                if (where & ~due[kind]).any() if due else where.any() and kind not in known:
-                    return _NonFinite(*_names(node), kind)
-    return None
-
-
-def _non_finite(x: Value) -> dict[str, Array]:
-    if not isinstance(x, np.ndarray) or x.dtype not in dtypes.FLOATS:
-        return {}
-    return {"overflow": np.isinf(x), "NaN": np.isnan(x)}
-
-
-def _output_error(actual: Value, exact: Value) -> float:
-    actual, exact = as_lists(actual), as_lists(exact)
-    if isinstance(exact, dict) and isinstance(actual, dict) and actual.keys() == exact.keys():
-        return relative_error(np.array([actual[key] for key in exact]), np.array(list(exact.values())))
-    if isinstance(exact, list) and isinstance(actual, list) and len(actual) == len(exact):
-        return max(map(_output_error, actual, exact), default=0.0)
-    if isinstance(exact, np.ndarray) and isinstance(actual, np.ndarray) and actual.shape == exact.shape:
-        is_alike = (actual.dtype == dtypes.STRING) == (exact.dtype == dtypes.STRING)
-        return relative_error(actual, exact) if is_alike else math.inf
-    return 0.0 if actual is None and exact is None else math.inf
-
-
-def _value(value: ir.Value, values: Mapping[ir.Value, Value]) -> Value:
-    return values[value] if value in values else graphs.constant(value)
 
 
 def _names(node: ir.Node) -> tuple[str, str]:

@@ -53,12 +53,19 @@ class Twin:
 
 
 def find_twins(
-    original: Program, exact: Mapping[ir.Value, Value], converted: Program, values: Mapping[ir.Value, Value]
+    original: Program,
+    exact: Mapping[ir.Value, Value],
+    converted: Program,
+    values: Mapping[ir.Value, Value],
+    renamed: Mapping[str, str],
 ) -> dict[ir.Value, Twin]:
-    """By the value's name, else by its node's name, else by being nearly equal; and always of one shape."""
+    """By the value's name, else by its node's name, else by being nearly equal; and always of one shape.
+
+    `renamed` has the original's name for each output of the converted model.
+    """
     candidates = {v: x for v, x in exact.items() if v.producer() is not None and _is_float(x)}
     by_name = {str(value.name): value for value in candidates}
-    by_name |= {str(b.name): a for a, b in paired_outputs(original, converted) if a in candidates}
+    by_name |= {new: by_name[old] for new, old in renamed.items() if old in by_name}
     by_node = {(node.name, node.op_type): node for node in original.graph if node.name}
     by_shape = collections.defaultdict(list)
     for value, array in candidates.items():
@@ -87,14 +94,6 @@ def _with_activation(twin: ir.Value, actual: Array, exact: Mapping[ir.Value, Arr
     """A quantized value may keep its name and yet stand for the result of the activation that read it."""
     activated = [use.node.outputs[0] for use in twin.uses() if use.node.op_type in ("Clip", "Relu") and use.idx == 0]
     return min([twin, *activated], key=lambda value: relative_error(actual, exact[value]))
-
-
-def paired_outputs(original: Program, converted: Program) -> list[tuple[ir.Value, ir.Value]]:
-    """By name if the converted model has all of the original's outputs, and otherwise by position."""
-    by_name = {value.name: value for value in converted.outputs}
-    if all(value.name in by_name for value in original.outputs):
-        return [(value, by_name[value.name]) for value in original.outputs]
-    return list(zip(original.outputs, converted.outputs, strict=False))
 
 
 def _is_float(x: Value) -> bool:

@@ -1,7 +1,6 @@
 import os
 
 import numpy as np
-import onnx
 import pytest
 
 from tests.cli.calling import call
@@ -24,26 +23,16 @@ def norm(dtype, gain):
     return parse_model(NORM.replace("TYPE", kind), opset=17, w=W.astype(dtype), gain=dtype(gain))
 
 
-@pytest.fixture
-def compare(tmp_path):
-    def run(original, converted, *arguments):
-        onnx.save(original, tmp_path / "a.onnx")
-        onnx.save(converted, tmp_path / "b.onnx")
-        return call("compare", tmp_path / "a.onnx", tmp_path / "b.onnx", "--json", "-", *arguments)
-
-    return run
-
-
 def by_name(result):
     return {node["name"]: node for node in result.report["nodes"]}
 
 
 def test_a_sound_float16_model_agrees(compare):
-    result = compare(norm(np.float32, 2), norm(np.float16, 2))
+    result = compare(norm(np.float32, 2), norm(np.float16, 2), "--allow", "types")
     assert (result.status, result.report["keep_float32"], result.report["first_non_finite"]) == (0, [], None)
     assert len(result.report["nodes"]) == 7
     assert all(1e-5 < node["own"] < 2e-3 for node in result.report["nodes"])
-    assert compare(norm(np.float32, 2), norm(np.float16, 2), "--tolerance", "1e-5").status == 1
+    assert compare(norm(np.float32, 2), norm(np.float16, 2), "--allow", "types", "--tolerance", "1e-5").status == 1
 
 
 def test_an_overflow_is_traced_to_its_node_and_not_to_those_that_inherit_it(compare):
@@ -82,12 +71,12 @@ def test_a_quantized_product_that_absorbs_its_relu(compare, body):
     product = by_name(result)["product"]
     assert product["original"] == "product"
     assert 0.01 < product["own"] < 0.04
-    assert result.report["keep_float32"][0] == "product"
+    assert (result.report["culprit"], result.report["keep_float32_error"] < 0.01) == ("product", True)
 
 
-def test_unrelated_models_are_exit_2(compare):
-    result = compare(norm(np.float32, 1), parse_model("g (float[2] a, float[2] b) => (float[2] y) { y = Add(a, b) }"))
-    assert (result.status, "two forms of one model" in result.err) == (2, True)
+def test_unrelated_models_do_not_agree_whatever_is_allowed(compare):
+    other = parse_model("g (float[2] a, float[2] b) => (float[2] y) { y = Add(a, b) }")
+    assert compare(norm(np.float32, 1), other, "--allow", "all").status == 1
 
 
 @pytest.mark.parametrize(
@@ -112,7 +101,7 @@ def test_both_models_may_come_through_pipes():
     for (_, entrance), dtype in zip(pipes, (np.float32, np.float16), strict=True):
         with open(entrance, "wb") as file:
             file.write(norm(dtype, 2).SerializeToString())
-    result = call("compare", *(f"/dev/fd/{outlet}" for outlet, _ in pipes))
+    result = call("compare", *(f"/dev/fd/{outlet}" for outlet, _ in pipes), "--allow", "types")
     for outlet, _ in pipes:
         os.close(outlet)
     assert (result.status, "The models agree" in result.out) == (0, True), result.err
