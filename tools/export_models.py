@@ -21,8 +21,9 @@ class Select(torch.nn.Module):
         super().__init__()
         self.model, self.field = model, field
 
-    def forward(self, x):
-        return getattr(self.model(x), self.field)
+    def forward(self, x, attention_mask=None):
+        result = self.model(x) if attention_mask is None else self.model(x, attention_mask)
+        return getattr(result, self.field)
 
 
 class CachedDecoder(torch.nn.Module):
@@ -86,6 +87,15 @@ def whisper_encoder(path):
     export(module, (features,), path, ["input_features"], ["last_hidden_state"], [{0: Dim("batch")}])
 
 
+def t5_encoder(path):
+    """Attention is spelled out, since the exporter cannot decompose T5's call of the fused one."""
+    encoder = transformers.T5EncoderModel.from_pretrained("google-t5/t5-small", attn_implementation="eager")
+    ids, mask = torch.randint(encoder.config.vocab_size, (2, 8)), torch.ones(2, 8, dtype=torch.int64)
+    tokens = {0: "batch", 1: "sequence"}
+    module = Select(encoder, "last_hidden_state")
+    export(module, (ids, mask), path, ["input_ids", "attention_mask"], ["last_hidden_state"], [tokens, tokens])
+
+
 def distilgpt2(path):
     model = transformers.AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2")
     config = model.config
@@ -104,7 +114,7 @@ def distilgpt2(path):
     )
 
 
-MODELS = {function.__name__: function for function in (resnet50, mobilenetv2, whisper_encoder, distilgpt2)}
+MODELS = {function.__name__: function for function in (resnet50, mobilenetv2, whisper_encoder, t5_encoder, distilgpt2)}
 
 
 def main():
