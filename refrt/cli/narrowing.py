@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from refrt_conformance.case import Feeds
     from refrt_conformance.convert.conversion import Conversion, NarrowType
 
-_MAX_NODES = 6  # For each reason.
+_MAX_NODES, _EXAMPLES = 24, 3
 _REASONS = {
     "error": "the error is too large without them",
     "range": "their values are too large",
@@ -88,12 +88,12 @@ def _data_sets(numbers: Sequence[int]) -> str:
 
 
 def _show(out: Console, request: Request, result: "Conversion", before: int, after: int | None) -> None:
-    rows = []
+    rows, most = [], _MAX_NODES if len(result.kept) <= _MAX_NODES else _EXAMPLES
     for reason, words in _REASONS.items():
         if names := [node.name for node in result.kept if node.reason == reason]:
-            rows.append([len(names), words, listed(names, _MAX_NODES)])
+            rows.append([len(names), words, listed(names, most)])
     if rows:
-        title = f"Kept in float32: {len(result.kept):,} of {result.candidates:,} nodes"
+        title = "Kept in float32" if most == _MAX_NODES else "Kept in float32 (--json lists all)"
         out.print(table(title, [">nodes", "because", "names"], rows))
     out.print(
         table(
@@ -119,10 +119,12 @@ def _conclude(out: Console, request: Request, result: "Conversion") -> None:
         verdict = f"Wrote {plain(request.output)}, which agrees with the original to within {request.tolerance:g}."
         out.print(verdict, style="green", soft_wrap=True)
         return
-    if len(result.kept) == result.candidates:
-        nearest = f"Every node has to stay in float32, which gives {result.error:.1e}."
+    if result.error > request.tolerance:
+        nearest = f"The nearest that the search came is {result.error:.1e}."
+    elif len(result.kept) == result.candidates or result.narrow_share == 0:
+        nearest = f"The arithmetic would all have to stay in float32, which gives {result.error:.1e}."
     else:
-        nearest = f"The nearest that the search came is {max(result.error, result.onnxruntime_error or 0):.1e}."
+        nearest = "The nearest model is within it when run literally, but not in onnxruntime."
     verdict = f"No {request.to} model was found that agrees to within {request.tolerance:g}, so nothing was written."
     out.print(f"{verdict} {nearest}", style="red", soft_wrap=True)
 

@@ -30,24 +30,35 @@ def test_a_harmless_model_is_quantized_throughout_and_quietly(capfd, caplog):
     assert (capfd.readouterr().err, logging.getLogger().handlers) == ("", handlers)
 
 
-def test_the_products_around_an_outlier_stay_float():
+def test_the_product_that_reads_an_outlier_stays_float():
     result, _ = converted(with_outlier(), X, to="int8", tolerance=0.05)
-    assert (kept(result), result.narrow_share) == ({"wide", "b"}, 0.5)
+    assert (kept(result), result.narrow_share) == ({"b"}, 0.75)
 
 
-def test_a_mask_is_not_quantized():
+def test_a_residual_connection_is_not_rounded_with_the_product_beside_it():
+    original = model("h = MatMul(x, w)  y = Add(x, h)", w=weight(1) / 50)
+    result, _ = converted(original, X, to="int8", tolerance=0.001)
+    assert (kept(result), result.narrow_share) == ({"y"}, 1)
+
+
+@pytest.mark.parametrize(("lowest", "diagonal"), [(LOWEST, 0), (-np.inf, 0), (-np.inf, 16)])
+def test_a_mask_is_not_quantized_even_if_the_data_never_uses_it(lowest, diagonal):
     body = """scores = MatMul(x, w)  on = Greater(mask, half)  masked = Where(on, scores, lowest)
               weights = Softmax(masked)  y = MatMul(weights, w)"""
     signature = "(float[N, 16] x, float[N, 16] mask) => (float[N, 16] y)"
-    original = model(body, signature, w=weight(1), half=0.5, lowest=LOWEST)
-    result, _ = converted(original, X | {"mask": np.tril(np.ones((64, 16), np.float32))}, to="int8", tolerance=0.05)
+    original = model(body, signature, w=weight(1), half=0.5, lowest=lowest)
+    result, _ = converted(
+        original, X | {"mask": np.tril(np.ones((64, 16), np.float32), diagonal)}, to="int8", tolerance=0.05
+    )
     assert (kept(result), result.narrow_share) == ({"masked", "weights"}, 1)
 
 
 @pytest.mark.parametrize("opset", [7, 11])
 def test_an_old_file_without_names_is_raised_to_an_opset_with_channel_scales(opset):
     signature = "(float[N, 16] x, float[16, 16] w) => (float[N, 16] y)"
-    original = model("y = MatMul(x, w)", signature, opset=opset, ir=3, named=False, w=weight(1))
+    original = model(
+        "h = MatMul(x, w)  d, mask = Dropout(h)  y = Softmax(d)", signature, opset=opset, ir=3, named=False, w=weight(1)
+    )
     result, written = converted(original, X, to="int8", tolerance=0.05)
     assert (result.narrow_share, written.opset_import[0].version) == (1, 13)
 

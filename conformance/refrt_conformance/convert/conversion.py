@@ -20,7 +20,8 @@ from refrt_conformance.convert.float16 import Float16
 from refrt_conformance.convert.guards import Reason
 from refrt_conformance.convert.int8 import Int8
 from refrt_conformance.convert.original import Original
-from refrt_conformance.convert.survey import Survey, sensitivities
+from refrt_conformance.convert.sensitivity import sensitivities
+from refrt_conformance.convert.survey import Survey
 from refrt_conformance.convert.target import Target
 
 NarrowType: TypeAlias = Literal["float16", "int8"]
@@ -29,10 +30,12 @@ Progress: TypeAlias = Callable[[str, int, int], None]
 _MARGIN = 0.9
 """A search stops where its data just allows, so it aims lower, for the sake of other data."""
 _HELD_OUT = 4  # One data set in so many.
-_COST_OF_A_NODE = 1e-3  # Besides its share of the multiplications.
-# Pruning gets a budget of work, not of time, so that every machine finds the same nodes.
-_PRUNING_WORK, _WORK_OF_A_NODE, _MULTIPLICATIONS_AN_ELEMENT = 6e9, 50_000, 100
-_MIN_PRUNING_TRIALS, _MAX_PRUNING_TRIALS = 8, 400
+_COST_OF_ALL_NODES = 0.05
+"""Keeping a node costs its share of the multiplications, and an equal part of this."""
+# Ranking and pruning each get a budget of work, not of time, so that a slow machine searches as well as a fast one.
+_RANKING_WORK, _MIN_RANKING_RUNS = 1e10, 12
+_PRUNING_WORK, _MIN_PRUNING_TRIALS = 6e9, 8
+_MAX_RUNS = 400
 
 
 class KeptNode(NamedTuple):
@@ -87,7 +90,7 @@ def convert(
     """The last quarter of several data sets is held out of the search."""
     original = Original(model, {name for feeds in data_sets for name in feeds})
     with tempfile.TemporaryDirectory(prefix="refrt-convert-") as folder:
-        target = Float16(original) if to == "float16" else Int8(original, Path(folder), per_channel=True)
+        target = Float16(original) if to == "float16" else Int8(original, Path(folder), tuned=True)
         if not target.candidates:
             raise UnsupportedError(
                 f"no node of the model can be changed from float32 to {to}.\n"
@@ -105,7 +108,7 @@ def nodes_to_keep(model: ModelLike, data_sets: Sequence[Feeds], to: NarrowType, 
     """
     original = Original(model, {name for feeds in data_sets for name in feeds})
     with tempfile.TemporaryDirectory(prefix="refrt-convert-") as folder:
-        target = Float16(original) if to == "float16" else Int8(original, Path(folder), per_channel=False)
+        target = Float16(original) if to == "float16" else Int8(original, Path(folder), tuned=False)
         job = _Job(original, target, data_sets, 0, tolerance, Path(folder), None)
         kept = job.solve()
         nodes = target.block_list(kept)
@@ -139,6 +142,7 @@ class _Job:
         self._survey, self._forced = Survey(), dict[str, Reason]()
         self._measured: dict[frozenset[str], dict[_Check, Measurement]] = {}
         self._latest: tuple[frozenset[str], Candidate] | None = None
+        self._harm: dict[int, dict[str, float]] = {}
         self._trials = 0
 
     def solve(self) -> frozenset[str]:
@@ -164,7 +168,11 @@ class _Job:
         reasons = self._target.prepare(self._survey)
         reasons |= {name: Reason.UNTESTED for name in self._original.nodes if name not in self._survey.largest}
         self._forced = {name: reasons[name] for name in self._target.candidates if name in reasons}
-        self._measured, self._latest = {}, None  # A new calibration makes other models of the same nodes.
+        self._measured, self._harm, self._latest = (
+            {},
+            {},
+            None,
+        )  # A new calibration gives other models.
         return frozenset(self._forced)
 
     def _worst_miss(self, kept: frozenset[str]) -> _Check | None:
@@ -191,11 +199,12 @@ class _Job:
         self._progress("Ranking the nodes", 0, 1)
         free = [name for name in self._target.candidates if name not in self._forced]
         total = self._survey.multiplications.total() or 1
-        costs = {name: self._survey.multiplications[name] / total + _COST_OF_A_NODE for name in free}
-        runs = [self._data[number].run for number in dict.fromkeys(check.data_set for check in checks)]
-        harm = sensitivities(runs, self._target.rounded)
-        ranked = sorted(free, key=lambda name: -(harm.get(name, 0.0) ** 2) / costs[name])  # Errors add in squares.
-        trials = self._pruning_trials(len(checks))
+        costs = {name: self._survey.multiplications[name] / total + _COST_OF_ALL_NODES / len(free) for name in free}
+        harm = [self._sensitivities(number, free) for number in dict.fromkeys(check.data_set for check in checks)]
+        ranked = sorted(
+            free, key=lambda name: -(max(h[name] for h in harm) ** 2) / costs[name]
+        )  # Errors add in squares.
+        trials = self._affordable(_PRUNING_WORK / self._target.overhead / len(checks), _MIN_PRUNING_TRIALS)
         expected = self._trials + 2 * len(free).bit_length() + trials
 
         def suffices(goal: float, chosen: frozenset[str]) -> bool:
@@ -210,11 +219,15 @@ class _Job:
                 break
         return kept
 
-    def _pruning_trials(self, checks: int) -> int:
-        survey = self._survey
-        work = (survey.elements + survey.multiplications.total() / _MULTIPLICATIONS_AN_ELEMENT) / len(survey.runs)
-        work = (work + _WORK_OF_A_NODE * len(self._original.nodes)) * self._target.overhead * checks
-        return min(max(int(_PRUNING_WORK / work), _MIN_PRUNING_TRIALS), _MAX_PRUNING_TRIALS)
+    def _sensitivities(self, data_set: int, free: Sequence[str]) -> dict[str, float]:
+        if data_set not in self._harm:
+            nodes = [self._original.nodes[name] for name in free]
+            runs = self._affordable(_RANKING_WORK, _MIN_RANKING_RUNS)
+            self._harm[data_set] = sensitivities(self._data[data_set], nodes, self._target.rounded, runs)
+        return self._harm[data_set]
+
+    def _affordable(self, work: float, least: int) -> int:
+        return min(max(int(work / self._survey.work), least), _MAX_RUNS)
 
     def _is_worthwhile(self, kept: frozenset[str]) -> bool:
         """Something must be narrow; in int8 a product, since other nodes only get slower between float ones."""

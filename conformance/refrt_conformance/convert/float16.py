@@ -55,7 +55,7 @@ class Float16(Target):
         name_nodes([*nodes, *casts])
         return model
 
-    def rounded(self, x: Array, value: ir.Value) -> Array:
+    def rounded(self, x: Array, value: ir.Value, node: ir.Node) -> Array:
         return x.astype(np.float16).astype(np.float32)
 
     def is_narrow(self, product: ir.Node, inputs: list[Value]) -> bool:
@@ -65,16 +65,17 @@ class Float16(Target):
         """onnxruntime's converter narrows every node that is not listed, and each constant that such a node reads."""
         nodes, narrow = self._original.nodes, set(self.candidates).difference(kept)
         wide = {node for name, node in nodes.items() if name not in narrow and _needs_listing(node)}
-        constants = {value for node in wide for value in node.inputs if value is not None and self._is_inexact(value)}
+        constants = {value for node in wide for value in node.inputs if value is not None and _is_inexact(value)}
         wide |= {use.node for value in constants for use in value.uses() if not graphs.subgraphs(use.node)}
         makers = self._original.constant_nodes
         listed = sorted(makers[value.name] for value in constants if value.name in makers)
         return [name for name, node in nodes.items() if node in wide] + listed
 
-    def _is_inexact(self, value: ir.Value) -> bool:
-        x = graphs.constant(value) if value.dtype == ir.DataType.FLOAT else None
-        with np.errstate(over="ignore"):
-            return x is not None and not np.array_equal(self.rounded(x, value), x, equal_nan=True)
+
+def _is_inexact(value: ir.Value) -> bool:
+    x = graphs.constant(value) if value.dtype == ir.DataType.FLOAT else None
+    with np.errstate(over="ignore"):
+        return x is not None and not np.array_equal(x.astype(np.float16), x, equal_nan=True)
 
 
 def _needs_listing(node: ir.Node) -> bool:

@@ -9,6 +9,7 @@ import onnx_ir as ir
 from refrt.model import graphs
 from refrt.passes.costs import READS_ONLY_THE_SHAPE
 from refrt.passes.precision import is_matrix
+from refrt.values.arrays import Array
 from refrt_conformance.convert.multiplications import PRODUCTS
 from refrt_conformance.convert.survey import magnitude
 
@@ -58,15 +59,19 @@ def on_activations(graph: ir.Graph) -> set[ir.Node]:
     return {node for node in found if node.op_type not in READS_ONLY_THE_SHAPE}
 
 
-def masked(graph: ir.Graph) -> set[ir.Node]:
+def masked(graph: ir.Graph, by_infinity: bool = False) -> set[ir.Node]:
     """The nodes from a constant beyond float16 to the Softmax that it masks.
 
-    In float16 the constant is infinite, and a row that is masked throughout gives NaN.
+    In float16 the constant is infinite, and a row that is masked throughout gives NaN. A mask that is infinite
+    already counts only with `by_infinity`.
     """
-    nodes = [node for node in graph.all_nodes() if node.op_type in _CARRY_MASKS | _TAKE_MASKS]
-    ends = [node for node in nodes if node.op_type in _TAKE_MASKS]
+
+    def is_mask(x: Array) -> bool:
+        return magnitude(x) > LARGEST_HALF or (by_infinity and bool(np.isinf(x).any()))
+
+    ends = {node for node in graph.all_nodes() if node.op_type in _TAKE_MASKS}
     before_softmax = _spread(ends, lambda node: (n for n in node.predecessors() if n.op_type in _CARRY_MASKS))
-    starts = [node for node in before_softmax if any(size > LARGEST_HALF for size in _constant_sizes(node))]
+    starts = [node for node in before_softmax if any(map(is_mask, _constants(node)))]
     return _spread(starts, lambda node: () if node in ends else before_softmax.intersection(node.successors()))
 
 
@@ -78,7 +83,9 @@ def with_epsilon(graph: ir.Graph) -> set[ir.Node]:
         return (reader for reader in readers if reader.op_type in _CARRY_EPSILONS | _TAKE_EPSILONS)
 
     adders = [node for node in graph.all_nodes() if node.op_type in _ADD_EPSILONS]
-    starts = [node for node in adders if any(0 < size < _SMALLEST_EPSILON for size in _constant_sizes(node, 1))]
+    starts = [
+        node for node in adders if any(x.size == 1 and 0 < x.item() < _SMALLEST_EPSILON for x in _constants(node))
+    ]
     return _spread(starts, onward)
 
 
@@ -91,11 +98,11 @@ def _spread(starts: Iterable[ir.Node], onward: Callable[[ir.Node], Iterable[ir.N
     return found
 
 
-def _constant_sizes(node: ir.Node, elements: int | None = None) -> list[float]:
-    """The magnitude of each float constant that a node reads or holds, or of those with so many `elements`."""
+def _constants(node: ir.Node) -> list[Array]:
+    """The float constants that a node reads or holds."""
     arrays = [graphs.constant(value) for value in node.inputs if value is not None and _holds_floats(value)]
     arrays += [np.asarray(x) for name, x in graphs.attributes(node).items() if name in ("min", "value")]
-    return [magnitude(x) for x in arrays if x is not None and x.dtype.kind == "f" and elements in (None, x.size)]
+    return [x for x in arrays if x is not None and x.dtype.kind == "f"]
 
 
 def _holds_floats(value: ir.Value) -> bool:

@@ -27,8 +27,8 @@ class Target(abc.ABC):
         """The model in which all candidates but these are narrow."""
 
     @abc.abstractmethod
-    def rounded(self, x: Array, value: ir.Value) -> Array:
-        """Roughly what the narrow type leaves of a value's content, in float32. It only serves to rank nodes."""
+    def rounded(self, x: Array, value: ir.Value, node: ir.Node) -> Array:
+        """Roughly what is left of a narrow node's input or result, in float32. It only serves to rank nodes."""
 
     @abc.abstractmethod
     def is_narrow(self, product: ir.Node, inputs: list[Value]) -> bool:
