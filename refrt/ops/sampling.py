@@ -14,6 +14,7 @@ from refrt.ops.convolution import check_filters, grouped_filters
 from refrt.ops.operands import blank, per_channel, require_rank, require_shape
 from refrt.ops.registry import op
 from refrt.ops.resize import as_float, cubic_weights
+from refrt.ops.sums import product
 from refrt.ops.windows import Ints, Windows, counts_of, sliding_windows
 from refrt.values.arrays import Array, namespace
 
@@ -162,7 +163,7 @@ def deform_conv(
     if mask is not None:
         samples *= mask.reshape(images, kernel * positions, 1)
     columns = samples.swapaxes(1, 2).reshape(batch, group, channels // group * kernel, positions)
-    y: Array = (grouped_filters(w, group) @ columns).reshape(batch, len(w), *counts)
+    y: Array = product(grouped_filters(w, group), columns).reshape(batch, len(w), *counts)
     return y if bias is None else y + per_channel(bias, y.ndim)
 
 

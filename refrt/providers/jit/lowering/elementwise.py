@@ -154,7 +154,11 @@ def is_inf(x: Tensor, *, detect_negative: int, detect_positive: int) -> Tensor:
 
 @lowers("Mean", since=8, types=_EXACT)
 def mean_of_all(*inputs: Tensor) -> Tensor:
-    return functools.reduce(Tensor.__add__, (x.cast(dtypes.FLOAT64) for x in inputs)) / len(inputs)
+    y = functools.reduce(Tensor.__add__, (x.cast(dtypes.FLOAT64) for x in inputs)) / len(inputs)
+    if inputs[0].dtype != dtypes.FLOAT64:
+        return y
+    # No wider type holds this sum, which may overflow where the mean does not.
+    return where(abs(y) < math.inf, y, functools.reduce(Tensor.__add__, (x / len(inputs) for x in inputs)))
 
 
 def _shifts_oddly(node: ir.Node, attributes: Attributes) -> str | None:
