@@ -1,10 +1,11 @@
-"""Runs a model on the JIT, for each target that this machine has, and holds it against the reference kernels."""
+"""Runs a model on the JIT, for each target of this machine, and holds it to the judge and the reference kernels."""
 
 import numpy as np
 
 import refrt
 from refrt.providers.context import RunContext
 from refrt.providers.jit.codegen.target import host_targets
+from refrt_conformance.arbiter.trial import Arbiter, Trial
 from tests.support import node_model
 
 TARGETS = [name for name in host_targets() if name != "avx2-vnni"]
@@ -44,14 +45,20 @@ def assert_same(actual, expected, tolerance):
 
 
 def check(model, *feeds, tolerance=2e-6, targets=TARGETS, **options):
-    """Every node must run as native code, for each set of feeds. Gives the last target's session."""
+    """Every node must run as native code, for each set of feeds. Gives the last target's session.
+
+    The judge bounds each element by its own magnitude, which a tolerance relative to the largest one does not.
+    """
+    arbiter = Arbiter(Trial(model, feeds))
     twin = refrt.load(model, providers=["reference"], optimization="none")
     expected = [twin.run(feed) for feed in feeds]
     for target in targets:
         session = load(model, target, **options)
         assert [(p.operator, p.declines[0].reason) for p in session.placements if p.provider != "jit"] == []
-        for feed, wanted in zip(feeds, expected, strict=True):
-            for name, value in session.run(feed).items():
+        for number, (feed, wanted) in enumerate(zip(feeds, expected, strict=True)):
+            outputs = session.run(feed)
+            assert arbiter.rule(number, [outputs[name] for name in arbiter.program.output_names]).deviations == []
+            for name, value in outputs.items():
                 assert_same(value, wanted[name], tolerance)
         assert list(machine_of(session).fallback_reasons) == []
     return session
