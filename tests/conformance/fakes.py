@@ -8,6 +8,7 @@ import time
 
 import numpy as np
 import onnx
+from onnx import helper
 
 import refrt
 from refrt_conformance import folders
@@ -89,7 +90,7 @@ class SlightlyOff(Sound):
     def spoil(self, graph):
         for node in graph.node:
             if node.op_type == "Gemm":
-                node.attribute.append(onnx.helper.make_attribute("alpha", 1.001))
+                node.attribute.append(helper.make_attribute("alpha", 1.001))
 
 
 class ForgetsZeroPoint(Sound):
@@ -164,3 +165,59 @@ def run_script(folder, *hidden):
         f"import runpy, sys; sys.modules.update(dict.fromkeys({hidden})); runpy.run_path(sys.argv[1], None, '__main__')"
     )
     return subprocess.run([sys.executable, "-c", code, folder / "repro.py"], cwd=ROOT, capture_output=True, text=True)
+
+
+class InHalves(Sound):
+    """A float16 device: it rounds the operands and the result of each Gemm."""
+
+    def spoil(self, graph):
+        nodes = []
+        for node in graph.node:
+            if node.op_type != "Gemm":
+                nodes.append(node)
+                continue
+            (y,), halves = node.output, [f"{node.output[0]}/{at}" for at in range(len(node.input))]
+            nodes += [helper.make_node("Cast", [x], [half], to=10) for x, half in zip(node.input, halves, strict=True)]
+            nodes += [helper.make_node("Gemm", halves, [f"{y}/"]), helper.make_node("Cast", [f"{y}/"], [y], to=1)]
+        graph.CopyFrom(helper.make_graph(nodes, "half", graph.input, graph.output, graph.initializer))
+
+
+class LoopsInSixteenBits(Sound):
+    """Its ReduceSum adds one term after another in the input's type."""
+
+    def run(self, inputs):
+        if self.operators == {"ReduceSum"}:
+            return [np.add.accumulate(inputs[0], -1)[..., -1:]]
+        return super().run(inputs)
+
+
+class WholeModelsOnly(Sound):
+    def __init__(self, model):
+        if model.graph.name == "part":
+            raise NotImplementedError("only whole models")
+        super().__init__(model)
+
+
+class OneOutputOnly(WrongTanh):
+    def __init__(self, model):
+        if len(model.graph.output) > 1:
+            raise ValueError("one output, please")
+        super().__init__(model)
+
+
+class QuietInBodies(Sound):
+    """Its Gemm is too large by one part in 5,000, in any graph."""
+
+    def spoil(self, graph):
+        for node in graph.node:
+            if node.op_type == "Gemm":
+                node.attribute.append(helper.make_attribute("alpha", 1.0002))
+            for attribute in node.attribute:
+                self.spoil(attribute.g)
+
+
+class CastsWildly(Sound):
+    """It rounds a float to the nearest integer, which the spec allows, and loses the last one, which it does not."""
+
+    def run(self, inputs):
+        return [np.append(np.rint(inputs[0][:-1]), 0).astype(np.int32)]

@@ -82,11 +82,16 @@ class NodeBounds:
     def rule(self, results: Results, leeway: Array | None = None) -> Ruling:
         """Probes are added only while something is wrong."""
         with np.errstate(all="ignore"):
-            while (ruling := self._rule(results, leeway)).deviations and self._probes < self._max_probes:
+            while self._needs_a_probe(ruling := self._rule(results, leeway)):
                 self._probe()
         if ruling.deviations and any(_is_among(results, other) for other in self._other_shapes):
             return Ruling()
         return ruling
+
+    def _needs_a_probe(self, ruling: Ruling) -> bool:
+        """A share near 1 would overstate how close the node came, while its bound is still growing."""
+        is_close = ruling.share > 1 / 2 and self._probes < 2
+        return bool(ruling.deviations or is_close) and self._probes < self._max_probes
 
     def _probe(self) -> None:
         def draw(shape: tuple[int, ...]) -> Array:
