@@ -274,7 +274,7 @@ class Interpolated(ErrorModel):
         window = [reach if cropped or old != new else 1 for old, new in zip(x.shape, y.shape, strict=True)]
         near = functools.partial(ndimage.maximum_filter, size=window, mode="nearest")
         longest = max((size for size, side in zip(x.shape, window, strict=True) if side > 1), default=max(x.shape))
-        error = call.arithmetic.error(32) * near(np.abs(x))
+        error = call.arithmetic.error(32) * near(np.where(np.isnan(x), np.inf, np.abs(x)))  # A weight of 0 spreads NaN.
         error += 2 * longest * call.arithmetic.wide_total * (near(x) + near(-x))
         spread = call.kernel(error, *call.inputs[1:])[0]
         return np.asarray(np.abs(spread) if spread.shape == y.shape and not cropped else error.max())

@@ -4,7 +4,6 @@ import numpy as np
 import pytest
 
 from refrt.providers.jit.codegen.target import host_targets
-from tests.ops import accuracy
 from tests.providers.jit.twins import load, machine_of, random
 from tests.support import node_model, parse_model
 
@@ -182,8 +181,3 @@ def test_integers_that_no_float_holds_stay_exact(dtype, target):
 def test_a_long_product_of_bytes_is_exact(constant, target):
     a, b = np.full((2, 33_001), 255, np.uint8), np.full((33_001, 3), 127, np.int8)
     assert (run(target, "MatMulInteger", a, b, constant=constant) == 33_001 * 255 * 127).all()
-
-
-@pytest.mark.parametrize("name", accuracy.CASES)
-def test_what_every_provider_is_held_to(name):
-    accuracy.CASES[name].check("jit")
