@@ -53,10 +53,13 @@ class NodeBounds:
             exact = None if is_exact else self._computed(inputs)
             pairs = zip(self._literal, exact or self._literal, strict=True)
             self._bounds = [self._bound(y, center, is_exact) for y, center in pairs]
-            stored = [standard.stored(x, getattr(x, "dtype", None)) for x in inputs]
-            if any(a is not b for a, b in zip(stored, inputs, strict=True)) and (coarser := self._computed(stored)):
-                for bound, result in zip(self._bounds, coarser, strict=True):
-                    bound.accept(result)
+            self._accept_coarser_inputs(inputs)
+
+    def _accept_coarser_inputs(self, inputs: Sequence[Value]) -> None:
+        stored = [self._standard.stored(x, getattr(x, "dtype", None), saturate=True) for x in inputs]
+        if any(a is not b for a, b in zip(stored, inputs, strict=True)) and (results := self._computed(stored)):
+            for bound, result in zip(self._bounds, results, strict=True):
+                bound.accept(result)
 
     def _computed(self, inputs: Sequence[Value]) -> list[Value] | None:
         try:

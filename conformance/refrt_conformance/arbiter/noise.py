@@ -48,7 +48,8 @@ class NoisyStep:
         if node.op_type == "BitCast" or (graphs.subgraphs(node) and isinstance(model, Exact)):
             return run.exactly(node, compute, inputs)
         types = [run.types.get(value) if value is not None else None for value in node.inputs]
-        inputs = [self._standard.stored(x, dtype) for x, dtype in zip(inputs, types, strict=True)]
+        # A device must keep a weight beyond its range finite, or a mask of -3e38 would turn into NaN.
+        inputs = [self._standard.stored(x, dtype, saturate=True) for x, dtype in zip(inputs, types, strict=True)]
         if isinstance(model, Exact):
             results = compute(*inputs)
             if self._harsh and node.op_type in _UNSIGNED_ZEROS and is_inexact(results[0]):

@@ -116,11 +116,14 @@ class Standard:
         """The type in which the backend may hold a value that the model declares as `dtype`."""
         return max(real_type(dtype), _STORED_AS[self.precision], key=unit)
 
-    def stored(self, value: Value, dtype: DType | None) -> Value:
+    def stored(self, value: Value, dtype: DType | None, saturate: bool = False) -> Value:
         """A value of the model's type `dtype` as the backend may hold it."""
         if not isinstance(value, np.ndarray) or dtype not in ROUNDING_TYPES or self.stored_as(dtype) == dtype:
             return value
-        return value.astype(self.stored_as(dtype)).astype(value.dtype)
+        narrow = value.astype(self.stored_as(dtype)).astype(value.dtype)
+        overflows = saturate and np.isinf(narrow) & np.isfinite(value)
+        largest = value.dtype.type(min(float(limits(self.stored_as(dtype)).max), float(limits(value.dtype).max)))
+        return np.where(overflows, np.copysign(largest, value), narrow)
 
     def arithmetic(self, types: Iterable[DType], multiplies: bool) -> Arithmetic:
         """For a node that works on `types`. One without any float still scales in float32."""

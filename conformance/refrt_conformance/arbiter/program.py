@@ -44,6 +44,9 @@ class Program:
             (v.name, v.type, v.shape) for v in self.model.graph.outputs if v.name not in loaded.state.values()
         ]
         """Each output's name, type and shape, as the file has them."""
+        nodes = (node for node in self.model.graph.all_nodes() if node.op_type == "Constant" and not node.domain)
+        self.constant_nodes = {node.outputs[0].name: node.name for node in nodes}
+        """The names of the Constant nodes, by those of the initializers that they become."""
         pipeline.normalize(self.model, Semantics())
         self.graph, self.has_state = self.model.graph, bool(loaded.state)
         if any(node.op_type in ("Loop", "Scan") for node in self.graph.all_nodes()):

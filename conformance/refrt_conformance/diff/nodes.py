@@ -108,7 +108,7 @@ class _Batch:
         values = self._pieces.results_of(nodes)
         try:
             if nodes not in self._trials:
-                self._trials[nodes] = self._pieces.cut(nodes, fix_sizes=True)
+                self._trials[nodes] = self._pieces.cut(nodes, as_written=True)
             seen = hearing.witness.observe(self._trials[nodes])
         except RefrtError as error:  # A value at the cut has no type that could be declared.
             seen = Observation(Status.UNSUPPORTED, str(error))
@@ -187,12 +187,14 @@ class _Batch:
         hearing.explanations = [standard for standard in hearing.explanations if not rule(standard.lenient).deviations]
         if hearing.evidence is None:
             observation = Observation(Status.PASS, outputs=[[result for _, result in results] for results in answer])
-            hearing.evidence = Evidence(Arbiter(self._pieces.cut([node], fix_sizes=True)), observation, Fault.of(wrong))
+            hearing.evidence = Evidence(
+                Arbiter(self._pieces.cut([node], as_written=True)), observation, Fault.of(wrong)
+            )
 
     def _judge_draws(self, hearing: Hearing, node: ir.Node, excuse: Question) -> None:
         """A random node must draw from its distribution."""
         hearing.excuses[node] = hearing.questions[node] = excuse
-        witness, alone = hearing.witness, Arbiter(self._pieces.cut([node], fix_sizes=True))
+        witness, alone = hearing.witness, Arbiter(self._pieces.cut([node], as_written=True))
         try:
             status, detail = witness.call(runner.judge_case, witness.backend, Case.of("", alone.as_content()))
         except (Crashed, TimedOut) as error:

@@ -99,7 +99,7 @@ class Pieces:
             if source and source.graph is self._graph and source not in chosen and value not in self._written.varying:
                 chosen.add(source)
                 waiting += graphs.operands(source)
-        return self.cut(sorted(chosen, key=self._positions.__getitem__), fix_sizes=True)
+        return self.cut(sorted(chosen, key=self._positions.__getitem__), as_written=True)
 
     @functools.cached_property
     def _positions(self) -> dict[ir.Node, int]:
@@ -115,20 +115,28 @@ class Pieces:
         outputs = [v for v in produced if v.is_graph_output() or any(use.node not in inside for use in v.uses())]
         return outputs + [value for node in nodes for value in _unread_result(node)]
 
-    def cut(self, nodes: Sequence[ir.Node], fix_sizes: bool = False) -> Trial:
-        """A model of `nodes`, in which all keep their names. With `fix_sizes`, lists of sizes are constants."""
+    def cut(self, nodes: Sequence[ir.Node], as_written: bool = False) -> Trial:
+        """A model of `nodes`, in which all keep their names.
+
+        With `as_written`, a backend meets them as it does in the whole model: lists of sizes are known in advance, and
+        Constant nodes stay nodes. Without, all is an input or an initializer, which can be shrunk.
+        """
         written = self._written
-        graph, fed = onnx.GraphProto(name="part", node=[written.nodes[node] for node in nodes]), []
+        graph, fed = onnx.GraphProto(name="part"), []
         for value in _read_from_outside(nodes):
             sample = self.traces[0].get(value)
             is_fixed = value not in written.varying and value.producer() is not None and isinstance(sample, np.ndarray)
-            if value not in self.traces[0]:
+            if value not in self.traces[0] and as_written and value.name in self.program.constant_nodes:
+                name, weight = self.program.constant_nodes[value.name], written.weights[value]
+                graph.node.append(helper.make_node("Constant", [], [weight.name], name, value=weight))
+            elif value not in self.traces[0]:
                 graph.initializer.append(written.weights[value])
-            elif is_fixed or (fix_sizes and self._is_size(value)):
+            elif is_fixed or (as_written and self._is_size(value)):
                 graph.initializer.append(numpy_helper.from_array(np.asarray(sample), written.names[value]))
             else:
                 fed.append(value)
                 graph.input.append(self._declaration(value, with_sizes=True))
+        graph.node.extend(written.nodes[node] for node in nodes)
         graph.output.extend(self._declaration(value, with_sizes=False) for value in self.results_of(nodes))
         model = onnx.ModelProto(
             ir_version=max(written.model.ir_version, 4), opset_import=written.model.opset_import, graph=graph

@@ -12,6 +12,7 @@ from refrt.errors import RefrtError
 from refrt_conformance.arbiter.trial import Arbiter
 from refrt_conformance.diff.findings import Evidence
 from refrt_conformance.diff.hearing import Hearing, Progress
+from refrt_conformance.diff.labels import node_labels
 from refrt_conformance.diff.witness import Cuttable
 from refrt_conformance.results import Status, one_line
 
@@ -84,8 +85,9 @@ class Stretches(Generic[Node]):
             if len(nodes) > 1 and arbiter.rule(number, outputs, standard).undecided:
                 return "rounding decides their results"
         record.nodes, record.stretches = record.nodes + (len(nodes) == 1), record.stretches + (len(nodes) > 1)
-        for node in nodes:
-            record.unjudged.pop(self._pieces.name_of(node), None)
+        if record.unjudged:
+            judged = {label[:2] for label in node_labels(arbiter)}
+            record.unjudged = {label: why for label, why in record.unjudged.items() if label[:2] not in judged}
         return None
 
 
