@@ -200,3 +200,7 @@ class Faulty(Witness):
         if spoiled is None and self.settings == self.sound.witness.settings:
             return self.sound.observe(trial)
         return super().observe(dataclasses.replace(trial, model=spoiled or trial.model))
+
+    def optimizers(self, model) -> list[str]:
+        """None is to blame, so the search among them is saved."""
+        return []
