@@ -147,6 +147,16 @@ def test_every_data_set_runs(tmp_path):
     assert ("run", "flat") in found(result) and "in data set 1" in result.err
 
 
+def test_sizes_that_a_data_set_shows_to_work(tmp_path):
+    """No rule of thumb finds that "b" must be the square of "a"."""
+    graph = """g (float[a, a] x, float[b] z) => (float[b] y) { f = Reshape(x, flat)  y = Add(f, z) }"""
+    for number, size in enumerate([5, 10]):
+        feeds = {"x": np.ones((size, size), f32), "z": np.ones(size * size, f32)}
+        write_data_set(tmp_path / f"case/test_data_set_{number}", "input", feeds)
+    result = check(tmp_path, parse_model(graph, flat=i64([-1])), "-i", tmp_path / "case")
+    assert (result.status, [axis["works"][-2:] for axis in result.report["axes"]]) == (0, [[5, 10], [25, 100]])
+
+
 def test_a_failure_that_generated_inputs_may_cause_is_not_blamed_on_the_model(tmp_path):
     graph = "g (float[4] x, int64[2] sizes) => (float[?, ?] y) { [fold] y = Reshape(x, sizes) }"
     result = check(tmp_path, parse_model(graph))

@@ -44,41 +44,52 @@ class _Outcome:
 
 def check_axes(runs: Sequence[Run], declared: Sequence[Declaration], report: Report) -> None:
     """The first run is the one that is varied. The others show sizes that work."""
-    run, outcomes = runs[0], collections.defaultdict(list)
-    before = run.shapes
-    known = {found.declaration.value for found in contradictions(declared, run.forms)}
-    fed_tensors = [value for value in run.program.graph.inputs if value.name in run.feeds and value in before]
-    has_sequences = any(isinstance(value, list) for value in run.feeds.values())
+    run, blamed = runs[0], set()
+    contradicted = [{found.declaration.value for found in contradictions(declared, each.forms)} for each in runs]
+    sound = [other for other, values in zip(runs, contradicted, strict=True) if values <= contradicted[0]]
+    for axis, outcomes in _outcomes(run, declared, contradicted[0]).items():
+        if not (tried := _telling(run, axis, outcomes, report)):
+            continue
+        name, position = axis.places[0]
+        shown = {np.shape(other.feeds[name])[position] for other in sound if name in other.feeds} | {axis.size}
+        works = {outcome.probe.size: outcome.works for outcome in tried} | dict.fromkeys(shown, True)
+        report.tried_sizes[str(axis)] = dict(sorted(works.items()))
+        if all(works.values()):
+            report.findings += _outputs_left_behind(run, tried[0].probe)
+        else:
+            finding = _finding(run, axis, next(outcome for outcome in tried if not works[outcome.probe.size]), works)
+            if (key := (finding.severity, finding.node, axis.size, axis.position)) not in blamed:
+                report.findings.append(finding)
+                blamed.add(key)  # Another name for the same dimension would only repeat it.
+
+
+def _outcomes(run: Run, declared: Sequence[Declaration], known: set[ir.Value]) -> dict[Axis, list[_Outcome]]:
+    """`known` holds the values that contradict their declarations at the original sizes too."""
+    before, outcomes = run.shapes, collections.defaultdict(list)
+    tensors = [value for value in run.program.graph.inputs if value.name in run.feeds and value in before]
     for probe in axes.other_sizes(run.program, run.feeds):
-        fed = {value: np.shape(probe.feeds[str(value.name)]) for value in fed_tensors}
-        forms = {value: [Form("tensor", None, shape)] for value, shape in (fed | probe.shapes).items()}
+        shapes = {value: np.shape(probe.feeds[str(value.name)]) for value in tensors} | probe.shapes
+        forms = {value: [Form("tensor", None, shape)] for value, shape in shapes.items()}
         new = (
             found
             for found in ([] if probe.error else contradictions(declared, forms))
             if found.declaration.value not in known
             and (not found.is_formula or found.form.shape == before.get(found.declaration.value))
         )
+        probe.outputs = []  # They may be large, and only their shapes matter.
         outcomes[probe.axis].append(_Outcome(probe, next(new, None)))
-    blamed = set()
-    for axis, tried in outcomes.items():
-        if limited := [outcome for outcome in tried if isinstance(outcome.probe.error, LimitError)]:
-            sizes = _joined(outcome.probe.size for outcome in limited)
-            report.unchecked.append(f"{axis} at size {sizes}: {one_line(str(limited[0].probe.error))}")
-        elif has_sequences and (limited := [outcome for outcome in tried if not outcome.works]):
-            report.unchecked.append(f"{axis}: other sizes fail, but the sequences among the inputs were not resized.")
-        if not (tried := [outcome for outcome in tried if outcome not in limited]):
-            continue
-        name, position = axis.places[0]
-        shown = {np.shape(other.feeds[name])[position] for other in runs if name in other.feeds}
-        works = dict.fromkeys(shown, True) | {outcome.probe.size: outcome.works for outcome in tried}
-        report.tried_sizes[str(axis)] = dict(sorted(works.items()))
-        if all(works.values()):
-            report.findings += _outputs_left_behind(run, tried[0].probe)
-        elif failed := [outcome for outcome in tried if not outcome.works]:
-            finding = _finding(run, axis, failed[0], works)
-            if (key := (finding.severity, finding.node, axis.size, axis.position)) not in blamed:
-                report.findings.append(finding)
-                blamed.add(key)  # Another name for the same dimension would only repeat it.
+    return outcomes
+
+
+def _telling(run: Run, axis: Axis, outcomes: Sequence[_Outcome], report: Report) -> list[_Outcome]:
+    """Without the failures that say nothing of the model. The report notes those."""
+    if idle := [outcome for outcome in outcomes if isinstance(outcome.probe.error, LimitError)]:
+        sizes = _joined(outcome.probe.size for outcome in idle)
+        report.unchecked.append(f"{axis} at size {sizes}: {one_line(str(idle[0].probe.error))}")
+    has_sequences = any(isinstance(value, list) for value in run.feeds.values())
+    if has_sequences and (idle := [outcome for outcome in outcomes if not outcome.works]):
+        report.unchecked.append(f"{axis}: other sizes fail, but the sequences among the inputs were not resized.")
+    return [outcome for outcome in outcomes if outcome not in idle]
 
 
 def _finding(run: Run, axis: Axis, failed: _Outcome, works: Mapping[int, bool]) -> Finding:
@@ -86,9 +97,8 @@ def _finding(run: Run, axis: Axis, failed: _Outcome, works: Mapping[int, bool]) 
     if contradiction is None:
         node = _baking_node(probe.failed, run.shapes, probe, only_sure=True) or probe.failed
         event = one_line(str(probe.error), _MAX_DETAIL).rstrip(".")
-    elif contradiction.clash is None and not _has_other_rank(
-        contradiction
-    ):  # The nodes follow; the declaration is fixed.
+    elif contradiction.clash is None and not _has_other_rank(contradiction):
+        # The nodes follow the new size. It is the declaration that has a fixed one.
         return contradiction.finding(f" when {axis} has size {probe.size}")
     else:
         node, event = _baking_node(contradiction.declaration.value.producer(), run.shapes, probe), str(contradiction)
