@@ -17,7 +17,7 @@ SNAPSHOT = Path(__file__).parent / "data" / "public_api.txt"
 # The functions of refrt.eager.ops are pinned by their stub file.
 PACKAGES = [
     *("refrt", "refrt.limits", "refrt.eager", "refrt.serving", "refrt.webnn", "refrt.tflite", "refrt.compat"),
-    *("refrt.webnn.layers", "refrt.backend", "refrt_capi", "refrt_conformance"),
+    *("refrt.webnn.layers", "refrt.backend", "refrt_capi", "refrt_conformance", "refrt_conformance.compare"),
 ]
 PROTOCOLS = {"call", "enter", "iter", "len", "getitem", "contains", "array", "dlpack", "dlpack_device"}
 

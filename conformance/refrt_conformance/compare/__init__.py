@@ -4,3 +4,7 @@
 measures each node against the twin that `matching` gives it. `saved` compares a model with saved values, and `modules`
 with a PyTorch module, whose run `recording` notes and `blame` follows back. Both let `departures` decide.
 """
+
+from refrt_conformance.compare.modules import ModuleComparison, compare_module
+
+__all__ = ["ModuleComparison", "compare_module"]

@@ -21,7 +21,7 @@ from refrt_conformance.compare.findings import LOSS
 from refrt_conformance.compare.interface import Interface
 from refrt_conformance.compare.narrowing import narrowed_to
 from refrt_conformance.compare.runs import exact_outputs
-from refrt_conformance.compare.spots import find_spot, flipped_choice, is_discrete
+from refrt_conformance.compare.spots import find_spot, flipped_choice, is_blank, is_discrete
 from refrt_conformance.comparison import mismatch, tensors_in
 from refrt_conformance.distance import value_error
 
@@ -70,7 +70,7 @@ class Outcome:
         self._literal = dict(zip(pair.original.output_names, self.before.outputs, strict=True))
         self.exact = dict(zip(pair.original.output_names, exact_outputs(self.before), strict=True))
         self.errors = {name: value_error(got, self.exact[name]) for name, got in self._got.items()}
-        self.blank = [name for name in self._got if _is_blank(self.exact[name])]
+        self.blank = [name for name in self._got if all(map(is_blank, tensors_in(self.exact[name])))]
         """The outputs that show nothing, since the original's are empty or NaN throughout."""
         self.notes: list[str] = []
         overflow = find_overflow(self.after, STRICT)
@@ -148,7 +148,3 @@ class Outcome:
     def _is_narrow_rounding(self, name: str) -> bool:
         """Whether rounding to the narrow type explains an output, as it does a label that flips at a tie."""
         return name not in self._beyond_narrow_rounding
-
-
-def _is_blank(value: Value) -> bool:
-    return all(not x.size or (x.dtype in dtypes.FLOATS and np.isnan(x).all()) for x in tensors_in(value))

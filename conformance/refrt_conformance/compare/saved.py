@@ -27,7 +27,8 @@ from refrt_conformance.compare.findings import Finding, Kind, check_tolerance
 from refrt_conformance.compare.layouts import as_feeds
 from refrt_conformance.compare.nearness import Catalogue, Match
 from refrt_conformance.compare.runs import literal_values
-from refrt_conformance.compare.scopes import lies_within, scopes_of, source_line
+from refrt_conformance.compare.scopes import described_program, lies_within, scopes_of, source_line
+from refrt_conformance.compare.spots import is_blank
 from refrt_conformance.comparison import as_tensor
 
 _ALIKE, _SAME = 0.5, 1e-3
@@ -82,7 +83,7 @@ def compare_saved(
 ) -> SavedComparison:
     """`given` has inputs from elsewhere. The others must be among the saved values."""
     check_tolerance(tolerance)
-    program = Program(model)
+    program = described_program(model)
     arrays = {name: _readable(name, array) for name, array in saved.items()}
     named = _Names(program, arrays)
     sources, feeds = _find_feeds(program, arrays, named, given)
@@ -287,9 +288,7 @@ class _Report:
                 )
 
     def _shows_something(self, name: str) -> bool:
-        array = self._pairing.arrays[name]
-        is_blank = not array.size or (array.dtype in dtypes.FLOATS and np.isnan(array).all())
-        return self._values[name].producer() is not None and not is_blank
+        return self._values[name].producer() is not None and not is_blank(self._pairing.arrays[name])
 
     def _name_the_first(self, departing: Sequence[str]) -> None:
         self._result.first_departure = first = departing[0]

@@ -5,10 +5,26 @@ from collections.abc import Iterable
 
 import onnx_ir as ir
 
+from refrt.model.source import ModelLike
+from refrt.model.types import read_metadata, text
+from refrt.session.loading import load_model
+from refrt_conformance.arbiter.program import Program
+
 _SCOPES, _STACK = "pkg.torch.onnx.name_scopes", "pkg.torch.onnx.stack_trace"
 # As Python writes a frame, and as TorchScript does in a node's description.
 _FRAME = re.compile(r'File "(.+)", line (\d+)|^(.+\.py)\((\d+)\):', re.MULTILINE)
 _TORCH_ITSELF = re.compile(r"[/\\]torch[/\\]|^<(eval_with_key|frozen)")
+
+
+def described_program(model: ModelLike) -> Program:
+    """With what the exporter has noted on each node, which loading leaves out."""
+    program, source = Program(model), load_model(model, None).source
+    protos = {text(proto.output[0]): proto for proto in source.proto.graph.node if proto.output}
+    for node in program.graph:
+        if node.outputs and (proto := protos.get(str(node.outputs[0].name))) is not None:
+            node.metadata_props.update(read_metadata(proto))
+            node.doc_string = text(proto.doc_string)
+    return program
 
 
 def lies_within(path: str, outer: str) -> bool:

@@ -29,6 +29,11 @@ def is_discrete(x: Array) -> bool:
     return x.dtype in (dtypes.STRING, dtypes.BOOL) or (x.dtype in dtypes.INTEGERS and x.itemsize > 2)
 
 
+def is_blank(x: Array) -> bool:
+    """Whether it is empty or NaN throughout, so that agreeing with it shows nothing."""
+    return not x.size or (x.dtype in dtypes.FLOATS and bool(np.isnan(x).all()))
+
+
 def find_spot(got: Array, exact: Array, tolerance: float) -> Spot | None:
     apart = distances(got, exact)
     if is_discrete(exact):

@@ -9,7 +9,7 @@ from rich.console import Console
 
 from refrt.cli import files, options
 from refrt.cli.output import FAILED, FINDING, JsonOption, console, plain_lines, table, write_json
-from refrt.errors import InvalidInputError, quoted
+from refrt.errors import InvalidInputError, listed
 
 if TYPE_CHECKING:
     from refrt_conformance.compare.findings import Finding
@@ -144,7 +144,7 @@ def _show(result: "Comparison", out: Console, every_node: bool) -> None:
         _say(out, f"Also compared with {axis} at size {', '.join(map(str, sorted(sizes)))}.")
     _show_remarks(result.allowed, result.notes, out)
     if result.keep_float32_error is not None:
-        _say(out, _advice(result))
+        _say(out, _advice(result, every_node))
     if result.agrees:
         limit = "rounding" if result.is_held_to_rounding else f"{result.tolerance:g}"
         out.print(f"The models agree to within {limit}.", style="green")
@@ -155,12 +155,12 @@ def _show(result: "Comparison", out: Console, every_node: bool) -> None:
     out.print(" ".join(["The models do not agree.", *filter(None, remedies)]), style="red", soft_wrap=True)
 
 
-def _advice(result: "Comparison") -> str:
+def _advice(result: "Comparison", every_node: bool) -> str:
     error = _error(result.keep_float32_error)
     if result.keep_float32:
         return (
-            f"Keep in float32: {', '.join(map(quoted, result.keep_float32))}.\n"
-            f"A conversion that keeps these was tried, and is off by {error}. `refrt convert` writes such a model."
+            f"Keep in float32: {listed(result.keep_float32, len(result.keep_float32) if every_node else _MAX_ROWS)}.\n"
+            f"A conversion that keeps these was tried, and is off by {error}. `refrt convert` runs the same search."
         )
     if (result.keep_float32_error or 0) <= result.tolerance:
         return f"No node needs float32: a new conversion, as `refrt convert` makes it, is off by only {error}."
