@@ -28,7 +28,7 @@ class Request(NamedTuple):
     model: Path
     output: Path
     to: "NarrowType"
-    tolerance: float
+    tolerance: float | None
     inputs: Sequence[str]
 
 
@@ -116,16 +116,18 @@ def _show(out: Console, request: Request, result: "Conversion", before: int, aft
 
 def _conclude(out: Console, request: Request, result: "Conversion") -> None:
     if result.is_met:
-        verdict = f"Wrote {plain(request.output)}, which agrees with the original to within {request.tolerance:g}."
+        verdict = f"Wrote {plain(request.output)}, which agrees with the original to within {result.tolerance:g}."
         out.print(verdict, style="green", soft_wrap=True)
         return
-    if result.error > request.tolerance:
+    if result.error > result.tolerance:
         nearest = f"The nearest that the search came is {result.error:.1e}."
     elif len(result.kept) == result.candidates or result.narrow_share == 0:
         nearest = f"The arithmetic would all have to stay in float32, which gives {result.error:.1e}."
+    elif (result.onnxruntime_error or 0) > result.tolerance:
+        nearest = f"The nearest model gives {result.error:.1e} when run literally, but fails in onnxruntime."
     else:
-        nearest = "The nearest model is within it when run literally, but not in onnxruntime."
-    verdict = f"No {request.to} model was found that agrees to within {request.tolerance:g}, so nothing was written."
+        nearest = f"The nearest model gives {result.error:.1e}, but has single values that are quite wrong."
+    verdict = f"No {request.to} model was found that agrees to within {result.tolerance:g}, so nothing was written."
     out.print(f"{verdict} {nearest}", style="red", soft_wrap=True)
 
 
@@ -142,7 +144,7 @@ def _report(request: Request, result: "Conversion", before: int, after: int | No
         "model": str(request.model),
         "output": str(request.output),
         "to": request.to,
-        "tolerance": request.tolerance,
+        "tolerance": result.tolerance,
         "written": result.is_met,
         "error": result.error,
         "outputs": result.outputs,

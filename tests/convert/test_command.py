@@ -8,7 +8,7 @@ import onnx
 import pytest
 
 from tests.cli.calling import call, contents
-from tests.convert.models import error, layers, normal, normalized
+from tests.convert.models import error, layers, model, normal, normalized, weight
 
 CONVERT = ("convert", "in.onnx", "out.onnx")
 
@@ -30,7 +30,19 @@ def test_the_report_is_true_of_the_file_and_compare_passes_it():
     assert (report["original_bytes"], report["bytes"]) == tuple(Path(f).stat().st_size for f in CONVERT[1:])
     assert {"name": "square", "operator": "Pow", "reason": "range"} in report["kept"]
     assert all(words in done.err for words in ('"square"', "Held out", "100.0% of the multiplications", "Size"))
-    assert call("compare", "in.onnx", "out.onnx", "-i", "1.npz").status == 0
+    assert call("compare", "in.onnx", "out.onnx", "-i", "0.npz", "-i", "1.npz").status == 0
+
+
+def test_small_scores_beside_large_boxes_are_not_sacrificed():
+    """They do not show in the L2 error of their output, but compare would fail them."""
+    body = """h = MatMul(x, w)  boxes = Mul(h, large)  far = Add(x, shift)  back = Sub(far, shift)
+              y = Concat<axis = 1>(boxes, back)"""
+    onnx.save(model(body, "(float[N, 16] x) => (float[N, 32] y)", w=weight(1), large=500.0, shift=3000.0), "in.onnx")
+    np.savez("many.npz", x=normal(32, 16))
+    arguments = (*CONVERT, "--to", "float16", "-i", "many.npz", "--json", "-")
+    assert call(*arguments, "--tolerance", "0.01").report["kept"] == []
+    assert [node["name"] for node in call(*arguments).report["kept"]] == ["far", "back"]
+    assert call("compare", "in.onnx", "out.onnx", "-i", "many.npz").status == 0
 
 
 def test_weak_evidence_is_called_so():
@@ -70,7 +82,7 @@ def test_only_int8_needs_onnxruntime(monkeypatch):
         (CONVERT, "add --to float16"),
         ((*CONVERT, "--seed", "0"), "--seed belongs to --to"),
         ((*CONVERT, "--to", "float16", "--signature", "main"), "are for TFLite files"),
-        ((*CONVERT, "--to", "float16", "--tolerance", "nan"), "--tolerance must be"),
+        ((*CONVERT, "--to", "float16", "--tolerance", "nan"), "tolerance must be"),
         (("convert", "in.onnx", "in.onnx", "--to", "float16"), "would replace"),
         ((*CONVERT, "--to", "float16", "-i", "0.npz", "--json", "0.npz"), "would replace"),
     ],

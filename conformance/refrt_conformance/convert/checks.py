@@ -15,12 +15,14 @@ from refrt.errors import ProviderError, RefrtError
 from refrt.model.write import save_model
 from refrt.values.arrays import Value
 from refrt_conformance.arbiter.literal import LiteralRun
-from refrt_conformance.arbiter.overflow import find_overflow
-from refrt_conformance.arbiter.precision import STRICT
 from refrt_conformance.arbiter.program import Compute, Program
 from refrt_conformance.backends.base import Prepared, Settings
 from refrt_conformance.backends.ort import OnnxRuntime
 from refrt_conformance.case import Feeds
+from refrt_conformance.compare.findings import LOSS
+from refrt_conformance.compare.runs import exact_outputs
+from refrt_conformance.compare.spots import find_spot
+from refrt_conformance.comparison import tensors_in
 from refrt_conformance.convert.multiplications import multiplications
 from refrt_conformance.distance import value_error
 
@@ -35,18 +37,22 @@ class Way(enum.Enum):
 
 
 class DataSet:
-    def __init__(self, program: Program, feeds: Feeds) -> None:
-        self.run = LiteralRun(program, feeds)
+    """With `minds_spots`, single elements must be near too, as `compare` demands when it is given no tolerance."""
+
+    def __init__(self, program: Program, feeds: Feeds, minds_spots: bool) -> None:
+        self.run, self._minds_spots = LiteralRun(program, feeds), minds_spots
         watcher = _Watcher(lambda node, inputs: False)
         self.run.again(watcher, double=False)
         self.finite = {node.name for node in program.graph.all_nodes()} - watcher.not_finite
         """The nodes that give neither NaN nor infinity."""
-        overflows = watcher.not_finite and find_overflow(self.run, STRICT)
-        self._expected = self.run.outputs if overflows else self.run.exact
+        self._expected = exact_outputs(self.run)
 
     def errors(self, outputs: list[Value]) -> dict[str, float]:
-        """Against the original in float64, or as it is where it overflows by itself."""
         return dict(zip(self.run.program.output_names, map(value_error, outputs, self._expected), strict=True))
+
+    def has_spot(self, outputs: list[Value]) -> bool:
+        pairs = zip(tensors_in(outputs), tensors_in(self._expected), strict=False)
+        return self._minds_spots and any(a.shape == b.shape and find_spot(a, b, LOSS) for a, b in pairs)
 
 
 class _Watcher:
@@ -72,13 +78,18 @@ class Measurement:
     errors: dict[str, float]
     """For each output. They are infinite if the model does not run."""
     is_spoiled: bool = False
-    """A node gives a NaN or an infinity that the original does not. That may hit too few elements to show as error."""
+    """Too few elements to show in the error are quite wrong, or a node gives a new NaN or infinity."""
     multiplications: int = 0
     narrow_multiplications: int = 0
 
     @property
     def error(self) -> float:
-        return math.inf if self.is_spoiled else max(self.errors.values(), default=0.0)
+        return max(self.errors.values(), default=0.0)
+
+    @property
+    def rating(self) -> float:
+        """What is held against the tolerance."""
+        return math.inf if self.is_spoiled else self.error
 
 
 class Candidate:
@@ -100,12 +111,12 @@ class Candidate:
     def _literally(self, data: DataSet) -> Measurement:
         watcher = _Watcher(self._is_narrow)
         outputs = self._program.run(data.run.feeds, data.run.draws.shared(watcher))
-        is_spoiled = not watcher.not_finite.isdisjoint(data.finite)
+        is_spoiled = not watcher.not_finite.isdisjoint(data.finite) or data.has_spot(outputs)
         return Measurement(data.errors(outputs), is_spoiled, watcher.multiplications, watcher.narrow_multiplications)
 
     def _in_peer(self, data: DataSet) -> Measurement:
         try:
-            outputs = self._session(data.run.feeds)
+            outputs = list(self._session(data.run.feeds))
         except (MemoryError, OSError):
             raise
         except Exception as error:  # Its exceptions have no base of their own.

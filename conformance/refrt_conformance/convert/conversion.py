@@ -14,6 +14,7 @@ from refrt.errors import InvalidInputError, UnsupportedError
 from refrt.model.source import ModelLike
 from refrt.passes.precision import is_matrix
 from refrt_conformance.case import Feeds
+from refrt_conformance.compare.findings import LOSS
 from refrt_conformance.convert import search
 from refrt_conformance.convert.checks import Candidate, DataSet, Measurement, Way
 from refrt_conformance.convert.float16 import Float16
@@ -49,6 +50,7 @@ class Conversion:
     """The model that meets the tolerance, or else the one that came nearest. Errors are relative L2 distances."""
 
     model: ir.Model
+    tolerance: float
     is_met: bool
     outputs: dict[str, float]
     """The largest error of each in a literal run, over all data sets."""
@@ -85,9 +87,13 @@ class Advice(NamedTuple):
 
 
 def convert(
-    model: ModelLike, data_sets: Sequence[Feeds], to: NarrowType, tolerance: float, progress: Progress | None = None
+    model: ModelLike,
+    data_sets: Sequence[Feeds],
+    to: NarrowType,
+    tolerance: float | None,
+    progress: Progress | None = None,
 ) -> Conversion:
-    """The last quarter of several data sets is held out of the search."""
+    """The last quarter of several data sets is held out of the search. `tolerance` is as for `compare`."""
     original = Original(model, {name for feeds in data_sets for name in feeds})
     with tempfile.TemporaryDirectory(prefix="refrt-convert-") as folder:
         target = Float16(original) if to == "float16" else Int8(original, Path(folder), tuned=True)
@@ -101,7 +107,7 @@ def convert(
         return job.report(job.solve())
 
 
-def nodes_to_keep(model: ModelLike, data_sets: Sequence[Feeds], to: NarrowType, tolerance: float) -> Advice:
+def nodes_to_keep(model: ModelLike, data_sets: Sequence[Feeds], to: NarrowType, tolerance: float | None) -> Advice:
     """For `node_block_list` of onnxruntime's float16 converter, or `nodes_to_exclude` of `quantize_static` as it comes.
 
     For int8, it raises a ProviderError if onnxruntime is missing or cannot quantize the model.
@@ -127,16 +133,17 @@ class _Job:
         target: Target,
         data_sets: Sequence[Feeds],
         held_out: int,
-        tolerance: float,
+        tolerance: float | None,
         folder: Path,
         progress: Progress | None,
     ) -> None:
         if not data_sets:
             raise InvalidInputError("a conversion cannot be verified without a data set.")
-        self._original, self._target, self._tolerance, self._folder = original, target, tolerance, folder
+        self._original, self._target, self._folder = original, target, folder
+        self._tolerance = LOSS if tolerance is None else tolerance
         self._progress = progress or (lambda stage, done, total: None)
         self._progress("Running the original", 0, 1)
-        self._data = [DataSet(original.program, feeds) for feeds in data_sets]
+        self._data = [DataSet(original.program, feeds, tolerance is None) for feeds in data_sets]
         self.literal_checks = [_Check(number, Way.LITERAL) for number in range(len(data_sets))]
         self._held_out, self._joined = list(range(len(data_sets) - held_out, len(data_sets))), list[int]()
         self._survey, self._forced = Survey(), dict[str, Reason]()
@@ -183,7 +190,7 @@ class _Job:
                 errors = {}
                 for done, number in enumerate(numbers):
                     self._progress("Verifying", done, len(numbers))
-                    errors[_Check(number, way)] = self._measure(kept, _Check(number, way)).error
+                    errors[_Check(number, way)] = self._measure(kept, _Check(number, way)).rating
                 if max(errors.values(), default=0.0) > self._tolerance:
                     return max(errors, key=errors.__getitem__)
         return None
@@ -209,7 +216,7 @@ class _Job:
 
         def suffices(goal: float, chosen: frozenset[str]) -> bool:
             self._progress("Searching", min(self._trials, expected), expected)
-            return all(self._measure(chosen.union(self._forced), check).error <= goal for check in checks)
+            return all(self._measure(chosen.union(self._forced), check).rating <= goal for check in checks)
 
         for goal in (_MARGIN * self._tolerance, self._tolerance):
             chosen = search.shortest_prefix(ranked, test := functools.partial(suffices, goal))
@@ -254,17 +261,23 @@ class _Job:
 
     def _nearest(self, kept: frozenset[str]) -> frozenset[str]:
         """Of the models that were tried and are worth having, the one with the least error."""
-        tried = {other: max(m.error for m in known.values()) for other, known in self._measured.items() if known}
+        tried = {
+            other: max((m.rating, m.error) for m in known.values()) for other, known in self._measured.items() if known
+        }
         return min(filter(self._is_worthwhile, tried), key=tried.__getitem__, default=kept)
 
+    def _is_success(self, kept: frozenset[str]) -> bool:
+        return self._is_worthwhile(kept) and self._worst_miss(kept) is None
+
     def report(self, kept: frozenset[str]) -> Conversion:
-        is_met = self._is_worthwhile(kept) and not self._worst_miss(kept)
-        kept = kept if is_met else self._nearest(kept)
+        kept = kept if self._is_success(kept) else self._nearest(kept)
+        is_met = self._is_success(kept)
         measured = [self._measure(kept, check) for check in self.literal_checks]
         in_peer = [_Check(number, Way.ONNXRUNTIME) for number in range(len(self._data))]
         total, nodes = sum(m.multiplications for m in measured), self._original.nodes
         return Conversion(
             model=self._candidate(kept).model,
+            tolerance=self._tolerance,
             is_met=is_met,
             outputs={name: max(m.errors[name] for m in measured) for name in measured[0].errors},
             errors=[m.error for m in measured],

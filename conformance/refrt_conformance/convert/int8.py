@@ -123,7 +123,7 @@ class Int8(Target):
         return np.asarray(np.rint(x / step) * step, np.float32)
 
     def is_narrow(self, product: ir.Node, inputs: list[Value]) -> bool:
-        makers = [value and value.producer() for value in product.inputs[:2]]
+        makers = list(map(_maker, product.inputs[:2]))
         is_dequantized = all(maker is not None and maker.op_type == "DequantizeLinear" for maker in makers)
         return is_dequantized and product.op_type in self._operators
 
@@ -156,15 +156,19 @@ def _read_floats(graph: ir.Graph, wide: Collection[str]) -> None:
     for node in (node for node in graph.all_nodes() if node.name in wide):
         for position, value in enumerate(node.inputs):
             source = _operand_of("QuantizeLinear", _operand_of("DequantizeLinear", value, wide), wide)
-            maker = source and source.producer()
+            maker = _maker(source)
             if source is not None and (maker is None or maker.name in wide or maker.op_type in _GIVE_FLOATS):
                 node.replace_input_with(position, source)
 
 
 def _operand_of(operator: str, result: ir.Value | None, wide: Collection[str]) -> ir.Value | None:
     """The first input of the value's maker, if that is such a node and the quantizer has added it."""
-    node = result and result.producer()
+    node = _maker(result)
     return node.inputs[0] if node is not None and node.op_type == operator and node.name not in wide else None
+
+
+def _maker(value: ir.Value | None) -> ir.Node | None:
+    return None if value is None else value.producer()
 
 
 class _Reader:

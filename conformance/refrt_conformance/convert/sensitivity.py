@@ -30,7 +30,7 @@ def sensitivities(data: DataSet, nodes: Sequence[ir.Node], rounded: Rounded, run
     products = [node for node in nodes if node.op_type in PRODUCTS]
     others = [node for node in nodes if node.op_type not in PRODUCTS]
     for_products = min(len(products), runs * 2 // 3)  # Keeping a product costs most, so they are told apart best.
-    own, found = _own_errors(data, nodes, rounded), {}
+    own, found = _own_errors(data, nodes, rounded), dict[str, float]()
     for stretch in (*_stretches(products, for_products), *_stretches(others, runs - for_products)):
         error = _error_of_outputs(data, set(stretch), rounded)
         share = error / (math.hypot(*(own[node] for node in stretch)) or 1)

@@ -1,7 +1,6 @@
 """`refrt convert`: writes an ONNX model in float16 or int8, or a TFLite model as standard ONNX."""
 
 import enum
-import math
 from pathlib import Path
 from typing import Annotated
 
@@ -10,8 +9,6 @@ import typer
 from refrt.cli import files, narrowing, options
 from refrt.cli.output import FINDING, JsonOption, console, plain, table, write_json
 from refrt.errors import InvalidInputError, quoted
-
-_TOLERANCE = 0.01
 
 
 class NarrowType(enum.StrEnum):
@@ -45,7 +42,7 @@ def convert(
     ] = None,
     tolerance: Annotated[
         float | None,
-        typer.Option(metavar="ERROR", help=f"The relative L2 error that --to may cost. The default is {_TOLERANCE}."),
+        typer.Option(metavar="ERROR", help="The relative L2 error that --to may cost. The default is 0.01."),
     ] = None,
     signature: options.Signature = None,
     reference_rounding: Annotated[
@@ -64,6 +61,7 @@ def convert(
     """
     from refrt.model.write import check_format
     from refrt_conformance.backends.base import is_tflite
+    from refrt_conformance.compare.findings import check_tolerance
 
     for_onnx = {"--input": inputs, "--dim": dims, "--shape": shapes, "--seed": seed, "--tolerance": tolerance}
     if to is None and (given := [flag for flag, value in for_onnx.items() if value is not None]):
@@ -82,11 +80,10 @@ def convert(
         )
     if signature is not None or reference_rounding:
         raise InvalidInputError("--signature and --reference-rounding are for TFLite files.\nLeave them out with --to.")
-    if tolerance is not None and not 0 <= tolerance < math.inf:
-        raise InvalidInputError(f"--tolerance must be a finite number that is 0 or more, not {tolerance}.")
+    check_tolerance(tolerance)
     check_format(output)
     data_sets = options.gather_data_sets(model, inputs, dims, shapes, seed or 0)
-    request = narrowing.Request(model, output, to.value, _TOLERANCE if tolerance is None else tolerance, inputs or [])
+    request = narrowing.Request(model, output, to.value, tolerance, inputs or [])
     if not narrowing.narrow(request, data_sets, json_file):
         raise typer.Exit(FINDING)
 
