@@ -57,10 +57,33 @@ def test_check_plots_errors_and_magnitudes(norm):
     assert (values(room), room["limits"][0][1]) == ({"square": 90000, "root": 300, "squash": 1}, 65504)
 
 
-@pytest.mark.parametrize("command", ["check", "diff"])
+def test_compare_plots_own_and_accumulated_errors(norm, tmp_path):
+    onnx.save(parse_model(NORM.replace("Sqrt", "Abs")), tmp_path / "other.onnx")
+    assert call("compare", norm[0], tmp_path / "other.onnx", *norm[1:], "--tolerance", 0.02).status == 1
+    page = content(norm[-1])
+    (plot,) = page["plots"]
+    assert (page["tone"], marks(plot), plot["limits"][0][1]) == ("bad", {"root": "does the harm"}, 0.02)
+    assert [[error > 0.02 for error in values(plot, series).values()] for series in (0, 1)] == [
+        [False, True, False],
+        [False, True, True],
+    ]
+
+
+def test_compare_plots_saved_values(norm, tmp_path):
+    x = np.float32([0.3, 0.7, 1.1, 2])
+    np.savez(tmp_path / "values.npz", x=x, s=x * x, r=x * 1.1, y=np.tanh(x * 1.1))
+    assert call("compare", tmp_path / "values.npz", norm[0], *norm[-2:]).status == 1
+    (plot,) = content(norm[-1])["plots"]
+    assert next(iter(marks(plot))) == "root" and values(plot)["square"] == 0
+
+
+@pytest.mark.parametrize("command", ["check", "diff", "compare"])
 def test_a_page_does_not_replace_the_model(norm, command):
     before = norm[0].read_bytes()
-    assert (call(command, *norm[:-1], norm[0]).status, norm[0].read_bytes()) == (2, before)
+    assert (call(command, *[norm[0]] * (command == "compare"), *norm[:-1], norm[0]).status, norm[0].read_bytes()) == (
+        2,
+        before,
+    )
 
 
 def test_in_a_browser(tmp_path):

@@ -8,7 +8,17 @@ import typer
 from rich.console import Console
 
 from refrt.cli import files, options
-from refrt.cli.output import FAILED, FINDING, JsonOption, console, plain_lines, table, write_json
+from refrt.cli.output import (
+    FAILED,
+    FINDING,
+    HtmlOption,
+    JsonOption,
+    console,
+    plain_lines,
+    table,
+    write_json,
+    write_report,
+)
 from refrt.errors import InvalidInputError, listed
 
 if TYPE_CHECKING:
@@ -54,6 +64,7 @@ def compare(
     allow: Annotated[list[str] | None, typer.Option(metavar="CHANGES", help=_ALLOW)] = None,
     every_node: Annotated[bool, typer.Option("--all", help="List every node, not only the worst.")] = False,
     json_file: JsonOption = None,
+    html: HtmlOption = None,
 ) -> None:
     """Compare a model with its optimized, float16 or quantized form, or with values from its source.
 
@@ -74,6 +85,7 @@ def compare(
     The exit status is 1 if values are wrong, or if inputs or outputs have changed. It is 2 if saved values could be
     compared only in part.
     """
+    from refrt_conformance.compare import page
     from refrt_conformance.compare.findings import allowed_kinds
 
     allowed, standard = allowed_kinds(allow or ()), options.standard(precision)
@@ -81,8 +93,8 @@ def compare(
         raise InvalidInputError("--precision says what rounding is, but --tolerance replaces that.\nGive only one.")
     saved = [path for path in (original, converted) if _holds_values(path)]
     models = [path for path in (original, converted) if path not in saved]
-    files.refuse_overwriting(json_file, models=models, arguments=inputs, others=saved)
-    out = console(json_file)
+    files.refuse_overwriting(json_file, html, models=models, arguments=inputs, others=saved)
+    out = console(json_file, html)
     if saved:
         from refrt._samples import interface, read_arrays, read_feeds
         from refrt_conformance.compare.saved import compare_saved
@@ -92,6 +104,8 @@ def compare(
         values = compare_saved(read_arrays(saved[0]), models[0], given, tolerance, allowed, standard)
         _show_saved(values, out, every_node)
         write_json(json_file, "compare-saved", 1, {"saved": str(saved[0]), "model": str(models[0]), **values.as_json()})
+        if html is not None:
+            write_report(html, page.of_saved(values, f"{saved[0]} and {models[0]}", tolerance).html())
         raise typer.Exit(0 if values.agrees else FINDING if values.first_departure is not None else FAILED)
 
     from refrt_conformance.compare.models import compare as compare_models
@@ -100,6 +114,8 @@ def compare(
     result = compare_models(original, converted, data_sets, tolerance, allowed, standard)
     _show(result, out, every_node)
     write_json(json_file, "compare", 1, {"original": str(original), "converted": str(converted), **result.as_json()})
+    if html is not None:
+        write_report(html, page.of_models(result, f"{original} and {converted}").html())
     if not result.agrees:
         raise typer.Exit(FINDING)
 
