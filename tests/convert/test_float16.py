@@ -99,6 +99,15 @@ def test_sizes_that_are_computed_in_floats_stay_exact():
     assert error(original, written, {"x": normal(4099, 16)}) < 0.01
 
 
+def test_an_index_that_float64_would_get_otherwise_is_the_originals():
+    """10 * 0.7 is 7 in float32, but a little less if the float32 constant is multiplied in float64."""
+    body = """real = Cast<to = 1>(at)  scaled = Mul(real, factor)  bucket = Cast<to = 7>(scaled)
+              rows = Gather(w, bucket)  y = MatMul(rows, w)"""
+    original = model(body, "(int64[N] at) => (float[N, 16] y)", w=weight(1), factor=0.7)
+    result = convert(original, [{"at": np.arange(12)}], "float16", 0.01)
+    assert (result.is_met, result.kept) == (True, [])
+
+
 def test_inputs_that_must_be_float32_stay_so():
     body = 'h = Conv(x, w)  y = Resize<mode = "linear">(h, roi, scales)'
     weights = {"w": normal(2, 2, 3, 3), "roi": np.float32([]), "scales": np.float32([1, 1, 1.7, 1.7])}
