@@ -110,6 +110,15 @@ def test_a_baked_size_is_traced_to_its_node(compare, sizes, body, kind):
     assert compare(*models, "--allow", "sizes").status == (kind == "values")
 
 
+def test_two_axes_that_were_free_of_each_other_must_stay_so(compare):
+    inputs, outputs = "float[N, 8] a, float[M, 8] b", "float[K, 8] y"
+    tied = "u = Unsqueeze(a, zero) v = Unsqueeze(b, zero) c = Concat<axis=0>(u, v) y = Reshape(c, rows)"
+    result = compare(
+        form(inputs, outputs, "y = Concat<axis=0>(a, b)"), form(inputs, outputs, tied, zero=[0], rows=[-1, 8])
+    )
+    assert (result.status, kinds(result)) == (1, {"sizes"})
+
+
 def test_sizes_that_the_original_refuses_too_are_no_finding(compare):
     assert compare(flattening([1, 64]), flattening([1, 64])).status == 0
 

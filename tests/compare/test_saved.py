@@ -77,6 +77,8 @@ def test_a_tolerance_or_a_precision_replaces_rounding(compare):
 def test_inputs_may_come_from_elsewhere_but_are_never_generated(compare):
     outputs = {"y": values()["y"]}
     assert compare(outputs, net(), feeds=[{"x": X}]).status == 0
+    assert compare(values(), net(), feeds=[values()]).status == 0
+    assert compare(outputs, net(), feeds=[{"x": X}, {"x": -X}]).status == 2
     result = compare(outputs, net())
     assert (result.status, 'no saved value fits the input "x"' in result.err) == (2, True)
     assert compare(values(), net(), feeds=[{"x": X + 1}]).report["first_departure"] == "x"

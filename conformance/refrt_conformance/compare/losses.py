@@ -5,6 +5,7 @@ the original's, so that every node starts from the truth, it shows each node's o
 original, a group of nodes at a time, to see which of them reach the outputs.
 """
 
+import contextlib
 import heapq
 import math
 from collections.abc import Iterable, Mapping, Sequence
@@ -69,7 +70,7 @@ class Losses:
         """The node whose own error costs the outputs most, if they do not agree."""
 
     def _paired(self, node: ir.Node) -> list[ir.Value]:
-        return [value for value in node.outputs if value in self.twins]
+        return [value for value in node.outputs if value in self._alone]
 
     def _results_alone(self) -> dict[ir.Value, Array]:
         alone = {}
@@ -81,15 +82,13 @@ class Losses:
                     alone[value], results[position] = result, twin.coding.encode(twin.exact, result)
             return results
 
-        try:
+        with contextlib.suppress(RefrtError):  # The truth may change a size or an index.
             self._outcome.after.again(corrected, double=False)
-        except RefrtError:  # The truth has changed a size or an index. The nodes before that have been measured.
-            self.twins = {value: twin for value, twin in self.twins.items() if value in alone}
         return alone
 
     def _own_error(self, value: ir.Value) -> float:
         twin = self.twins[value]
-        return relative_error(twin.coding.decode(self._alone[value]), twin.exact) if value in self._alone else math.inf
+        return relative_error(twin.coding.decode(self._alone[value]), twin.exact)
 
     def _find_culprit(self) -> ir.Node | None:
         """Splits the most harmful group of suspects until it is one node, and goes on while trials are left."""
@@ -116,7 +115,7 @@ class Losses:
 
     def _harm_of(self, nodes: Iterable[ir.Node], outputs: Sequence[str]) -> float:
         """The error of the original's outputs if these nodes alone err."""
-        chosen = {self.twins[v].original: v for node in nodes for v in self._paired(node) if v in self._alone}
+        chosen = {self.twins[v].original: v for node in nodes for v in self._paired(node)}
         before = self._outcome.before
         exactly = exact_step(before)
 
@@ -138,9 +137,10 @@ class Losses:
     def first_non_finite(self) -> NonFinite | None:
         """The judge finds it, unless a weight has overflowed as it was converted. Then the culprit reads that."""
         kinds = {} if (overflow := self._outcome.overflow) is None else {overflow.node: overflow.kind}
-        for value in self._paired(self.culprit) if self.culprit else ():
+        if self.culprit is not None:
+            pairs = [(self._alone[value], self.twins[value].exact) for value in self._paired(self.culprit)]
             for kind, test in (("NaN", np.isnan), ("overflow", np.isinf)):
-                if value in self._alone and (test(self._alone[value]) & ~test(self.twins[value].exact)).any():
+                if any((test(own) & ~test(exact)).any() for own, exact in pairs):
                     kinds.setdefault(self.culprit, kind)
         first = next((node for node in self._pair.converted.graph.all_nodes() if node in kinds), None)
         return None if first is None else NonFinite(*_names(first), kinds[first])

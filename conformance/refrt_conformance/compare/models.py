@@ -11,6 +11,7 @@ from refrt.values import dtypes
 from refrt.values.dtypes import DType
 from refrt_conformance import axes
 from refrt_conformance.arbiter.precision import STRICT, Standard
+from refrt_conformance.arbiter.program import Program
 from refrt_conformance.backends.base import Model
 from refrt_conformance.case import Feeds
 from refrt_conformance.compare.findings import Finding, Kind, check_tolerance
@@ -107,7 +108,7 @@ class _Examination:
         for number, given in enumerate(data_sets):
             where = f"on data set {number}, " if len(data_sets) > 1 else ""
             outcome = self._on_data_set(self._at_fixed_sizes(given), where)
-            self.result.data_sets.append(outcome and outcome.error)
+            self.result.data_sets.append(None if outcome is None else outcome.error)
             if outcome is not None:
                 failed += [] if outcome.agrees else [number]
                 if worst is None or (not outcome.agrees, outcome.error) > (not worst[1].agrees, worst[1].error):
@@ -214,7 +215,7 @@ class _Examination:
 
     def _probes(self, feeds: Feeds) -> Iterator[axes.Probe]:
         """The sizes at which the original runs, and that the converted model claims to take."""
-        for probe in axes.other_sizes(self.pair.original, feeds):
+        for probe in _also_alone(self.pair.original, feeds):
             if probe.error is None and all(self.pair.interface.fixed_size(axis) is None for axis in probe.sizes):
                 yield probe
 
@@ -242,6 +243,17 @@ class _Examination:
             return
         self.result.keep_float32_error = advice.error
         self.result.keep_float32 = advice.nodes if advice.error <= self.pair.tolerance else []
+
+
+def _also_alone(program: Program, feeds: Feeds) -> Iterator[axes.Probe]:
+    """Axes of one size move together there. Each also moves alone once, since a conversion may have tied them."""
+    tried = set()
+    for probe in axes.other_sizes(program, feeds):
+        yield probe
+        for axis, size in probe.sizes.items() if len(probe.sizes) > 1 else ():
+            if axis not in tried:
+                tried.add(axis)
+                yield axes.attempt(program, axes.Probe(axis, {axis: size}, next(axes.resized(feeds, {axis: size}))))
 
 
 def _sentence(clause: str) -> str:

@@ -232,11 +232,8 @@ class _Hearing:
                 return result
             catalogue = Catalogue(self._weights() | literal_values(run))
         found = blame(trace, wrong, catalogue, measure, self._scopes)
-        result.module, result.source, result.node = (
-            found.call.path,
-            found.line,
-            found.node and graphs.node_name(found.node),
-        )
+        result.module, result.source = found.call.path, found.line
+        result.node = None if found.node is None else graphs.node_name(found.node)
         result.findings[:0] = [*_accusation(found, trace, words), *symptoms]
         return result
 

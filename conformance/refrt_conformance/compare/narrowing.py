@@ -44,7 +44,7 @@ def _reals(run: LiteralRun) -> dict[ir.Value, DType]:
 def _is_coded(value: ir.Value, dtype: DType) -> bool:
     if dtype not in dtypes.INTEGERS or dtype.itemsize > 2:
         return False
-    if value.const_value is not None and value.const_value.size >= _MIN_WEIGHTS and graphs.constant(value).max() > 1:
+    if (weights := graphs.constant(value)) is not None and weights.size >= _MIN_WEIGHTS and weights.max() > 1:
         return True
     return any(node and _QUANTIZING.search(node.op_type) for node in (value.producer(), *value.consumers()))
 

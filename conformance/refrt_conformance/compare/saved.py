@@ -85,6 +85,8 @@ def compare_saved(
     check_tolerance(tolerance)
     program = described_program(model)
     arrays = {name: _readable(name, array) for name, array in saved.items()}
+    inputs = {value.name for value in program.graph.inputs}
+    given = {name: feed for name, feed in given.items() if name in inputs or name not in saved}  # It may be one file.
     named = _Names(program, arrays)
     sources, feeds = _find_feeds(program, arrays, named, given)
     types = [arrays[name].dtype for name in sources.values()]
@@ -218,7 +220,7 @@ class _Pairing:
             self.matches[name], self.ways[name] = (free or near)[0], "nearness"
         elif by_name:
             self.matches[name], self.ways[name] = by_name[0], "name"
-        elif namesakes:
+        elif namesakes and namesakes[-1] in self.catalogue.tensors and (is_bound or namesakes[-1].name == name):
             self.misshapen[name] = namesakes[-1]
 
     def _lookalikes(self, array: Array) -> list[Match]:
@@ -255,8 +257,7 @@ class _Report:
         self._pairing, self._result, self._verdicts = pairing, result, dict(verdicts)
         self._values = {name: match.value for name, match in pairing.matches.items()} | pairing.misshapen
         for name, value in pairing.misshapen.items():
-            got = pairing.catalogue.tensors.get(value)
-            found = "no tensor" if got is None else describe(got)
+            found = describe(pairing.catalogue.tensors[value])
             self._verdicts[name] = Verdict(math.inf, f"is {found}, expected {describe(pairing.arrays[name])}")
         self._agreeing = {self._values[name] for name, verdict in self._verdicts.items() if not verdict.departure}
         self._departing = set(self._values.values()) - self._agreeing
@@ -331,5 +332,5 @@ class _Report:
     def _row(self, name: str) -> Row:
         value, verdict, match = self._values[name], self._verdicts[name], self._pairing.matches.get(name)
         way = ", ".join(filter(None, [self._pairing.ways.get(name, "name"), match and match.change]))
-        node = value.producer()
-        return Row(name, str(value.name), node and graphs.node_name(node), way, verdict.error, bool(verdict.departure))
+        node = None if (producer := value.producer()) is None else graphs.node_name(producer)
+        return Row(name, str(value.name), node, way, verdict.error, bool(verdict.departure))

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 import onnx_ir as ir
 
 from refrt.model.source import ModelLike
-from refrt.model.types import read_metadata, text
+from refrt.model.types import text
 from refrt.session.loading import load_model
 from refrt_conformance.arbiter.program import Program
 
@@ -22,7 +22,7 @@ def described_program(model: ModelLike) -> Program:
     protos = {text(proto.output[0]): proto for proto in source.proto.graph.node if proto.output}
     for node in program.graph:
         if node.outputs and (proto := protos.get(str(node.outputs[0].name))) is not None:
-            node.metadata_props.update(read_metadata(proto))
+            node.metadata_props.update({text(entry.key): text(entry.value) for entry in proto.metadata_props})
             node.doc_string = text(proto.doc_string)
     return program
 

@@ -96,11 +96,13 @@ def compare(
     files.refuse_overwriting(json_file, html, models=models, arguments=inputs, others=saved)
     out = console(json_file, html)
     if saved:
-        from refrt._samples import interface, read_arrays, read_feeds
+        from refrt._samples import interface, read_arrays, read_feed_sets
         from refrt_conformance.compare.saved import compare_saved
 
         _check_saved_arguments(models, bool(dims or shapes or seed))
-        given = read_feeds(inputs, interface(models[0])[0]) if inputs else {}
+        given, *others = read_feed_sets(inputs, interface(models[0])[0]) if inputs else [{}]
+        if others:
+            raise InvalidInputError("saved values come from one run, but there are several data sets.\nGive its own.")
         values = compare_saved(read_arrays(saved[0]), models[0], given, tolerance, allowed, standard)
         _show_saved(values, out, every_node)
         write_json(json_file, "compare-saved", 1, {"saved": str(saved[0]), "model": str(models[0]), **values.as_json()})
