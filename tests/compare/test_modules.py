@@ -97,6 +97,13 @@ def test_a_baked_branch_is_found_even_on_the_example_that_was_traced(form, other
         assert result.findings[0].endswith(words)
 
 
+def test_branches_that_meet_on_one_input_are_told_apart_on_another():
+    def gate(m, h):
+        return first(m, h) if m.ask(h.array.sum() > 0) else m.compute("full_like", np.sin(np.tanh(-X)), h)
+
+    assert compared(gate, export()).module == "gate"
+
+
 def test_a_sound_export_agrees_and_a_branch_that_never_turned_is_said():
     assert str(compared(first, export(rows="N"))) == "The model agrees with the module to within rounding."
     result = compared(lambda m, h: first(m, h) if m.ask(h.array.max() < 2) else h, export())

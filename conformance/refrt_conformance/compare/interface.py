@@ -37,6 +37,8 @@ class Ports:
         self.inputs = [metas[value] for value in graph.inputs if value.const_value is None]
         self.defaults = {str(value.name) for value in graph.inputs if value.const_value is not None}
         self.outputs = [metas[value] for value in graph.outputs if value.name not in loaded.state.values()]
+        self.state = set(loaded.state.values())
+        """The hidden outputs of a TFLite model that carry its state. Its ONNX form shows them."""
 
 
 class Interface:
@@ -64,10 +66,10 @@ class Interface:
     ) -> Iterator[tuple[str, Finding]]:
         kept, successors = [a for a, _ in pairs], [b for _, b in pairs]
         for meta in before:
-            if meta not in kept:
+            if meta not in kept and meta.name not in self.after.state:
                 yield meta.name, Finding(Kind.MISSING, f"The {role} {quoted(meta.name)} is missing.")
         for meta in after:
-            if meta not in successors:
+            if meta not in successors and meta.name not in self.before.state:
                 yield meta.name, Finding(Kind.ADDED, f"The {role} {quoted(meta.name)} is new.")
         # A new one that comes first moves the others too.
         if list(after[: len(successors)]) != successors:

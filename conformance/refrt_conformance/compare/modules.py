@@ -37,8 +37,8 @@ from refrt_conformance.compare.variations import variations
 from refrt_conformance.results import one_line
 
 _MAX_GUESSES = 24
-_MAX_VARIED = 2
-"""How many other answers of one look at data are compared."""
+_MAX_VARIED = 4
+"""On how many inputs another answer of one look at data is compared. Two branches may meet at a single one."""
 _MAX_DETAIL = 400
 
 
@@ -129,6 +129,8 @@ def compare_source(source: Source, program: Program, tolerance: float | None, st
 
 _Trial = tuple[str, dict[str, Array], Trace]
 """Words for a change of the inputs, the tensors that are changed, and what the module does with them."""
+_Place = tuple[str, str | None]
+"""A module's path, and a line."""
 
 
 class _Hearing:
@@ -178,23 +180,15 @@ class _Hearing:
         return sum(min([1.0, *(match.error for match in found)]) for found in nearest)
 
     def other_branches(self, notes: list[str]) -> Iterator[_Trial]:
-        """Inputs on which a look at data gives a new answer. Those that never do are noted."""
-        answers = collections.defaultdict[tuple[str, str | None], set[tuple[str, ...]]](set)
-
-        def is_new(trace: Trace) -> bool:
-            given = collections.defaultdict(list)
-            for read in trace.reads:
-                given[read.call.path, read.line].append(read.answer)
-            new = [key for key in given if len(answers[key]) <= _MAX_VARIED and tuple(given[key]) not in answers[key]]
-            for key in new:
-                answers[key].add(tuple(given[key]))
-            return bool(new)
-
-        fed = set(self._arguments.values())
-        for words, changed in variations(self._source.tensors) if is_new(self._example) else ():
-            if (trace := self._call(changed)) is not None and is_new(trace):
-                yield words + ("" if changed.keys() <= fed else ", which the model does not take"), changed, trace
-        if lines := dict.fromkeys(line for (_, line), seen in answers.items() if len(seen) == 1):
+        """Inputs on which a look at data gives another answer than on the example. Those that never do are noted."""
+        usual, turned = _answers(self._example), collections.Counter[_Place]()
+        for words, changed in variations(self._source.tensors) if usual else ():
+            if (trace := self._call(changed)) is not None:
+                places = [place for place, answers in _answers(trace).items() if answers != usual.get(place)]
+                turned.update(places)
+                if any(turned[place] <= _MAX_VARIED for place in places):
+                    yield words, changed, trace
+        if lines := dict.fromkeys(line for path, line in usual if not turned[path, line]):
             notes.append(
                 f"The module looks at data at {', '.join(map(str, lines))}, and no input that was tried changed the "
                 "answer. Tracing keeps only that answer, so compare again with inputs that give another."
@@ -275,6 +269,13 @@ class _Hearing:
         if is_example and not wrong and all(is_blank(each.array) for each in expected.values()):
             result.findings.append("The module's outputs are empty or NaN throughout, so nothing was compared.")
         return [expected[n] for n in wrong], [f"The output {quoted(n)} {verdicts[n].departure}." for n in wrong]
+
+
+def _answers(trace: Trace) -> dict[_Place, list[str]]:
+    answers: dict[_Place, list[str]] = {}
+    for read in trace.reads:
+        answers.setdefault((read.call.path, read.line), []).append(read.answer)
+    return answers
 
 
 def _takes(meta: IoMeta, feed: Array) -> bool:

@@ -152,7 +152,7 @@ def _show(result: "Comparison", out: Console, every_node: bool) -> None:
     if rows:
         out.print(table(f"{title}, by relative L2 error", columns, [row[: len(columns)] for row in rows]))
     if rows and result.unmatched:
-        out.print(f"{result.unmatched:,} other nodes have no twin in the original; they count for their readers.")
+        out.print(f"Nodes without a twin in the original, which count for their readers: {result.unmatched:,}.")
     if result.outputs:
         title = (
             "Outputs" if len(result.data_sets) == 1 else f"Outputs, at their worst on {len(result.data_sets)} data sets"
