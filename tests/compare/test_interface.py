@@ -110,6 +110,12 @@ def test_a_baked_size_is_traced_to_its_node(compare, sizes, body, kind):
     assert compare(*models, "--allow", "sizes").status == (kind == "values")
 
 
+def test_a_baked_limit_shows_at_a_larger_size(compare):
+    capped = form(body="s = Sub(a, b) d = Slice(s, zero, limit) y = Tanh(d) z = Relu(d)", zero=[0], limit=[8])
+    result = compare(form(), capped)
+    assert (result.status, 'node "d" (Slice' in result.err.splitlines()[0]) == (1, True)
+
+
 def test_two_axes_that_were_free_of_each_other_must_stay_so(compare):
     inputs, outputs = "float[N, 8] a, float[M, 8] b", "float[K, 8] y"
     tied = "u = Unsqueeze(a, zero) v = Unsqueeze(b, zero) c = Concat<axis=0>(u, v) y = Reshape(c, rows)"

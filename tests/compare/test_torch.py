@@ -106,6 +106,14 @@ def test_a_branch_that_no_input_turns_is_said():
     assert (result.agrees, "looks at data" in result.notes[0]) == (True, True)
 
 
+def test_a_branch_that_is_exported_whole_agrees():
+    gate = Code(lambda m, x: torch.cond(x[0, 0] > 0, lambda x: m.a(x) * 2, lambda x: x - 1, (x,)), a=nn.Linear(8, 8))
+    net, x = around(gate), example()
+    model = exported(net, x, dynamo=True)
+    assert compare_module(net, x, model)
+    assert compare_module(net, -x, model)
+
+
 class Block(nn.Module):
     def __init__(self):
         super().__init__()

@@ -1,6 +1,7 @@
 """Compares two forms of a model: interfaces, outputs on each data set and at other sizes, and their nodes."""
 
 import dataclasses
+import math
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -22,6 +23,7 @@ from refrt_conformance.results import one_line
 
 _LEEWAY = 2
 """Feeds of other sizes are made up, and may show so many times the error of the given ones."""
+_FAR, _SMALL_RUN = 8, 200_000
 _MAX_DETAIL = 400
 
 
@@ -215,7 +217,7 @@ class _Examination:
 
     def _probes(self, feeds: Feeds) -> Iterator[axes.Probe]:
         """The sizes at which the original runs, and that the converted model claims to take."""
-        for probe in _also_alone(self.pair.original, feeds):
+        for probe in _other_sizes(self.pair.original, feeds, self.result.is_held_to_rounding):
             if probe.error is None and all(self.pair.interface.fixed_size(axis) is None for axis in probe.sizes):
                 yield probe
 
@@ -245,15 +247,19 @@ class _Examination:
         self.result.keep_float32 = advice.nodes if advice.error <= self.pair.tolerance else []
 
 
-def _also_alone(program: Program, feeds: Feeds) -> Iterator[axes.Probe]:
-    """Axes of one size move together there. Each also moves alone once, since a conversion may have tied them."""
-    tried = set()
+def _other_sizes(program: Program, feeds: Feeds, goes_far: bool) -> Iterator[axes.Probe]:
+    """The usual few, and two more kinds. An axis that moves with others also moves alone, since a conversion may have
+    tied them. With `goes_far`, a small model gets a size far beyond, which a baked limit may cut off.
+    """
+    dynamic, tried = axes.dynamic_axes(program, feeds), set[axes.Axis]()
     for probe in axes.other_sizes(program, feeds):
         yield probe
-        for axis, size in probe.sizes.items() if len(probe.sizes) > 1 else ():
-            if axis not in tried:
-                tried.add(axis)
+        if goes_far and probe.axis not in tried and sum(map(math.prod, probe.shapes.values())) <= _SMALL_RUN:
+            yield axes.at_size(program, feeds, dynamic, probe.axis, _FAR * max(probe.axis.size, 2) + 1)
+        for axis, size in probe.sizes.items():
+            if axis not in tried and len(probe.sizes) > 1:
                 yield axes.attempt(program, axes.Probe(axis, {axis: size}, next(axes.resized(feeds, {axis: size}))))
+        tried.update(probe.sizes)
 
 
 def _sentence(clause: str) -> str:

@@ -188,9 +188,9 @@ class _Hearing:
                 turned.update(places)
                 if any(turned[place] <= _MAX_VARIED for place in places):
                     yield words, changed, trace
-        if lines := dict.fromkeys(line for path, line in usual if not turned[path, line]):
+        if lines := [f"in {quoted(path)} at {line}" for path, line in usual if not turned[path, line]]:
             notes.append(
-                f"The module looks at data at {', '.join(map(str, lines))}, and no input that was tried changed the "
+                f"The module looks at data {', '.join(lines)}, and no input that was tried changed the "
                 "answer. Tracing keeps only that answer, so compare again with inputs that give another."
             )
 

@@ -15,6 +15,7 @@ from refrt_conformance.arbiter.literal import LiteralRun
 from refrt_conformance.arbiter.overflow import find_overflow
 from refrt_conformance.arbiter.precision import STRICT, Precision, Standard
 from refrt_conformance.arbiter.program import Program
+from refrt_conformance.arbiter.ruling import Deviation
 from refrt_conformance.backends.base import Model, is_tflite
 from refrt_conformance.case import EXACT, Feeds
 from refrt_conformance.compare.findings import LOSS
@@ -25,6 +26,7 @@ from refrt_conformance.compare.spots import find_spot, flipped_choice, is_blank,
 from refrt_conformance.comparison import mismatch, tensors_in
 from refrt_conformance.distance import value_error
 
+_BEYOND = "more than rounding sets the models apart in"
 _NARROW_PRECISIONS = {dtypes.FLOAT32: Precision.FLOAT32, dtypes.BFLOAT16: Precision.BFLOAT16}
 
 
@@ -47,7 +49,6 @@ class Problem:
     output: str
     message: str
     """A clause."""
-    is_beyond_rounding: bool = False
 
 
 class Outcome:
@@ -93,7 +94,7 @@ class Outcome:
         if self.is_held_to_rounding:
             deviations, doubtful = self._rounding
             if name in deviations:
-                yield Problem(name, f"more than rounding sets the models apart in {deviations[name]}", True)
+                yield Problem(name, f"{'the' if deviations[name].structural else _BEYOND} {deviations[name].detail}")
                 return
             if name not in doubtful:
                 self._note_flips(name)
@@ -133,10 +134,10 @@ class Outcome:
         return [self._got.get(name, self._literal[name]) for name in self._pair.original.output_names]
 
     @functools.cached_property
-    def _rounding(self) -> tuple[dict[str, str], list[str]]:
+    def _rounding(self) -> tuple[dict[str, Deviation], list[str]]:
         """What rounding does not explain, by output, and the outputs of which that cannot be told."""
         envelope = Envelope(self.before, self._pair.standard)
-        deviations = {each.output: each.detail for each in envelope.rule(self._complete).deviations}
+        deviations = {each.output: each for each in envelope.rule(self._complete).deviations}
         return deviations, [] if deviations else envelope.doubtful(self._complete)
 
     @functools.cached_property

@@ -173,7 +173,7 @@ class _Watch(TorchFunctionMode):  # type: ignore[misc]
         whole = Call("", type(module).__name__, line=code and f"{code.co_filename}:{code.co_firstlineno}")
         self._active.append(whole)
         self._varying.update(self._note(x, "input", []) for x in _tensors((args, kwargs)))
-        with self:
+        with torch.compiler.set_stance("force_eager"), self:  # torch.cond would compile the hooks.
             returned = module(*args, **kwargs)
         self.leave(module, args, returned)
         places = [place or "0" for place, x in _leaves(returned) if isinstance(x, torch.Tensor)]
