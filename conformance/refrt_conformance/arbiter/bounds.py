@@ -1,6 +1,5 @@
 """Judges one node on known inputs, against the bound that its error model gives each element."""
 
-import functools
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, TypeAlias
 
@@ -11,13 +10,14 @@ from refrt.errors import RefrtError
 from refrt.values import dtypes
 from refrt.values.arrays import Array, Value
 from refrt.values.dtypes import DType
+from refrt_conformance.arbiter.allowances import Interval, Levels
 from refrt_conformance.arbiter.error_models import Call, Composite, Exact, Rounded, Summed, Voting, is_inexact
 from refrt_conformance.arbiter.error_table import WITH_FLOAT32_CONSTANTS, error_model
-from refrt_conformance.arbiter.precision import HALF_TYPES, Arithmetic, Standard, limits, rounds, unit
+from refrt_conformance.arbiter.precision import HALF_TYPES, Arithmetic, Standard, rounds
 from refrt_conformance.arbiter.program import Program, as_lists, read
 from refrt_conformance.arbiter.ruling import Deviation, Ruling
 from refrt_conformance.comparison import StructureError, describe_wrong_elements, identical, paired_tensors, widened
-from refrt_conformance.distance import distances, relative_error, usual
+from refrt_conformance.distance import distances, relative_error
 
 Results: TypeAlias = Sequence[tuple[ir.Value, Any]]
 """Some of a node's outputs, each with what a backend gave for it."""
@@ -72,15 +72,15 @@ class NodeBounds:
         self._other_shapes.append([y.astype(like.dtype) if is_inexact(y) else y for y, like in pairs])
         return None
 
-    def _bound(self, literal: Value, exact: Value, is_exact: bool) -> "_Bound":
+    def _bound(self, literal: Value, exact: Value, is_exact: bool) -> Interval | Levels:
         if not is_inexact(literal):
-            return _Levels(literal, exact)
+            return Levels(literal, exact)
         stored = self._standard.stored_as(literal.dtype)
         if is_exact and stored == literal.dtype:
-            return _Interval(literal, literal, 0.0, stored, mixes=False)
+            return Interval(literal, literal, 0.0, stored, mixes=False)
         center = widened(exact)
         slack = 0.0 if is_exact else self._model.slack(self._call, center)
-        return _Interval(literal, center, slack, stored, mixes=not (is_exact or isinstance(self._model, Rounded)))
+        return Interval(literal, center, slack, stored, mixes=not (is_exact or isinstance(self._model, Rounded)))
 
     def rule(self, results: Results, leeway: Array | None = None) -> Ruling:
         """Probes are added only while something is wrong."""
@@ -102,9 +102,8 @@ class NodeBounds:
                 return np.asarray(-1.0 if self._probes else 1.0)
             return np.asarray(self._random.integers(0, 2, shape, np.int8) * 2.0 - 1)
 
-        for bound, result in zip(
-            self._bounds, self._computed(self._model.disturbed(self._call, draw)) or (), strict=False
-        ):
+        results = self._computed(self._model.disturbed(self._call, draw)) or ()
+        for bound, result in zip(self._bounds, results, strict=False):
             bound.include(result)
         self._probes += 1
 
@@ -118,20 +117,18 @@ class NodeBounds:
             except StructureError as error:
                 ruling.deviations.append(Deviation(name, True, str(error)))
                 continue
-            for place, got, literal in tensors:
-                wrong, share = bound.outside(got, literal)
+            for index, (place, got, literal) in enumerate(tensors):
+                wrong, share = bound.outside(got) if isinstance(bound, Interval) else (bound.outside(got, index), 0.0)
                 if wrong.any():
                     wrong = wrong & ~self._excused(position, got, literal, leeway)
                 if wrong.any():
-                    detail = describe_wrong_elements(got, bound.expected(literal), wrong)
-                    excess = bound.excess(got, wrong) if isinstance(bound, _Interval) else np.inf
-                    ruling.deviations.append(Deviation(name, False, f"{place}: {detail}", excess))
-                elif isinstance(bound, _Interval) and share:
+                    ruling.deviations.append(_deviation(name, place, got, literal, wrong, bound))
+                elif isinstance(bound, Interval) and share:
                     ruling.share = max(ruling.share, share)
                     self._weigh(ruling, name, place, got, bound)
         return ruling
 
-    def _weigh(self, ruling: Ruling, name: str, place: str, got: Array, bound: "_Interval") -> None:
+    def _weigh(self, ruling: Ruling, name: str, place: str, got: Array, bound: Interval) -> None:
         """What a bound on each element cannot tell."""
         if isinstance(self._model, Composite) and self._probes:
             if min(relative_error(got, sound) for sound in (bound.center, bound.literal)) > EMPTY_BOUND:
@@ -139,9 +136,8 @@ class NodeBounds:
         elif isinstance(self._model, Summed) and self._call.arithmetic.is_narrow:
             slope = _bias(got, bound.center)
             if abs(slope) > self._call.arithmetic.error(8):
-                ruling.deviations.append(
-                    Deviation(name, False, f"{place}: it is {1 + slope:.4g} times what it should be")
-                )
+                detail = f"{place}: it is {1 + slope:.4g} times what it should be"
+                ruling.deviations.append(Deviation(name, False, detail))
 
     def _excused(self, position: int, got: Array, literal: Array, leeway: Array | None) -> Array:
         if position == 0 and leeway is not None:
@@ -151,7 +147,7 @@ class NodeBounds:
     def _tied_rows(self, shape: tuple[int, ...]) -> Array | bool:
         """A forest's label may be either of two classes whose scores lie within their bounds of each other."""
         scores = self._bounds[-1]
-        if not isinstance(self._model, Voting) or len(self._bounds) != 2 or not isinstance(scores, _Interval):
+        if not isinstance(self._model, Voting) or len(self._bounds) != 2 or not isinstance(scores, Interval):
             return False
         if scores.center.shape[:-1] != shape or scores.center.shape[-1] < 2:
             return False
@@ -163,6 +159,13 @@ class NodeBounds:
             while self._probes < self._max_probes:
                 self._probe()
         return max((bound.largest_allowance() for bound in self._bounds), default=0.0)
+
+
+def _deviation(name: str, place: str, got: Array, literal: Array, wrong: Array, bound: Interval | Levels) -> Deviation:
+    if isinstance(bound, Levels):
+        return Deviation(name, False, f"{place}: {describe_wrong_elements(got, literal, wrong)}", np.inf)
+    detail = describe_wrong_elements(got, bound.center.astype(literal.dtype), wrong)
+    return Deviation(name, False, f"{place}: {detail}", bound.excess(got, wrong))
 
 
 def _is_among(results: Results, sound: Sequence[Value]) -> bool:
@@ -180,121 +183,3 @@ def _bias(got: Array, exact: Array) -> float:
     if y.size < _MIN_TO_CORRELATE or not np.corrcoef(y, errors)[0, 1] ** 2 > 0.5:
         return 0.0
     return float(y @ errors / (y @ y))
-
-
-class _Bound:
-    """What one result may be."""
-
-    def include(self, result: Value) -> None:
-        """Take in a result from disturbed inputs."""
-        raise NotImplementedError
-
-    def accept(self, result: Value) -> None:
-        """Take in another sound result."""
-        self.include(result)
-
-    def outside(self, got: Array, literal: Array) -> tuple[Array, float]:
-        """The wrong elements, and the largest share of its bound that a right one has used."""
-        raise NotImplementedError
-
-    def expected(self, literal: Array) -> Array:
-        return literal
-
-    def largest_allowance(self) -> float:
-        raise NotImplementedError
-
-
-class _Levels(_Bound):
-    """Integers, truth values, text and containers: each element must be what one of the sound runs gives."""
-
-    def __init__(self, literal: Value, exact: Value) -> None:
-        self._sound = [literal] if exact is literal else [literal, exact]
-
-    def include(self, result: Value) -> None:
-        self._sound.append(result)
-
-    def outside(self, got: Array, literal: Array) -> tuple[Array, float]:
-        right = identical(got, literal)
-        if isinstance(self._sound[0], np.ndarray) and not right.all():
-            for other in self._sound[1:]:
-                right = right | identical(got, other)
-            if got.dtype in dtypes.INTEGERS and got.itemsize <= 2:  # A fine scale has levels between those.
-                levels = np.stack(self._sound).astype(np.int32)
-                right = right | ((levels.min(0) <= got.astype(np.int32)) & (got.astype(np.int32) <= levels.max(0)))
-        elif rounds(got.dtype) and len(self._sound) > 1:  # Floats in a container, at a coarser precision.
-            right = right | _near_any(got, self._sound[1:])
-        return np.asarray(~right), 0.0
-
-    def largest_allowance(self) -> float:
-        tensors = [x for x in self._sound if isinstance(x, np.ndarray) and x.dtype in dtypes.INTEGERS]
-        return max((float(distances(x, tensors[0]).max(initial=0)) for x in tensors), default=0.0)
-
-
-def _near_any(got: Array, containers: Iterable[Value]) -> Array:
-    items = (item for container in containers if isinstance(container, list) for item in container)
-    fitting = (identical(widened(got), item) for item in items if getattr(item, "shape", None) == got.shape)
-    return np.asarray(any(same.all() for same in fitting))
-
-
-class _Interval(_Bound):
-    """Floats: each element must lie within its radius of the float64 result."""
-
-    def __init__(self, literal: Array, center: Array, slack: Array | float, stored: DType, mixes: bool) -> None:
-        self.literal, self.center, self._stored, self._mixes = literal, center, stored, mixes
-        self._slack = slack
-        self._reach: Array | None = None
-
-    @functools.cached_property
-    def _last_rounding(self) -> Array | float:
-        info = limits(self._stored)
-        # Kernels flush what lies near the least normal number, but for float16, where such values are common.
-        least = float(info.smallest_subnormal if self._stored == dtypes.FLOAT16 else 4 * info.smallest_normal)
-        if self.center is self.literal and self._stored == self.literal.dtype:
-            return least
-        return np.asarray(least + (1 + 2**-10) * unit(self._stored) * np.abs(self.center))  # It may round twice.
-
-    def include(self, result: Value) -> None:
-        moved = distances(result, self.center)
-        self._reach = moved if self._reach is None else np.maximum(self._reach, moved)
-        self.__dict__.pop("allowed", None)
-
-    def accept(self, result: Value) -> None:
-        self._slack = self._slack + distances(result, self.center) * (1 + 4 * unit(self._stored))
-        self.__dict__.pop("allowed", None)
-
-    @functools.cached_property
-    def allowed(self) -> Array:
-        # A few probes may happen to leave one element alone, so each also gets what is usual in its tensor.
-        probed = 0.0 if self._reach is None else 2 * self._reach + usual(self._reach)
-        radius = np.nan_to_num(self._slack + probed + self._last_rounding, nan=np.inf, posinf=np.inf)
-        return np.where(np.isfinite(self.center), radius, 0.0)
-
-    def outside(self, got: Array, literal: Array) -> tuple[Array, float]:
-        if self.center is literal and np.array_equal(got, literal):
-            return np.asarray(False), 0.0
-        distance, rounding = distances(got, self.center), self._last_rounding
-        wrong = np.asarray(distance > self.allowed)
-        if wrong.any():
-            wrong = wrong & ~self._beyond_the_range(widened(got), self.allowed)
-        shares = np.asarray((distance - rounding) / (self.allowed - rounding))
-        return wrong, float(np.max(shares, where=(distance > rounding) & (shares <= 1), initial=0))
-
-    def excess(self, got: Array, wrong: Array) -> float:
-        """How many times its bound the worst of the wrong elements is off."""
-        return float(np.max(distances(got, self.center) / self.allowed, where=wrong, initial=1))
-
-    def _beyond_the_range(self, got: Array, allowed: Array) -> Array:
-        """Where the result overflows, or a sum has a term that is not finite, more than one answer is right."""
-        largest, is_finite = float(limits(self._stored).max), np.isfinite(got)
-        excused = ~is_finite & (identical(got, widened(self.literal)) | (self._mixes & ~np.isfinite(self.center)))
-        if got.dtype.kind == "c":
-            return np.asarray(excused)
-        saturates = (np.abs(got) == largest) & (self._stored != self.literal.dtype)
-        overflows = (np.abs(self.center) + allowed > largest) & (np.sign(got) == np.sign(self.center))
-        return np.asarray(excused | (overflows & (np.isinf(got) | saturates)))
-
-    def expected(self, literal: Array) -> Array:
-        return self.center.astype(literal.dtype)
-
-    def largest_allowance(self) -> float:
-        return float(np.max(self.allowed, where=np.isfinite(self.allowed), initial=0))

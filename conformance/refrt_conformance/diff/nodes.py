@@ -135,15 +135,17 @@ class _Batch:
                 break
         return ruling
 
+    def _excuse(self, hearing: Hearing, node: ir.Node) -> Question | None:
+        """refrt's own providers are bound by the choices that refrt has made, and no order of NaN explains an error."""
+        found = self._most_open(node)
+        if found is None or found.openness == Openness.UNDEFINED:
+            return found
+        is_bound = is_own(hearing.witness.backend) or (found.openness == Openness.UNORDERED and not hearing.answered)
+        return None if is_bound else found
+
     def _judge_node(self, hearing: Hearing, node: ir.Node, answer: _Answer) -> None:
-        record, found = hearing.record, self._most_open(node)
-        # refrt's own providers are bound by the choices that refrt has made.
-        excuse = (
-            found if found and (found.openness == Openness.UNDEFINED or not is_own(hearing.witness.backend)) else None
-        )
-        if excuse and (
-            excuse.openness == Openness.UNDEFINED or (excuse.openness == Openness.UNORDERED and hearing.answered)
-        ):
+        record, excuse = hearing.record, self._excuse(hearing, node)
+        if excuse and excuse.openness != Openness.CHOICE:  # It may differ in a fusion, although it does not alone.
             hearing.excuses[node] = excuse
         if isinstance(answer, Observation):
             if excuse and not answer.refused and excuse.openness != Openness.UNORDERED:
@@ -187,9 +189,8 @@ class _Batch:
         hearing.explanations = [standard for standard in hearing.explanations if not rule(standard.lenient).deviations]
         if hearing.evidence is None:
             observation = Observation(Status.PASS, outputs=[[result for _, result in results] for results in answer])
-            hearing.evidence = Evidence(
-                Arbiter(self._pieces.cut([node], as_written=True)), observation, Fault.of(wrong)
-            )
+            alone = Arbiter(self._pieces.cut([node], as_written=True))
+            hearing.evidence = Evidence(alone, observation, Fault.of(wrong))
 
     def _judge_draws(self, hearing: Hearing, node: ir.Node, excuse: Question) -> None:
         """A random node must draw from its distribution."""
