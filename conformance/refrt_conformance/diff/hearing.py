@@ -51,5 +51,7 @@ class Hearing:
         """For a fault of several nodes, of which only this one is known."""
         self.evidence = evidence
         explaining = (s for s in self.explanations if evidence.arbiter.fault(evidence.observation, s) is None)
-        first = next(explaining, None)
+        # A coarser precision makes nearly every level of a quantized graph a tie, and so would explain anything.
+        is_quantized = any("Quantize" in node.op_type for node in evidence.arbiter.program.graph)
+        first = None if is_quantized else next(explaining, None)
         self.explanations = [] if first is None else [first]
