@@ -11,6 +11,7 @@ from refrt_conformance.diff.labels import node_labels
 from refrt_conformance.diff.pieces import pieces_of
 from refrt_conformance.diff.search import minimize, shortest_prefix
 from refrt_conformance.diff.sizes import smaller_trials
+from refrt_conformance.diff.stretches import spans
 from refrt_conformance.diff.tflite_pieces import TflitePieces
 from refrt_conformance.diff.witness import Cuttable, Witness
 from refrt_conformance.workers import Crashed, TimedOut
@@ -71,7 +72,10 @@ class _Shrinker:
         # Few lanes are quick, but may lose the fault to a mere rounding. Then the search is made again with all.
         for lanes in (_QUICK_LANES, MAX_LANES):
             holds = functools.partial(persists, lanes=lanes)
-            nodes = next(filter(holds, (pieces.ancestors(self._whole.fault.outputs), pieces.nodes)), None)
+            ancestors = pieces.ancestors(self._whole.fault.outputs)
+            # Most faults lie within a short run of nodes, which is far quicker to try than a long prefix.
+            runs = [ancestors[slice(*span)] for span in spans(len(ancestors))] if lanes == _QUICK_LANES else []
+            nodes = next(filter(holds, (*runs * (len(runs) > 2), ancestors, pieces.nodes)), None)
             if nodes is None:
                 return None  # It lies in the file's form, such as a function or a sparse tensor.
             alone = next(filter(holds, ([node] for node in nodes)), None) if self._optimizers is None else None

@@ -16,7 +16,7 @@ from refrt_conformance.diff.labels import node_labels
 from refrt_conformance.diff.witness import Cuttable
 from refrt_conformance.results import Status, one_line
 
-LONGEST = 32
+_LONGEST = 32
 Node = TypeVar("Node")
 _Span: TypeAlias = tuple[int, int]
 
@@ -26,9 +26,7 @@ class Stretches(Generic[Node]):
         self._pieces = pieces
 
     def judge(self, hearings: Sequence[Hearing], progress: Progress) -> None:
-        count = len(self._pieces.members)
-        starts = range(0, max(count - LONGEST // 2, 1), LONGEST // 2)
-        waiting = {(start, min(start + LONGEST, count)): list(hearings) for start in starts}
+        waiting = {span: list(hearings) for span in spans(len(self._pieces.members))}
         while waiting:
             shorter: dict[_Span, list[Hearing]] = collections.defaultdict(list)
             stage = f"Judging stretches of up to {max(stop - start for start, stop in waiting)} nodes"
@@ -89,6 +87,11 @@ class Stretches(Generic[Node]):
             judged = {label[:2] for label in node_labels(arbiter)}
             record.unjudged = {label: why for label, why in record.unjudged.items() if label[:2] not in judged}
         return None
+
+
+def spans(count: int) -> list[_Span]:
+    """The longest stretches of so many nodes."""
+    return [(start, min(start + _LONGEST, count)) for start in range(0, max(count - _LONGEST // 2, 1), _LONGEST // 2)]
 
 
 def _halves(start: int, stop: int) -> set[_Span]:
