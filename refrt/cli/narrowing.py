@@ -75,6 +75,8 @@ def _warnings(request: Request, data_sets: "Sequence[Feeds]", result: "Conversio
         found.append(f"{_data_sets(result.joined)} missed the tolerance when held out, and joined the search.{rest}")
     elif not result.held_out and not generated:
         found.append("one data set says little about other data. Give several, and some are held out of the search.")
+    if result.original_error > result.tolerance:
+        found.append(f"the original itself lies {result.original_error:.1e} from its run in float64.")
     if result.defaults:
         found.append(
             f"{listed(result.defaults)} stay in float32, since the model lists them as inputs that a caller may "

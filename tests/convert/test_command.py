@@ -58,6 +58,11 @@ def test_nothing_is_written_if_the_tolerance_cannot_be_met():
     assert f"The nearest that the search came is {done.report['error']:.1e}" in done.err
 
 
+def test_a_tolerance_that_the_original_misses_is_called_so():
+    done = call(*CONVERT, "--to", "float16", "--tolerance", "1e-9")
+    assert (done.status, "the original itself lies" in done.out) == (1, True)
+
+
 @pytest.mark.parametrize("to", ["float16", "int8"])
 def test_external_data_is_read_and_nothing_else_appears(to):
     pytest.importorskip("onnxruntime")

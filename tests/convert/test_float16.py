@@ -188,6 +188,15 @@ def test_the_last_quarter_of_the_data_sets_is_held_out():
     assert (result.held_out, result.joined, result.held_out_error) == ([6, 7], [], max(result.errors[6:]))
 
 
+def test_each_data_set_adds_the_nodes_that_it_needs():
+    body = """a = Add(x, shift)  b = Sub(a, shift)  c = Add(z, shift)  d = Sub(c, shift)
+              h = Add(b, d)  y = MatMul(h, w)"""
+    original = model(body, "(float[N, 16] x, float[N, 16] z) => (float[N, 16] y)", shift=1000.0, w=weight(1))
+    some, none = X["x"], np.zeros_like(X["x"])
+    result, _ = converted(original, {"x": some, "z": none}, {"x": none, "z": some}, {"x": some, "z": some})
+    assert (kept(result), result.held_out) == (set("abcd"), [2])
+
+
 def test_a_held_out_data_set_that_fails_joins_the_search():
     result, _ = converted(normalized(1), X, {"x": X["x"] * 400})
     assert (result.held_out, result.joined, "square" in kept(result)) == ([], [1], True)

@@ -56,6 +56,8 @@ class Conversion:
     """The largest error of each in a literal run, over all data sets."""
     errors: list[float]
     """Of each data set."""
+    original_error: float
+    """That of the original itself in float32, which no conversion undoes."""
     held_out: list[int]
     """The data sets that had no part in the search."""
     joined: list[int]
@@ -165,7 +167,7 @@ class _Job:
                 break
             else:
                 active = [*dict.fromkeys([missed, *active])]
-                kept = self._search(active)
+                kept = self._search(active, kept)
         return kept
 
     def _prepare(self) -> frozenset[str]:
@@ -202,34 +204,34 @@ class _Job:
         is_able = all(unchanged.measure(data, Way.ONNXRUNTIME).error <= self._tolerance for data in self._data)
         return [way for way in Way if is_able or way is not Way.ONNXRUNTIME]
 
-    def _search(self, checks: Sequence[_Check]) -> frozenset[str]:
-        self._progress("Ranking the nodes", 0, 1)
-        free = [name for name in self._target.candidates if name not in self._forced]
+    def _search(self, checks: Sequence[_Check], start: frozenset[str]) -> frozenset[str]:
+        """Adds to what earlier checks have needed. If that leaves nothing narrow, it starts anew without a margin."""
+        kept = self._extended(start, checks, _MARGIN * self._tolerance)
+        return kept if self._is_worthwhile(kept) else self._extended(frozenset(self._forced), checks, self._tolerance)
+
+    def _extended(self, start: frozenset[str], checks: Sequence[_Check], goal: float) -> frozenset[str]:
+        free = [name for name in self._target.candidates if name not in start]
         total = self._survey.multiplications.total() or 1
         costs = {name: self._survey.multiplications[name] / total + _COST_OF_ALL_NODES / len(free) for name in free}
-        harm = [self._sensitivities(number, free) for number in dict.fromkeys(check.data_set for check in checks)]
-        ranked = sorted(
-            free, key=lambda name: -(max(h[name] for h in harm) ** 2) / costs[name]
-        )  # Errors add in squares.
+        harm = [self._sensitivities(number) for number in dict.fromkeys(check.data_set for check in checks)]
+        ranked = sorted(free, key=lambda name: -(max(h[name] for h in harm) ** 2) / costs[name])  # Squares add up.
         trials = self._affordable(_PRUNING_WORK / self._target.overhead / len(checks), _MIN_PRUNING_TRIALS)
         expected = self._trials + 2 * len(free).bit_length() + trials
 
-        def suffices(goal: float, chosen: frozenset[str]) -> bool:
+        def suffices(added: frozenset[str]) -> bool:
             self._progress("Searching", min(self._trials, expected), expected)
-            return all(self._measure(chosen.union(self._forced), check).rating <= goal for check in checks)
+            return all(self._measure(start | added, check).rating <= goal for check in checks)
 
-        for goal in (_MARGIN * self._tolerance, self._tolerance):
-            chosen = search.shortest_prefix(ranked, test := functools.partial(suffices, goal))
-            if test(chosen):
-                chosen = search.pruned([name for name in free if name in chosen], costs, test, trials)
-            if self._is_worthwhile(kept := chosen.union(self._forced)):
-                break
-        return kept
+        added = search.shortest_prefix(ranked, suffices)
+        if suffices(added):
+            added = search.pruned([name for name in free if name in added], costs, suffices, trials)
+        return start | added
 
-    def _sensitivities(self, data_set: int, free: Sequence[str]) -> dict[str, float]:
+    def _sensitivities(self, data_set: int) -> dict[str, float]:
         if data_set not in self._harm:
-            nodes = [self._original.nodes[name] for name in free]
-            runs = self._affordable(_RANKING_WORK, _MIN_RANKING_RUNS)
+            self._progress("Ranking the nodes", 0, 1)
+            nodes = [self._original.nodes[name] for name in self._target.candidates if name not in self._forced]
+            runs = self._affordable(_RANKING_WORK / (1 + len(self._harm)), _MIN_RANKING_RUNS)
             self._harm[data_set] = sensitivities(self._data[data_set], nodes, self._target.rounded, runs)
         return self._harm[data_set]
 
@@ -281,6 +283,7 @@ class _Job:
             is_met=is_met,
             outputs={name: max(m.errors[name] for m in measured) for name in measured[0].errors},
             errors=[m.error for m in measured],
+            original_error=max(max(data.errors(data.run.outputs).values()) for data in self._data),
             held_out=self._held_out,
             joined=self._joined,
             onnxruntime_error=self.error(kept, in_peer) if Way.ONNXRUNTIME in self._ways else None,
