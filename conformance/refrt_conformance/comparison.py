@@ -8,6 +8,7 @@ import numpy as np
 from refrt.errors import quoted
 from refrt.values import dtypes
 from refrt.values.arrays import Array, describe
+from refrt.values.dtypes import DType
 from refrt_conformance.case import Tolerance
 
 _BFLOAT16_RTOL = 2.0**-6  # onnx's runner allows this, since its default rtol is below one step of the type.
@@ -70,6 +71,11 @@ def tensors_in(value: Any) -> Iterator[Array]:
             yield from tensors_in(item)
     elif value is not None:
         yield as_tensor(np.float32(value) if type(value) is float else value)
+
+
+def kinds_in(value: Any) -> set[tuple[DType, int]]:
+    """The element type and the rank of each tensor within a value."""
+    return {(tensor.dtype, tensor.ndim) for tensor in tensors_in(value)}
 
 
 def _kind(value: Any) -> str:

@@ -8,8 +8,9 @@ import onnx
 import pytest
 
 from refrt_conformance import folders
-from refrt_conformance.arbiter.agreement import by_the_judge
+from refrt_conformance.arbiter.agreement import agreement, by_the_judge
 from refrt_conformance.arbiter.precision import STRICT
+from refrt_conformance.arbiter.trial import Trial
 from refrt_conformance.case import Content, DataSet
 from refrt_conformance.runner import judge_case
 from tests.cli.calling import call
@@ -75,3 +76,23 @@ def test_a_case_without_a_tolerance_goes_to_the_judge(tmp_path, backend, scale, 
     (y,) = run_onnxruntime(LAYER, {"x": X})
     (loaded,) = folders.load(case(tmp_path / "case", y * np.float32(scale))).cases
     assert judge_case(fakes.named(backend), loaded, functools.partial(by_the_judge, STRICT))[0] == status
+
+
+def agreement_of(graph, x, first, second, **weights):
+    return agreement(Trial(parse_model(graph, **weights), [{"x": x}]), {"y": first}, {"y": second})
+
+
+def test_no_label_is_near_another():
+    graph = "g (float[200, 10] x) => (int64[200] y) { t = Tanh(x) y = ArgMax<axis=1, keepdims=0>(t) }"
+    x = RANDOM.standard_normal((200, 10), np.float32) / 8
+    x[0, [0, 9]] = 1
+    labels = x.argmax(1)
+    found = [agreement_of(graph, x, labels, np.append(first, labels[1:])) for first in (9, 5)]
+    assert [(each.problem is None, each.is_decided) for each in found] == [(True, True), (False, False)]
+    assert agreement_of(graph, x, labels, np.append(labels[:-1], labels[-1] + 1)).guilty == 1
+
+
+def test_a_random_node_blames_neither_side():
+    graph = "g (float[768] x) => (float[768] y) { noise = RandomNormalLike(x) y = Add(x, noise) }"
+    found = agreement_of(graph, X[0], X[1], X[2])
+    assert (found.is_decided, found.guilty, "random" in found.problem) == (True, None, True)

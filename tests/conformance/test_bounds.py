@@ -163,3 +163,21 @@ def test_a_forest_may_choose_either_of_two_tied_classes():
         return is_right(np.int64([1]))
 
     assert (label_may_be_1(0.4999999), label_may_be_1(0.49)) == (True, False)
+
+
+def test_a_plain_loop_over_a_flat_image_is_right():
+    image = np.full((1, 2, 112, 112), 0.447, np.float32)
+    is_right, y = judge("GlobalAveragePool", [image])
+    assert is_right(looped(image.reshape(1, 2, 1, 1, -1)) / np.float32(112 * 112))
+    assert not is_right(y * np.float32(1.0005))
+
+
+@pytest.mark.parametrize("other", [np.nan, np.inf])
+def test_a_masked_logit_must_stay_minus_infinity(other):
+    is_right, y = judge("LogSoftmax", [np.float32([[1, 2, -np.inf]])])
+    assert (is_right(y), is_right(np.where(np.isinf(y), np.float32(other), y))) == (True, False)
+
+
+def test_unsorted_results_may_come_in_any_order_but_must_be_the_largest():
+    is_right, _ = judge("TopK", [np.float32([3, 9, 1, 7]), np.int64([2])], outputs=2, sorted=0)
+    assert (is_right(np.float32([7, 9])), is_right(np.float32([3, 9]))) == (True, False)

@@ -133,3 +133,9 @@ def test_an_open_question_excuses_only_the_elements_that_it_concerns(tmp_path):
 
 def test_progress_is_shown(tmp_path):
     assert "Judging each node alone" in diff(tmp_path, network()).err
+
+
+def test_a_nan_that_decides_a_label_and_a_power_beyond_the_range_are_named():
+    labelled = "root = Sqrt(x) best = ArgMax<axis=1>(root) label = Cast<to=10>(best) y = Add(x, label)"
+    assert culprit(labelled) == ("root", "NaN")
+    assert culprit("y = Pow(x, power)", x=abs(X) + 100, power=200) == ("y", "overflow")

@@ -5,14 +5,16 @@ from dataclasses import dataclass
 from typing import Any
 
 from refrt.errors import RefrtError, listed
+from refrt.model import graphs
+from refrt_conformance.arbiter.excuses import without_open_elements
+from refrt_conformance.arbiter.open_questions import Openness
+from refrt_conformance.arbiter.overflow import find_overflow
 from refrt_conformance.arbiter.precision import STRICT, Precision, Standard
-from refrt_conformance.arbiter.trial import Arbiter, Trial
-from refrt_conformance.case import Content, DataSet, Tolerance
+from refrt_conformance.arbiter.trial import Arbiter, Observation, Trial
+from refrt_conformance.case import EXACT, Content, DataSet
 from refrt_conformance.comparison import StructureError, mismatch, paired_tensors
-from refrt_conformance.results import one_line
+from refrt_conformance.results import Status, one_line
 from refrt_conformance.runner import by_tolerance
-
-_ALL_BUT_EQUAL = Tolerance(rtol=0, atol=0, ulps=2)
 
 
 class NoArbiterError(Exception):
@@ -46,7 +48,7 @@ def agreement(
         list(paired_tensors(sides[0], sides[1], names))
     except StructureError as error:
         return Agreement(str(error))
-    if mismatch(sides[0], sides[1], _ALL_BUT_EQUAL) is None:
+    if mismatch(sides[0], sides[1], EXACT) is None:
         return Agreement()
     try:
         arbiter = Arbiter(trial)
@@ -62,11 +64,25 @@ def judged(arbiter: Arbiter, sides: list[Mapping[str, Any]], standard: Standard)
     literal = list(zip(arbiter.program.output_names, arbiter.runs[0].outputs, strict=True))
     complete = [[side.get(name, own) for name, own in literal] for side in sides]
     rulings = [arbiter.rule(0, outputs, standard) for outputs in complete]
+    # A runtime's choice of a reading cannot be seen from here, and nearly all read the spec as refrt does.
+    open_nodes = {node: found for node, found in arbiter.questions.items() if found.openness != Openness.CHOICE}
     for guilty, (outputs, ruling) in enumerate(zip(complete, rulings, strict=True)):
+        if ruling.deviations and open_nodes:
+            outputs = without_open_elements(arbiter.runs[0], open_nodes, outputs)
+            ruling = arbiter.rule(0, outputs, standard)
         if ruling.deviations:
-            explaining = (s.precision for s in standard.coarser() if not arbiter.rule(0, outputs, s).deviations)
-            return Agreement(ruling.deviations[0].detail, guilty, precision=next(explaining, None))
+            explaining = arbiter.explaining(Observation(Status.PASS, outputs=[outputs]), standard.coarser())
+            return Agreement(
+                ruling.deviations[0].detail, guilty, precision=explaining.precision if explaining else None
+            )
+    if any(ruling.deviations for ruling in rulings):
+        node, found = min(open_nodes.items(), key=lambda pair: pair[1].openness.value)
+        if found.openness == Openness.RANDOM:  # They do differ, though neither is to blame.
+            return Agreement(f"{graphs.describe_node(node)} draws random values")
+        return Agreement(f"the spec leaves {graphs.describe_node(node)} open: {found.text}", is_decided=False)
     is_coarse = any(ruling.undecided for ruling in rulings)
+    if is_coarse and (overflow := find_overflow(arbiter.runs[0], standard)):
+        return Agreement(str(overflow), is_decided=False, is_coarse=True)
     if doubtful := dict.fromkeys(name for outputs in complete for name in arbiter.doubtful(0, outputs, standard)):
         problem = f"rounding decides too much of {listed(doubtful)} to tell"
         return Agreement(problem, is_decided=False, is_coarse=True)

@@ -92,7 +92,8 @@ class Interval:
     def _beyond_the_range(self, got: Array, allowed: Array) -> Array:
         """Where the result overflows, or a sum has a term that is not finite, more than one answer is right."""
         largest, is_finite = float(limits(self._stored).max), np.isfinite(got)
-        excused = ~is_finite & (identical(got, widened(self.literal)) | (self._mixes & ~np.isfinite(self.center)))
+        is_mixed_up = self._mixes & ~np.isfinite(self.center) & (np.isnan(got) | np.isnan(self.center))
+        excused = ~is_finite & (identical(got, widened(self.literal)) | is_mixed_up)
         if got.dtype.kind == "c":
             return np.asarray(excused)
         saturates = (np.abs(got) == largest) & (self._stored != self.literal.dtype)

@@ -7,16 +7,24 @@ import numpy as np
 import onnx_ir as ir
 
 from refrt.errors import RefrtError
+from refrt.model import graphs
 from refrt.values import dtypes
 from refrt.values.arrays import Array, Value
 from refrt.values.dtypes import DType
 from refrt_conformance.arbiter.allowances import Interval, Levels
-from refrt_conformance.arbiter.error_models import Call, Composite, Exact, Rounded, Summed, Voting, is_inexact
+from refrt_conformance.arbiter.error_models import Call, Composite, Exact, Rounded, Summed, Totalled, Voting, is_inexact
 from refrt_conformance.arbiter.error_table import WITH_FLOAT32_CONSTANTS, error_model
 from refrt_conformance.arbiter.precision import HALF_TYPES, Arithmetic, Standard, rounds
 from refrt_conformance.arbiter.program import Program, as_lists, read
 from refrt_conformance.arbiter.ruling import Deviation, Ruling
-from refrt_conformance.comparison import StructureError, describe_wrong_elements, identical, paired_tensors, widened
+from refrt_conformance.comparison import (
+    StructureError,
+    describe_wrong_elements,
+    identical,
+    kinds_in,
+    paired_tensors,
+    widened,
+)
 from refrt_conformance.distance import distances, relative_error
 
 Results: TypeAlias = Sequence[tuple[ir.Value, Any]]
@@ -41,7 +49,7 @@ class NodeBounds:
         """`values` holds the node's inputs and results from a literal run."""
         inputs, literal = ([read(value, values) for value in side] for side in (node.inputs, node.outputs))
         self._node, self._model, self._standard = node, error_model(node), standard
-        self._literal = [as_lists(value) for value in literal]
+        self._literal = [self._in_order(as_lists(value)) for value in literal]
         self._other_shapes: list[list[Value]] = []
         """Sound results that have other shapes than the literal ones."""
         self._probes, self._random = 0, np.random.default_rng(0)
@@ -54,6 +62,13 @@ class NodeBounds:
             pairs = zip(self._literal, exact or self._literal, strict=True)
             self._bounds = [self._bound(y, center, is_exact) for y, center in pairs]
             self._accept_coarser_inputs(inputs)
+
+    def _in_order(self, result: Value) -> Value:
+        """TopK may give its results in any order, if it is asked not to sort them."""
+        given = graphs.attributes(self._node) if self._node.op_type == "TopK" else {}
+        if given.get("sorted", 1) or not np.ndim(result):
+            return result
+        return np.sort(result, given.get("axis", -1) % np.ndim(result))
 
     def _accept_coarser_inputs(self, inputs: Sequence[Value]) -> None:
         stored = [self._standard.stored(x, getattr(x, "dtype", None), saturate=True) for x in inputs]
@@ -80,7 +95,9 @@ class NodeBounds:
             return Interval(literal, literal, 0.0, stored, mixes=False)
         center = widened(exact)
         slack = 0.0 if is_exact else self._model.slack(self._call, center)
-        return Interval(literal, center, slack, stored, mixes=not (is_exact or isinstance(self._model, Rounded)))
+        return Interval(
+            literal, center, slack, stored, mixes=not (is_exact or isinstance(self._model, Rounded | Totalled))
+        )
 
     def rule(self, results: Results, leeway: Array | None = None) -> Ruling:
         """Probes are added only while something is wrong."""
@@ -90,6 +107,11 @@ class NodeBounds:
         if ruling.deviations and any(_is_among(results, other) for other in self._other_shapes):
             return Ruling()
         return ruling
+
+    def rule_kinds(self, results: Results) -> Ruling:
+        """For results whose values and sizes the spec leaves open. Their types and ranks it does not."""
+        wrong = [(value, y) for value, y in results if kinds_in(y) != kinds_in(self._literal[value.index() or 0])]
+        return self.rule(wrong)
 
     def _needs_a_probe(self, ruling: Ruling) -> bool:
         """A share near 1 would overstate how close the node came, while its bound is still growing."""
@@ -113,7 +135,7 @@ class NodeBounds:
             position = self._node.outputs.index(value)
             name, bound = str(value.name), self._bounds[position]
             try:
-                tensors = list(paired_tensors([result], [self._literal[position]], [name]))
+                tensors = list(paired_tensors([self._in_order(result)], [self._literal[position]], [name]))
             except StructureError as error:
                 ruling.deviations.append(Deviation(name, True, str(error)))
                 continue
@@ -133,9 +155,10 @@ class NodeBounds:
         if isinstance(self._model, Composite) and self._probes:
             if min(relative_error(got, sound) for sound in (bound.center, bound.literal)) > EMPTY_BOUND:
                 ruling.undecided.append(name)
-        elif isinstance(self._model, Summed) and self._call.arithmetic.is_narrow:
-            slope = _bias(got, bound.center)
-            if abs(slope) > self._call.arithmetic.error(8):
+        elif isinstance(self._model, Summed | Totalled) and self._call.arithmetic.is_narrow:
+            # All elements of a Softmax's row share the error of its one sum.
+            slope, units = _bias(got, bound.center), 4 if isinstance(self._model, Summed) else 16
+            if abs(slope) > units * self._call.arithmetic.step:
                 detail = f"{place}: it is {1 + slope:.4g} times what it should be"
                 ruling.deviations.append(Deviation(name, False, detail))
 

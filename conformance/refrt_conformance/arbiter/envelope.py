@@ -15,7 +15,15 @@ from refrt_conformance.arbiter.literal import LiteralRun
 from refrt_conformance.arbiter.noise import NoisyStep
 from refrt_conformance.arbiter.precision import Standard, rounds, unit
 from refrt_conformance.arbiter.ruling import Deviation, Ruling
-from refrt_conformance.comparison import StructureError, describe_wrong_elements, paired_tensors, tensors_in, widened
+from refrt_conformance.comparison import (
+    StructureError,
+    describe_wrong_elements,
+    identical,
+    kinds_in,
+    paired_tensors,
+    tensors_in,
+    widened,
+)
 from refrt_conformance.distance import distances, l2_norm, usual
 
 MAX_LANES = 24
@@ -107,7 +115,7 @@ class _Output:
         try:
             pairs = self._pairs(got)
         except StructureError as error:
-            if self._shape_is_settled or _kinds(got) - _kinds(self._literal):
+            if self._shape_is_settled or kinds_in(got) - kinds_in(self._literal):
                 ruling.deviations.append(Deviation(self.name, True, str(error)))
                 return
             pairs, is_undecided = [], True  # Rounding decides how many elements there are, as after NonZero.
@@ -152,6 +160,8 @@ class _Band:
         self.magnitude = np.where(np.isfinite(numbers), np.abs(numbers), 0.0)
         self._visible, self._is_quantized = visible, literal.dtype in dtypes.INTEGERS and literal.itemsize <= 2
         self._reach, self.largest_error, self._usual_error = np.zeros(literal.shape), 0.0, 0.0
+        self._labels = [] if self._is_float or self._is_quantized else [exact]
+        """What sound runs give, if the elements may be labels. One between two of those is not near to them."""
         self.include(literal)
 
     def distance(self, tensor: Array) -> Array:
@@ -161,6 +171,7 @@ class _Band:
         return self._center.astype(literal.dtype)
 
     def include(self, tensor: Array) -> None:
+        self._labels += [tensor] * bool(self._labels)
         distance = self.distance(tensor)
         self._reach = np.maximum(self._reach, distance)
         self.largest_error = max(self.largest_error, l2_norm(distance))
@@ -175,6 +186,8 @@ class _Band:
             return np.asarray(_MARGIN * reach)
 
     def strays(self, tensor: Array) -> Array:
+        if self._labels:
+            return np.asarray(~np.logical_or.reduce([identical(tensor, labels) for labels in self._labels]))
         return np.asarray(self.distance(tensor) > self.allowed())
 
     def rule(self, tensor: Array) -> tuple[Array, bool]:
@@ -200,16 +213,13 @@ class _Band:
         That is so next to a pole, as of a division. Where rounding decides most of a tensor, as it does a vocoder's
         waveform, any element may be as far off as another.
         """
-        ordinary = max(_POLE_FACTOR * usual(allowed), typical(self.magnitude).item())
+        mean = typical(self.magnitude).item()
+        ordinary = max(_POLE_FACTOR * usual(allowed), mean)
         near_pole = self._is_float & (allowed > np.maximum(self.magnitude, ordinary))
         is_numeric = self._is_float or self._is_quantized
-        is_chaotic = is_numeric and (allowed > EMPTY_BOUND * self.magnitude).mean() > _CHAOTIC_SHARE
+        is_chaotic = is_numeric and (allowed > EMPTY_BOUND * np.maximum(self.magnitude, mean)).mean() > _CHAOTIC_SHARE
         return np.asarray(near_pole | (is_chaotic & (distance <= np.max(allowed, where=allowed < np.inf, initial=0))))
 
 
 def _shapes(value: Value) -> list[tuple[int, ...]]:
     return [tensor.shape for tensor in tensors_in(value)]
-
-
-def _kinds(value: Value) -> set[tuple[object, int]]:
-    return {(tensor.dtype, tensor.ndim) for tensor in tensors_in(value)}

@@ -111,10 +111,17 @@ class Summed(ErrorModel):
 
     def slack(self, call: Call, y: Array) -> Array:
         count = self.length(call, y)
-        return call.arithmetic.of_terms(count) * self.terms(call, y) + call.arithmetic.of_total(count) * np.abs(y)
+        growth = call.arithmetic.of_total(count, 0.0 if self.multiplies else _repeats(call.inputs[0]))
+        return call.arithmetic.of_terms(count) * self.terms(call, y) + growth * np.abs(y)
 
     def terms(self, call: Call, y: Array) -> Array:
         return call.on_magnitudes()
+
+
+def _repeats(x: Array) -> float:
+    """The share of elements that equal the one before, zeros aside."""
+    flat = x.reshape(-1)
+    return np.count_nonzero((flat[1:] == flat[:-1]) & (flat[1:] != 0)) / max(flat.size, 1)
 
 
 @dataclass(frozen=True)

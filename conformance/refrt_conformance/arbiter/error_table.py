@@ -87,9 +87,16 @@ def _of_gate(call: Call, size: Array) -> Array:
 
 
 def _of_spectrum(call: Call, size: Array) -> Array:
-    """A transform spreads the rounding of large bins over all. Their number adds a stage at each doubling."""
-    axes = (-2, -1) if call.kernel.operator.name == "STFT" else tuple(range(1, size.ndim))
-    return np.broadcast_to(size.max(axes, keepdims=True, initial=0), size.shape)
+    """A transform spreads the rounding of large bins over all.
+
+    A length that is no power of two is often transformed with large angles, which are as inexact as they are large.
+    """
+    is_framed = call.kernel.operator.name == "STFT"
+    axis = call.attributes.get("axis", -2 if is_framed or not call.inputs[2:] or call.inputs[2] is None else None)
+    bins = size.shape[int(call.inputs[2].item()) if axis is None else axis]
+    growth = 1 if 1 in (bins.bit_count(), (bins - 1).bit_count()) else min(1 + bins / 16, 14)
+    largest = size.max((-2, -1) if is_framed else tuple(range(1, size.ndim)), keepdims=True, initial=0)
+    return np.broadcast_to(growth * largest, size.shape)
 
 
 def _of_softmax(call: Call, size: Array) -> Array:

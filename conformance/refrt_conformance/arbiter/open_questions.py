@@ -33,6 +33,8 @@ class Question:
     text: str
     leeway: Array | None = field(default=None, compare=False)
     """How far each element of the first result may move for it. None if the whole result is open."""
+    permutes: bool = False
+    """Whether the order of the results is open."""
 
 
 @dataclass(frozen=True)
@@ -141,26 +143,55 @@ def _resize(call: _Call) -> Question | None:
     scales = np.asarray(call.attributes.get("scales", ()) if scales is None else scales, np.float64)
     nearest = call.attributes.get("mode") == "nearest"
     if call.version < 11:
-        return _choice(not nearest or (scales % 1).any(), "how coordinates map before opset 11")
-    sizes = [x.shape[axis] for axis in call.attributes.get("axes") or range(x.ndim)]
-    return _choice(x.dtype in dtypes.INTEGERS and not nearest, "how interpolated integers are rounded") or _choice(
-        scales.size and (scales * sizes % 1).any(), "whether coordinates use the given scale or the ratio of the sizes"
-    )
+        is_open, text = not nearest or (scales % 1).any(), "how coordinates map before opset 11"
+    else:
+        sizes = [x.shape[axis] for axis in call.attributes.get("axes") or range(x.ndim)]
+        is_open = scales.size and (scales * sizes % 1).any()
+        text = "whether coordinates use the given scale or the ratio of the sizes"
+    if is_open:
+        return Question(Openness.CHOICE, text, _among_neighbours(x, call.results[0]))
+    is_rounded = x.dtype in dtypes.INTEGERS and not nearest
+    return _choice(is_rounded, "how interpolated integers are rounded", np.ones(call.results[0].shape))
+
+
+def _among_neighbours(x: Array, y: Array) -> Array | None:
+    """Under any reading, an element of a resized tensor comes from near its own place in the input."""
+    if x.dtype.kind not in "fiu" or not (x.size and y.size):
+        return None
+    from scipy import ndimage
+
+    sizes, values = list(zip(x.shape, y.shape, strict=True)), np.nan_to_num(widened(x), nan=np.inf)
+    window = [1 if old == new else 2 * math.ceil(old / new) + 5 for old, new in sizes]
+    spread = ndimage.maximum_filter(values, window) - ndimage.minimum_filter(values, window)
+    nearby = spread[np.ix_(*(np.arange(new) * old // new for old, new in sizes))]
+    return np.asarray(np.nan_to_num(1.5 * nearby, nan=np.inf) + (x.dtype.kind != "f"))
 
 
 def _pool(call: _Call) -> Question | None:
-    given, sizes = call.attributes, call.inputs[0].shape[2:]
+    given, sizes, y = call.attributes, call.inputs[0].shape[2:], call.results[0]
     rank, ceil = len(sizes), given.get("ceil_mode")
-    pads, dilations = given.get("pads") or (0,) * 2 * rank, given.get("dilations") or (1,) * rank
+    if given["auto_pad"].startswith("SAME"):
+        return None
+    pads = given.get("pads") or (0,) * 2 * rank
+    dilations, strides = (given.get(name) or (1,) * rank for name in ("dilations", "strides"))
     spans = [(k - 1) * d + 1 for k, d in zip(given["kernel_shape"], dilations, strict=True)]
-    too_long = any(
-        span > size + pads[i] + pads[rank + i] for i, (span, size) in enumerate(zip(spans, sizes, strict=True))
-    )
+    rooms = [size + pads[i] + pads[rank + i] - span for i, (span, size) in enumerate(zip(spans, sizes, strict=True))]
+    overhangs = np.zeros(y.shape, bool)
+    for axis, (room, stride) in enumerate(zip(rooms, strides, strict=True), 2):
+        np.moveaxis(overhangs, axis, 0)[max(room // stride + 1, 0) :] = True
+    is_partial = any(room % stride for room, stride in zip(rooms, strides, strict=True))
+    counts_overhang = given.get("count_include_pad") and overhangs.any()
     return (
-        _choice(ceil and given["auto_pad"] == "VALID", "VALID padding with ceil_mode")
-        or _choice(too_long and not given["auto_pad"].startswith("SAME"), "a kernel that is longer than its input")
-        or _choice(ceil and given.get("count_include_pad"), "whether a window's overhang counts as padding")
+        _choice(ceil and given["auto_pad"] == "VALID" and is_partial, "VALID padding with ceil_mode")
+        or _choice(min(rooms) < 0, "a kernel that is longer than its input")
+        or _choice(counts_overhang, "whether a window's overhang counts as padding", _only(overhangs))
     )
+
+
+def _top_k(call: _Call) -> Question | None:
+    if call.attributes.get("sorted", 1):
+        return None
+    return Question(Openness.UNORDERED, "the order of unsorted results", np.zeros(()), permutes=True)
 
 
 def _split(call: _Call) -> Question | None:
@@ -169,10 +200,17 @@ def _split(call: _Call) -> Question | None:
 
 
 def _recurrent(call: _Call) -> Question | None:
-    lengths, steps = call.input(4), call.inputs[0].shape[call.attributes.get("layout", 0)]
-    return _choice(call.name == "LSTM" and call.attributes.get("clip"), "whether clip applies to the cell") or _choice(
-        lengths is not None and (lengths < steps).any(), "the outputs past the end of a sequence"
+    lengths, layout = call.input(4), call.attributes.get("layout", 0)
+    if call.name == "LSTM" and call.attributes.get("clip"):
+        return Question(Openness.CHOICE, "whether clip applies to the cell")
+    steps = call.inputs[0].shape[layout]
+    if lengths is None or (lengths >= steps).all():
+        return None
+    past = np.arange(steps)[:, None] >= lengths
+    leeway = _only(
+        np.broadcast_to(past.T[..., None, None] if layout else past[:, None, :, None], call.results[0].shape)
     )
+    return Question(Openness.CHOICE, "the outputs past the end of a sequence", leeway if lengths.all() else None)
 
 
 def _loop(call: _Call) -> Question | None:
@@ -185,6 +223,7 @@ _ORDERING = """ArgMax ArgMin Clip GlobalMaxPool HardSigmoid HardSwish Hardmax Ma
 _RULES: tuple[tuple[frozenset[str], Callable[[_Call], Question | None]], ...] = (
     (RANDOM_OPERATORS | {"Dropout"}, _random),
     (frozenset(_ORDERING.split()), _nan_order),
+    (frozenset({"TopK"}), _top_k),
     (frozenset({"Cast", "CastLike"}), _cast),
     (frozenset({"QuantizeLinear", "DynamicQuantizeLinear"}), _quantize),
     (frozenset({"Div", "Mod"}), _divide),

@@ -3,7 +3,7 @@
 import bisect
 import collections
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
 
@@ -14,7 +14,7 @@ from refrt.errors import RefrtError, quoted
 from refrt.model import graphs
 from refrt.values import dtypes
 from refrt.values.arrays import Array, Value
-from refrt_conformance.arbiter.error_models import Exact, typical
+from refrt_conformance.arbiter.error_models import Exact, Rounded, typical
 from refrt_conformance.arbiter.error_table import error_model
 from refrt_conformance.arbiter.literal import LiteralRun
 from refrt_conformance.arbiter.precision import Standard, rounds, unit
@@ -25,8 +25,10 @@ from refrt_conformance.distance import distances
 _Place: TypeAlias = tuple[ir.Value, int]
 """A value, and how often it has been computed before, in a loop."""
 
-_POLES = frozenset({"Atanh", "Div", "Log", "Log1p", "LogSoftmax", "Pow", "Reciprocal", "ReduceLogSum"})
+_POLES = frozenset({"Atanh", "Div", "Log", "Log1p", "LogSoftmax", "Reciprocal", "ReduceLogSum"})
 """Infinity is the true result of these for some finite inputs."""
+_DECIDING = frozenset({"ArgMax", "ArgMin", "Greater", "GreaterOrEqual", "Hardmax", "Less", "LessOrEqual", "TopK"})
+"""These turn a NaN into a result that looks sound."""
 _HARMFUL_UNITS = 16
 
 
@@ -63,9 +65,13 @@ class _Events:
         self.found: dict[_Place, Array] = {}
         self.makers: dict[ir.Node, str] = {}
         """The nodes that make NaN or infinity from inputs without one."""
+        self.deciding: set[ir.Node] = set()
+        """Those that decide something by a NaN."""
 
     def __call__(self, node: ir.Node, compute: Compute, inputs: list[Value]) -> list[Value]:
         results = [self._standard.stored(y, getattr(y, "dtype", None)) for y in compute(*inputs)]
+        if node.op_type in _DECIDING and any(_is_float(x) and np.isnan(x).any() for x in inputs):
+            self.deciding.add(node)
         for value, result in zip(node.outputs, results, strict=True):
             if _is_float(result) and not np.isfinite(result).all() and not graphs.subgraphs(node):
                 self.found[value, self._counts[value]] = result
@@ -80,11 +86,18 @@ class _Events:
 
 
 def _made(node: ir.Node, inputs: Sequence[Value], result: Array) -> str | None:
-    floats = [x for x in inputs if _is_float(x)]
-    if np.isnan(result).any() and not any(np.isnan(x).any() for x in floats):
+    """An input of the result's shape accounts for its own places, and any other for all."""
+
+    def fed(test: Callable[[Array], Array]) -> Array:
+        found = (test(x) if x.shape == result.shape else test(x).any() for x in inputs if _is_float(x))
+        return np.asarray(sum(found, 0), bool)
+
+    by_element = isinstance(error_model(node), Rounded) and node.op_type not in ("DFT", "STFT")
+    nan, endless = (mask if by_element else mask.any() for mask in (fed(np.isnan), fed(lambda x: ~np.isfinite(x))))
+    if (np.isnan(result) & ~nan).any():
         return "NaN"
-    is_new = np.isinf(result).any() and all(np.isfinite(x).all() for x in floats)
-    return "overflow" if is_new and node.op_type not in _POLES else None
+    is_pole = inputs[0] == 0 if node.op_type == "Pow" else node.op_type in _POLES
+    return "overflow" if (np.isinf(result) & ~endless & ~np.asarray(is_pole)).any() else None
 
 
 def _by_range(run: LiteralRun, events: _Events) -> Overflow | None:
@@ -140,14 +153,16 @@ def _by_meaning(run: LiteralRun, events: _Events, outputs: Sequence[Value]) -> O
         floats = [x for x in tensors_in(output) if _is_float(x)]
         kinds = {"NaN": any(np.isnan(x).any() for x in floats), "overflow": any(np.isinf(x).any() for x in floats)}
         sources = _sources(value, carriers) if any(kinds.values()) else set()
+        for node in events.deciding.intersection(_sources(value, None)) if events.deciding else ():
+            sources, kinds["NaN"] = sources | _sources(node.outputs[0], carriers), True
         for node, kind in events.makers.items():
             if node in sources and (kinds[kind] or kinds["NaN"]):
                 return Overflow(node, kind, events.name_of_type(node.outputs[0]), (str(value.name),))
     return None
 
 
-def _sources(output: ir.Value, carriers: set[ir.Value]) -> set[ir.Node]:
-    """The nodes that lead to an output through values that are not finite, or through containers and bodies."""
+def _sources(output: ir.Value, carriers: set[ir.Value] | None) -> set[ir.Node]:
+    """The nodes that lead to an output through `carriers`, containers and bodies; without those, through anything."""
     found: set[ir.Node] = set()
     waiting = [output]
     while waiting:
@@ -156,7 +171,9 @@ def _sources(output: ir.Value, carriers: set[ir.Value]) -> set[ir.Node]:
             found.add(node)
             waiting += [value for body in graphs.subgraphs(node).values() for value in body.outputs]
             passes_on = isinstance(error_model(node), Exact)
-            waiting += [v for v in graphs.operands(node) if v in carriers or _is_opaque(v, passes_on)]
+            waiting += [
+                v for v in graphs.operands(node) if carriers is None or v in carriers or _is_opaque(v, passes_on)
+            ]
     return found
 
 

@@ -82,11 +82,14 @@ class Arithmetic:
         """The error of a sum of `count` terms, relative to the sum of their magnitudes."""
         return self.error(4) + self.wide_total * min(12 + math.sqrt(count), 252)
 
-    def of_total(self, count: float) -> float:
-        """What a plain loop adds to that, relative to the sum itself: terms of one sign may all round one way."""
+    def of_total(self, count: float, repeats: float = 0.0) -> float:
+        """What a plain loop adds to that, relative to the sum itself.
+
+        Terms of one sign may all round one way. Equal ones do, and `repeats` is their share.
+        """
         if self.total > self.wide_total:
             return self.total * min(1.5 * math.sqrt(count), 128)
-        return self.total * min(count / 4, 512)
+        return self.total * max(min(count / 4, 512), min(repeats * count / 2, 2**14))
 
     @property
     def wide_total(self) -> float:

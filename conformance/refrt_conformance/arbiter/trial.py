@@ -4,7 +4,7 @@ import copy
 import dataclasses
 import enum
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -155,6 +155,16 @@ class Arbiter:
         for number, outputs in enumerate(observation.outputs):
             if found := self.rule(number, outputs, standard, lanes).deviations:
                 return Fault.of(found, f"data set {number}: " if len(self.runs) > 1 else "")
+        return None
+
+    def explaining(self, observation: Observation, standards: Iterable[Standard]) -> Standard | None:
+        """The first standard under which the outputs are right. One that merely leaves them undecided is none."""
+        if any("uantize" in node.op_type for node in self.program.graph) and self._lone_node is None:
+            return None  # A coarser precision makes nearly every level a tie, and so would explain anything.
+        for standard in standards:
+            doubts = (self.doubtful(number, outputs, standard) for number, outputs in enumerate(observation.outputs))
+            if self.fault(observation, standard) is None and not any(doubts):
+                return standard
         return None
 
     def largest_allowance(self, standard: Standard) -> float:

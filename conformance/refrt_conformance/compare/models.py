@@ -238,7 +238,7 @@ class _Examination:
             return
         try:
             advice = nodes_to_keep(
-                original, self._feeds, "float16" if narrow == dtypes.FLOAT16 else "int8", self.pair.tolerance
+                original, self._feeds, "float16" if narrow == dtypes.FLOAT16 else "int8", self.pair.given
             )
         except RefrtError as error:
             self._note(f"no search for nodes to keep in float32 could be made: {_detail(error)}")

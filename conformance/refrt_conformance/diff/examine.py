@@ -11,6 +11,7 @@ from refrt.errors import RefrtError, UnsupportedError, quoted
 from refrt.model import graphs
 from refrt_conformance.arbiter import validity
 from refrt_conformance.arbiter.envelope import MAX_LANES
+from refrt_conformance.arbiter.excuses import without_open_elements
 from refrt_conformance.arbiter.open_questions import Openness
 from refrt_conformance.arbiter.overflow import find_overflow
 from refrt_conformance.arbiter.precision import STRICT, Standard
@@ -99,6 +100,8 @@ def hear(arbiter: Arbiter, hearings: Sequence[Hearing], progress: Progress = qui
     if operators is not None:
         Stretches(operators).judge(on_tflite, progress)
     for hearing in hearings:
+        if hearing.record.undecided:  # Then nothing has seen how these nodes fuse.
+            hearing.record.unjudged |= hearing.record.unfused
         if not (hearing.record.nodes or hearing.record.stretches or hearing.record.unjudged):
             hearing.record.unjudged = dict.fromkeys(node_labels(arbiter), "the backend takes no part of the model")
 
@@ -114,19 +117,17 @@ def _judge_whole(arbiter: Arbiter, hearing: Hearing, all_pieces: Sequence[Pieces
     if not hearing.excuses:
         hearing.convict(Evidence(arbiter, observation, fault))
         return
-    # The outputs that no open node reaches must be right, and so must the graph with refrt's results for those nodes.
-    pieces, names = all_pieces[0], arbiter.program.output_names
-    reached = [name for name in names if not hearing.excuses.keys().isdisjoint(pieces.ancestors([name]))]
-    others = [
-        [own if name in reached else got for name, own, got in zip(names, run.outputs, outputs, strict=False)]
-        for run, outputs in zip(arbiter.runs, observation.outputs, strict=False)
-    ]
-    unreached = dataclasses.replace(observation, outputs=others)
-    if hearing.answered and (fault := arbiter.fault(unreached, witness.standard)):
-        hearing.convict(Evidence(arbiter, unreached, fault))
+    # What no open node decides must be right, and so must the graph with refrt's results for those nodes.
+    pieces, nodes = all_pieces[0], [node for node in all_pieces[0].nodes if node in hearing.excuses]
+    runs = zip(arbiter.runs, observation.outputs, strict=False)
+    settled = dataclasses.replace(observation, outputs=[without_open_elements(run, nodes, got) for run, got in runs])
+    if hearing.answered and (fault := arbiter.fault(settled, witness.standard)):
+        hearing.convict(Evidence(arbiter, settled, fault))
     elif evidence := witness.test_alone(pieces, [node for node in pieces.nodes if node not in hearing.excuses]):
         hearing.convict(evidence)
-    hearing.questions, hearing.record.undecided = hearing.questions or hearing.excuses, reached
+    hearing.questions = hearing.questions or hearing.excuses
+    names = arbiter.program.output_names
+    hearing.record.undecided = [name for name in names if not set(nodes).isdisjoint(pieces.ancestors([name]))]
 
 
 def diagnose(arbiter: Arbiter, hearing: Hearing, shrink_seconds: float) -> Diagnosis:

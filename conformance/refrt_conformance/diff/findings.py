@@ -58,6 +58,8 @@ class Record:
     stretches: int = 0
     unjudged: dict[Label, str] = field(default_factory=dict)
     """The nodes that were judged neither alone nor in a stretch, each with the reason."""
+    unfused: dict[Label, str] = field(default_factory=dict)
+    """The nodes that the backend would not run beside the one before, in any stretch."""
     undecided: list[str] = field(default_factory=list)
     """The outputs on which the run of the whole model says too little, since rounding decides them."""
     closest: tuple[float, Label] | None = None

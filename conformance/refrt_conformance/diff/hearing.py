@@ -50,8 +50,5 @@ class Hearing:
     def convict(self, evidence: Evidence) -> None:
         """For a fault of several nodes, of which only this one is known."""
         self.evidence = evidence
-        explaining = (s for s in self.explanations if evidence.arbiter.fault(evidence.observation, s) is None)
-        # A coarser precision makes nearly every level of a quantized graph a tie, and so would explain anything.
-        is_quantized = any("Quantize" in node.op_type for node in evidence.arbiter.program.graph)
-        first = None if is_quantized else next(explaining, None)
+        first = evidence.arbiter.explaining(evidence.observation, self.explanations)
         self.explanations = [] if first is None else [first]

@@ -71,6 +71,11 @@ def _apart(nodes: Sequence[ir.Node]) -> list[tuple[ir.Node, ...]]:
     return [tuple(node for node in nodes if colours[node] == colour) for colour in sorted(set(colours.values()))]
 
 
+def _may_fail(excuse: Question) -> bool:
+    """An error is a legal answer where the result is undefined, or where even its shape is open."""
+    return excuse.openness == Openness.UNDEFINED or (excuse.openness == Openness.CHOICE and excuse.leeway is None)
+
+
 class _Batch:
     """Some nodes, with what all backends share of their trial: models, bounds and open questions."""
 
@@ -128,9 +133,13 @@ class _Batch:
             self._bounds[node, standard] = [NodeBounds(pieces.program, node, run, standard) for run in pieces.traces]
         ruling = Ruling()
         for bounds, results, found in zip(self._bounds[node, standard], answer, self._questions[node], strict=True):
-            if not (with_leeway and found and found.leeway is None):
-                own = bounds.rule(results, found.leeway if with_leeway and found else None)
-                ruling = Ruling(own.deviations, ruling.undecided + own.undecided, max(ruling.share, own.share))
+            is_all_open = with_leeway and found and found.leeway is None
+            own = (
+                bounds.rule_kinds(results)
+                if is_all_open
+                else bounds.rule(results, found.leeway if with_leeway and found else None)
+            )
+            ruling = Ruling(own.deviations, ruling.undecided + own.undecided, max(ruling.share, own.share))
             if ruling.deviations:
                 break
         return ruling
@@ -148,7 +157,7 @@ class _Batch:
         if excuse and excuse.openness != Openness.CHOICE:  # It may differ in a fusion, although it does not alone.
             hearing.excuses[node] = excuse
         if isinstance(answer, Observation):
-            if excuse and not answer.refused and excuse.openness != Openness.UNORDERED:
+            if excuse and not answer.refused and _may_fail(excuse):
                 hearing.excuses[node] = hearing.questions[node] = excuse
             elif answer.status != Status.DECLINED:  # What a provider leaves to another is not on trial.
                 record.unjudged[label(node)] = f"alone, it gives the result {answer.status}: {one_line(answer.detail)}"

@@ -60,6 +60,8 @@ class Stretches(Generic[Node]):
                 reason = "it cannot be cut out" if arbiter is None else self._hear(hearing, [node], arbiter)
                 if reason:
                     hearing.record.unjudged[self._pieces.name_of(node)] = reason
+                else:
+                    hearing.record.nodes += hearing.evidence is None
 
     def _arbiter(self, nodes: Sequence[Node]) -> Arbiter | None:
         try:
@@ -73,7 +75,10 @@ class Stretches(Generic[Node]):
         if observation.status == Status.DECLINED:
             return None
         if observation.status != Status.PASS:  # The whole model has run, so this is no fault of the user's concern.
-            return f"alone, it gives the result {observation.status}: {one_line(observation.detail)}"
+            failure = f"it gives the result {observation.status}: {one_line(observation.detail)}"
+            if len(nodes) == 2:
+                record.unfused[self._pieces.name_of(nodes[1])] = f"beside the node before it, {failure}"
+            return f"alone, {failure}"
         if fault := arbiter.fault(observation, standard):
             hearing.convict(Evidence(arbiter, observation, fault))
             return None
@@ -82,7 +87,7 @@ class Stretches(Generic[Node]):
                 return "rounding decides its result on these inputs"
             if len(nodes) > 1 and arbiter.rule(number, outputs, standard).undecided:
                 return "rounding decides their results"
-        record.nodes, record.stretches = record.nodes + (len(nodes) == 1), record.stretches + (len(nodes) > 1)
+        record.stretches += len(nodes) > 1
         if record.unjudged:
             judged = {label[:2] for label in node_labels(arbiter)}
             record.unjudged = {label: why for label, why in record.unjudged.items() if label[:2] not in judged}

@@ -56,6 +56,7 @@ def diagnosis_as_json(diagnosis: Diagnosis) -> dict[str, Any]:
         "open": [{**label(node).as_json(), "question": q.text} for node, q in diagnosis.questions.items()],
         "judged": {"nodes": record.nodes, "stretches": record.stretches},
         "unjudged": [{**node.as_json(), "reason": reason} for node, reason in record.unjudged.items()],
+        "unfused": [node.as_json() for node in record.unfused],
         "closest": record.closest and {**record.closest[1].as_json(), "share": record.closest[0]},
         "accumulates_in": (16 if record.narrow_sums else 32) if record.half_sums else None,
     }
@@ -114,6 +115,9 @@ def _explain_record(record: Record, is_open: bool) -> Iterator[str]:
     yield line
     if record.undecided and not is_open:
         yield f"The verdict rests on those, since rounding decides much of {listed(record.undecided)} in a whole run."
+    if record.unfused:
+        pairs = _counted(len(record.unfused), "pair")
+        yield f"It would not run {pairs} of neighbours, so only the whole run saw how those fuse."
     if record.narrow_sums:
         first, share = record.narrow_sums[0].description, f"{len(record.narrow_sums):,} of {record.half_sums:,}"
         yield f"It accumulates 16-bit sums in 16 bits, in {share} nodes. The first is {first}."

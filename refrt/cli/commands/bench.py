@@ -156,6 +156,7 @@ def _compare(ours: "Timing", peer: "Timing", rule: "Agreement | float", max_rati
         "fast_enough": max_ratio is None or ratio <= max_ratio,
         "errors": errors,
         "agrees": rule.problem is None,
+        "amplifies": rule.is_coarse,
         "decided": rule.is_decided,
         "problem": rule.problem and culprit + rule.problem + remedy,
     }
@@ -185,7 +186,9 @@ def _show_comparison(out: Console, comparison: dict[str, Any]) -> None:
     )
     name, error = max(errors.items(), key=lambda item: item[1], default=("", 0.0))
     how = "in type, shape or special values" if math.isinf(error) else f"by a relative L2 error of {error:.1e}"
-    if comparison["agrees"]:
+    if comparison["agrees"] and comparison["amplifies"]:
+        out.print(f"The outputs agree as far as this model's rounding allows. They differ {how}.", style="green")
+    elif comparison["agrees"]:
         out.print(f"The outputs agree, to a relative L2 error of {error:.1e}.", style="green")
     elif comparison["decided"]:
         line = f'The outputs differ: "{name}" {how}, and {comparison["problem"]}. `refrt diff` finds the node.'
