@@ -101,13 +101,13 @@ def save_model(
         beside: Other files that the model refers to, by name.
         weights: A file for the weights, even if they would fit.
     """
-    check_format(path)
     _check_opsets(model)
     folder, tensors = Path(path).parent, _initializers(model)
     if weights is None and sum(tensor.nbytes for tensor in tensors) > _MAX_MESSAGE_BYTES:
         weights = WeightsFile(f"{Path(path).name}.data")
     names = [*(beside or ()), *([weights.name] if weights else [])]
     refuse_conflicts(read, [path, *(folder / name for name in names)])
+    check_format(path)
     if names and is_stream(path):
         raise UnsupportedError(f"the model needs files beside it, but {quoted(path)} is a stream.\nSave it to a file.")
     with Drafts() as drafts:

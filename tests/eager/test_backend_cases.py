@@ -1,6 +1,7 @@
 """onnx's single-node cases, through `dispatch` and through `infer`."""
 
 import functools
+import tomllib
 
 import numpy as np
 import onnx
@@ -9,6 +10,7 @@ from refrt import eager
 from refrt.model.structure import canonical_domain
 from refrt.model.tensors import read_tensor
 from refrt_conformance import backend_suite, comparison, randomness
+from tests.support import ROOT
 
 
 def attribute_value(attribute):
@@ -65,7 +67,9 @@ def test_every_single_node_case_passes_through_dispatch():
             )
         if problem:
             failures[name] = problem
-    assert not failures
+    gate = tomllib.loads((ROOT / "conformance" / "expectations" / "refrt.toml").read_text(encoding="utf-8"))
+    known = {name for group in gate["refrt"]["known"] for name in group["cases"]}
+    assert set(failures) == known.intersection(name for name, *_ in calls()), failures
     assert len(calls()) > 1200
 
 

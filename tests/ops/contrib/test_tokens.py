@@ -39,4 +39,7 @@ def test_a_tie_does_not_lead_onto_a_dearer_path():
 @pytest.mark.parametrize("attributes", [{}, {"char_embedding_size": 4, "conv_window_size": 3, "embedding_size": 5}])
 def test_word_embedding(attributes):
     words = i32(rng.integers(1, 9, (5, 6)) * (np.arange(6) < [[6], [4], [3], [1], [0]]))
-    agree("WordConvEmbedding", words, floats(5, 1, 3, 4) / 3, floats(5), floats(9, 4), **attributes)
+    weights = floats(5, 1, 3, 4) / 3, floats(5), floats(9, 4)
+    agree("WordConvEmbedding", words[:-1], *weights, **attributes)
+    # onnxruntime leaves the row of an empty word as it found it in memory.
+    assert ours("WordConvEmbedding", words, *weights, **attributes)[-1].tolist() == [0] * 5
