@@ -221,3 +221,12 @@ class CastsWildly(Sound):
 
     def run(self, inputs):
         return [np.append(np.rint(inputs[0][:-1]), 0).astype(np.int32)]
+
+
+class CountsWrongly(Sound):
+    """Its Ceil is a Floor, which makes a later node fail."""
+
+    def spoil(self, graph):
+        for node in graph.node:
+            if node.op_type == "Ceil":
+                node.op_type = "Floor"

@@ -139,3 +139,10 @@ def test_a_nan_that_decides_a_label_and_a_power_beyond_the_range_are_named():
     labelled = "root = Sqrt(x) best = ArgMax<axis=1>(root) label = Cast<to=10>(best) y = Add(x, label)"
     assert culprit(labelled) == ("root", "NaN")
     assert culprit("y = Pow(x, power)", x=abs(X) + 100, power=200) == ("y", "overflow")
+
+
+def test_an_error_is_traced_to_the_wrong_value_that_causes_it(tmp_path):
+    graph = "g (float[1] n, float[3] x) => (float[3] y) { up = Ceil(n) size = Cast<to=7>(up) y = Reshape(x, size) }"
+    feeds = {"n": np.float32([2.5]), "x": np.ones(3, np.float32)}
+    theirs = diff(tmp_path, parse_model(graph), "--against", named(fakes.CountsWrongly), **feeds).report["backends"][1]
+    assert (theirs["fault"], theirs["nodes"]) == ("error", [{"name": "up", "operator": "Ceil"}])

@@ -143,8 +143,9 @@ def diagnose(arbiter: Arbiter, hearing: Hearing, shrink_seconds: float) -> Diagn
         finding, optimizers = Finding(*evidence, witness.standard, None), None
     else:
         finding, optimizers = narrow(witness, evidence, shrink_seconds, is_cut=not is_whole)
+    fault = evidence.fault if hearing.answered else arbiter.fault(hearing.observation)
     return Diagnosis(
-        *(witness.backend, Verdict.FAULT, witness.standard, record, evidence.fault),
+        *(witness.backend, Verdict.FAULT, witness.standard, record, fault),
         finding=finding,
         optimizers=optimizers if is_whole else None,
         precision=hearing.explanations[0].precision if hearing.explanations else None,

@@ -38,7 +38,7 @@ class Hearing:
     """The coarser standards under which all that was wrong so far would be right."""
 
     def __post_init__(self) -> None:
-        self.explanations = self.witness.standard.coarser()
+        self.explanations = self.witness.standard.coarser() if self.answered else []
 
     @property
     def answered(self) -> bool:

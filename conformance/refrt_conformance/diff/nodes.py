@@ -32,6 +32,7 @@ from refrt_conformance.results import Status, one_line
 from refrt_conformance.workers import Crashed, TimedOut
 
 _MAX_NODES, _MAX_BYTES = 128, 48 << 20
+_GROSS = 1000
 _Answer: TypeAlias = list[Results] | Observation
 """A node's results for each data set, or why there are none."""
 
@@ -94,8 +95,9 @@ class _Batch:
         return min(filter(None, self._questions[node]), key=lambda found: found.openness.value, default=None)
 
     def judge(self, hearing: Hearing) -> None:
-        """Of a backend that failed on the whole model, only the nodes that could excuse that are tried."""
-        nodes = [node for node in self._nodes if hearing.answered or self._most_open(node)]
+        """After a crash or a hang, which parts would repeat, only the nodes that could excuse it are tried."""
+        is_lively = hearing.observation.status in (Status.PASS, Status.ERROR)
+        nodes = [node for node in self._nodes if is_lively or self._most_open(node)]
         random = {n: q for n in nodes if (q := self._most_open(n)) and q.openness == Openness.RANDOM}
         answers: dict[ir.Node, _Answer] = {}
         for group in _apart([node for node in nodes if node not in random]):
@@ -169,7 +171,8 @@ class _Batch:
                 hearing.excuses[node] = hearing.questions[node] = excuse
         if hearing.answered and (ruling.deviations or not ruling.undecided):
             record.shares[node] = max((wrong.share for wrong in ruling.deviations), default=ruling.share)
-        if ruling.deviations and hearing.answered:
+        # An error in the whole model may come from a wrong size or index, but not from a slightly wrong number.
+        if ruling.deviations and (hearing.answered or ruling.deviations[0].share > _GROSS):
             self._convict(hearing, node, answer, ruling.deviations, with_leeway=excuse is not None)
         elif ruling.undecided:
             record.unjudged[label(node)] = "rounding decides its result on these inputs"
