@@ -137,6 +137,8 @@ def test_progress_is_shown(tmp_path):
 
 def test_a_nan_that_decides_a_label_and_a_power_beyond_the_range_are_named():
     labelled = "root = Sqrt(x) best = ArgMax<axis=1>(root) label = Cast<to=10>(best) y = Add(x, label)"
+    guarded = "r = Sqrt(x) big = Greater(r, one) fits = Greater(x, one) both = And(big, fits) y = Cast<to=10>(both)"
+    assert culprit(guarded, one=1) is None
     assert culprit(labelled) == ("root", "NaN")
     assert culprit("y = Pow(x, power)", x=abs(X) + 100, power=200) == ("y", "overflow")
 

@@ -29,7 +29,7 @@ _POLES = frozenset({"Atanh", "Div", "Log", "Log1p", "LogSoftmax", "Reciprocal", 
 """Infinity is the true result of these for some finite inputs."""
 _DECIDING = frozenset({"ArgMax", "ArgMin", "Greater", "GreaterOrEqual", "Hardmax", "Less", "LessOrEqual", "TopK"})
 """These turn a NaN into a result that looks sound."""
-_HARMFUL_UNITS = 16
+_HARMFUL_UNITS, _STAND_IN = 16, 100.0
 
 
 @dataclass(frozen=True)
@@ -39,9 +39,12 @@ class Overflow:
     """Either "overflow" or "NaN"."""
     dtype: str
     outputs: tuple[str, ...]
+    hider: ir.Node | None = None
+    """The node that turns the NaN into a result that looks sound."""
 
     def __str__(self) -> str:
         deed = f"overflows {self.dtype}" if self.kind == "overflow" else "makes NaN"
+        deed += f", which {graphs.describe_node(self.hider)} hides" if self.hider else ""
         return f"{graphs.describe_node(self.node)} {deed}, and that spoils the output {quoted(self.outputs[0])}"
 
 
@@ -53,7 +56,9 @@ def find_overflow(run: LiteralRun, standard: Standard) -> Overflow | None:
             outputs = run.again(events, double=False)
         except RefrtError:  # At a coarser precision, an index or a size has come out otherwise.
             return None
-        return (_by_range(run, events) or _by_meaning(run, events, outputs)) if events.found else None
+        if not events.found:
+            return None
+        return _by_range(run, events) or _by_meaning(run, events, outputs) or _hidden(run, events)
 
 
 class _Events:
@@ -65,13 +70,13 @@ class _Events:
         self.found: dict[_Place, Array] = {}
         self.makers: dict[ir.Node, str] = {}
         """The nodes that make NaN or infinity from inputs without one."""
-        self.deciding: set[ir.Node] = set()
+        self.deciding: dict[ir.Node, None] = {}
         """Those that decide something by a NaN."""
 
     def __call__(self, node: ir.Node, compute: Compute, inputs: list[Value]) -> list[Value]:
         results = [self._standard.stored(y, getattr(y, "dtype", None)) for y in compute(*inputs)]
         if node.op_type in _DECIDING and any(_is_float(x) and np.isnan(x).any() for x in inputs):
-            self.deciding.add(node)
+            self.deciding[node] = None
         for value, result in zip(node.outputs, results, strict=True):
             if _is_float(result) and not np.isfinite(result).all() and not graphs.subgraphs(node):
                 self.found[value, self._counts[value]] = result
@@ -153,16 +158,43 @@ def _by_meaning(run: LiteralRun, events: _Events, outputs: Sequence[Value]) -> O
         floats = [x for x in tensors_in(output) if _is_float(x)]
         kinds = {"NaN": any(np.isnan(x).any() for x in floats), "overflow": any(np.isinf(x).any() for x in floats)}
         sources = _sources(value, carriers) if any(kinds.values()) else set()
-        for node in events.deciding.intersection(_sources(value, None)) if events.deciding else ():
-            sources, kinds["NaN"] = sources | _sources(node.outputs[0], carriers), True
         for node, kind in events.makers.items():
             if node in sources and (kinds[kind] or kinds["NaN"]):
                 return Overflow(node, kind, events.name_of_type(node.outputs[0]), (str(value.name),))
     return None
 
 
-def _sources(output: ir.Value, carriers: set[ir.Value] | None) -> set[ir.Node]:
-    """The nodes that lead to an output through `carriers`, containers and bodies; without those, through anything."""
+def _hidden(run: LiteralRun, events: _Events) -> Overflow | None:
+    carriers = {value for value, _ in events.found}
+    for hider in events.deciding:
+        sources = _sources(hider.outputs[0], carriers)
+        maker = next((node for node in events.makers if node in sources), None)
+        if maker is not None and (outputs := outputs_that_depend(run, hider)):
+            return Overflow(maker, events.makers[maker], events.name_of_type(maker.outputs[0]), outputs, hider)
+    return None
+
+
+def outputs_that_depend(run: LiteralRun, hider: ir.Node) -> tuple[str, ...]:
+    """The outputs that change with a number in the place of the NaN that a node reads, or the infinity it casts."""
+    is_bad = (lambda x: ~np.isfinite(x)) if "Cast" in hider.op_type else np.isnan
+
+    def with_stand_in(number: float) -> list[Value]:
+        def step(node: ir.Node, compute: Compute, inputs: list[Value]) -> list[Value]:
+            if node is hider:
+                inputs = [np.where(is_bad(x), x.dtype.type(number), x) if _is_float(x) else x for x in inputs]
+            return compute(*inputs)
+
+        return run.again(step, double=False)
+
+    try:
+        compared = zip(run.program.output_names, with_stand_in(-_STAND_IN), with_stand_in(_STAND_IN), strict=True)
+    except RefrtError:
+        return ()
+    return tuple(name for name, low, high in compared if _differs(low, high, 0.0))
+
+
+def _sources(output: ir.Value, carriers: set[ir.Value]) -> set[ir.Node]:
+    """The nodes that lead to an output through values that are not finite, or through containers and bodies."""
     found: set[ir.Node] = set()
     waiting = [output]
     while waiting:
@@ -171,9 +203,7 @@ def _sources(output: ir.Value, carriers: set[ir.Value] | None) -> set[ir.Node]:
             found.add(node)
             waiting += [value for body in graphs.subgraphs(node).values() for value in body.outputs]
             passes_on = isinstance(error_model(node), Exact)
-            waiting += [
-                v for v in graphs.operands(node) if carriers is None or v in carriers or _is_opaque(v, passes_on)
-            ]
+            waiting += [v for v in graphs.operands(node) if v in carriers or _is_opaque(v, passes_on)]
     return found
 
 

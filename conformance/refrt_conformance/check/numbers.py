@@ -13,20 +13,19 @@ from refrt.values.arrays import Value
 from refrt_conformance.arbiter.error_models import Exact
 from refrt_conformance.arbiter.error_table import error_model
 from refrt_conformance.arbiter.literal import LiteralRun
-from refrt_conformance.arbiter.overflow import find_overflow
+from refrt_conformance.arbiter.overflow import find_overflow, outputs_that_depend
 from refrt_conformance.arbiter.precision import STRICT
 from refrt_conformance.arbiter.program import Compute
 from refrt_conformance.check.findings import Finding, Kind, Severity
 from refrt_conformance.check.notes import ancestors
 from refrt_conformance.check.run import POLES, Run, at_pole, is_float
-from refrt_conformance.comparison import identical, tensors_in
+from refrt_conformance.comparison import tensors_in
 
 DOMAIN_REMEDY = "Keep its input within the operator's domain, as with a small constant or a Clip before it."
 _HIDE_NAN = frozenset({"ArgMax", "ArgMin", "Cast", "CastLike", "DynamicQuantizeLinear", "Hardmax", "QuantizeLinear"})
 _HIDE_NAN |= {"Greater", "GreaterOrEqual", "Less", "LessOrEqual", "TopK"}
 _MASKING = frozenset({"Attention", "NGramRepeatBlock"})
 """They give masked scores as -inf."""
-_STAND_IN = 100.0
 
 
 def first_trouble(run: Run, literal: LiteralRun) -> Finding | None:
@@ -51,7 +50,7 @@ def _spoils(node: ir.Node, deed: str, outputs: Sequence[str], remedy: str) -> Fi
 
 
 def _overflow(literal: LiteralRun) -> Iterator[tuple[ir.Node, Finding]]:
-    if (found := find_overflow(literal, STRICT)) is None:
+    if (found := find_overflow(literal, STRICT)) is None or found.hider is not None:
         return
     if found.kind == "overflow":
         deed, remedy = f"overflows {found.dtype}", "Keep that node in a wider type, or scale its input down."
@@ -117,31 +116,12 @@ def _hidden_nan(run: Run, literal: LiteralRun) -> Iterator[Finding]:
         is_cast_to_integer = "Cast" in node.op_type and literal.types.get(node.outputs[0]) in dtypes.INTEGERS
         if not (has_nan if is_cast_to_integer else any(has_nan) and "Cast" not in node.op_type):
             continue
-        try:
-            runs = [_with_stand_in(literal, node, number) for number in (-_STAND_IN, _STAND_IN)]
-        except RefrtError:
-            continue
-        changed = [name for name, a, b in zip(run.program.output_names, *runs, strict=True) if not _same(a, b)]
+        changed = outputs_that_depend(literal, node)
         sources = ancestors(graphs.operands(node), through=run.not_finite)
         if changed and not _is_fed(run, has_nan=True):
             first = next(source for source in run.not_finite if source in sources)
             deed = "makes NaN" if run.not_finite[first] else POLES.get(first.op_type, ("makes infinity",))[0]
             yield _spoils(first, f"{deed}, which {graphs.describe_node(node)} hides", changed, DOMAIN_REMEDY)
-
-
-def _with_stand_in(literal: LiteralRun, hider: ir.Node, number: float) -> list[Value]:
-    def step(node: ir.Node, compute: Compute, inputs: list[Value]) -> list[Value]:
-        if node is not hider:
-            return compute(*inputs)
-        is_bad = (lambda x: ~np.isfinite(x)) if "Cast" in node.op_type else np.isnan
-        return compute(*[np.where(is_bad(x), x.dtype.type(number), x) if is_float(x) else x for x in inputs])
-
-    return literal.again(step, double=False)
-
-
-def _same(a: Value, b: Value) -> bool:
-    pairs = zip(tensors_in(a), tensors_in(b), strict=False)
-    return all(x.shape == y.shape and (identical(x, y) if is_float(x) else x == y).all() for x, y in pairs)
 
 
 def _is_fed(run: Run, has_nan: bool) -> list[str]:
