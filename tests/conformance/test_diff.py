@@ -181,7 +181,7 @@ def test_a_hang_is_not_waited_for_again_and_its_script_ends(tmp_path):
     with Worker(120) as worker:
         finding, _ = narrow(Witness(worker, named(fakes.Moody)), Evidence(arbiter, hang, arbiter.fault(hang)), 60)
     assert not finding.is_shrunk
-    write_repro(tmp_path, named(fakes.Moody), finding, timeout=0.5)
+    write_repro(tmp_path, named(fakes.Moody), finding, timeout=5)  # Long enough for the imports to be over.
     script = run_script(tmp_path)
     assert (script.returncode, "Timeout" in script.stderr) == (1, True)
 
