@@ -1,7 +1,7 @@
 """The rules by which a result equals an expected value: strict on structure, type and shape, tolerant on floats."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, TypeGuard
 
 import numpy as np
 
@@ -62,6 +62,10 @@ def _paired(got: Any, wanted: Any, place: str) -> Iterator[tuple[str, Array, Arr
         if got.dtype != wanted.dtype or got.shape != wanted.shape:
             raise StructureError(f"{place} is {describe(got)}, expected {describe(wanted)}")
         yield place, got, wanted
+
+
+def is_float(value: Any) -> TypeGuard[Array]:
+    return isinstance(value, np.ndarray) and value.dtype in dtypes.FLOATS
 
 
 def tensors_in(value: Any) -> Iterator[Array]:

@@ -19,7 +19,7 @@ from refrt_conformance.arbiter.error_table import error_model
 from refrt_conformance.arbiter.literal import LiteralRun
 from refrt_conformance.arbiter.precision import Standard, rounds, unit
 from refrt_conformance.arbiter.program import Compute
-from refrt_conformance.comparison import tensors_in, widened
+from refrt_conformance.comparison import is_float, tensors_in, widened
 from refrt_conformance.distance import distances
 
 _Place: TypeAlias = tuple[ir.Value, int]
@@ -75,10 +75,10 @@ class _Events:
 
     def __call__(self, node: ir.Node, compute: Compute, inputs: list[Value]) -> list[Value]:
         results = [self._standard.stored(y, getattr(y, "dtype", None)) for y in compute(*inputs)]
-        if node.op_type in _DECIDING and any(_is_float(x) and np.isnan(x).any() for x in inputs):
+        if node.op_type in _DECIDING and any(is_float(x) and np.isnan(x).any() for x in inputs):
             self.deciding[node] = None
         for value, result in zip(node.outputs, results, strict=True):
-            if _is_float(result) and not np.isfinite(result).all() and not graphs.subgraphs(node):
+            if is_float(result) and not np.isfinite(result).all() and not graphs.subgraphs(node):
                 self.found[value, self._counts[value]] = result
                 if not isinstance(error_model(node), Exact) and (kind := _made(node, inputs, result)):
                     self.makers.setdefault(node, kind)
@@ -94,7 +94,7 @@ def _made(node: ir.Node, inputs: Sequence[Value], result: Array) -> str | None:
     """An input of the result's shape accounts for its own places, and any other for all."""
 
     def fed(test: Callable[[Array], Array]) -> Array:
-        found = (test(x) if x.shape == result.shape else test(x).any() for x in inputs if _is_float(x))
+        found = (test(x) if x.shape == result.shape else test(x).any() for x in inputs if is_float(x))
         return np.asarray(sum(found, 0), bool)
 
     by_element = isinstance(error_model(node), Rounded) and node.op_type not in ("DFT", "STFT")
@@ -145,7 +145,7 @@ def _differs(got: Value, exact: Value, harmful: float) -> bool:
     for a, b in itertools.zip_longest(tensors_in(got), tensors_in(exact)):
         if a is None or b is None or a.shape != b.shape:
             return True
-        size = np.nan_to_num(np.abs(widened(b)), posinf=0) if _is_float(b) else np.zeros(())
+        size = np.nan_to_num(np.abs(widened(b)), posinf=0) if is_float(b) else np.zeros(())
         if (distances(a, b) > harmful * (size + typical(size))).any():
             return True
     return False
@@ -155,7 +155,7 @@ def _by_meaning(run: LiteralRun, events: _Events, outputs: Sequence[Value]) -> O
     """What float64 does not mend, such as 0 / 0: the first maker from which it is handed on to an output."""
     carriers = {value for value, _ in events.found}
     for value, output in zip(run.program.outputs, outputs, strict=True):
-        floats = [x for x in tensors_in(output) if _is_float(x)]
+        floats = [x for x in tensors_in(output) if is_float(x)]
         kinds = {"NaN": any(np.isnan(x).any() for x in floats), "overflow": any(np.isinf(x).any() for x in floats)}
         sources = _sources(value, carriers) if any(kinds.values()) else set()
         for node, kind in events.makers.items():
@@ -181,7 +181,7 @@ def outputs_that_depend(run: LiteralRun, hider: ir.Node) -> tuple[str, ...]:
     def with_stand_in(number: float) -> list[Value]:
         def step(node: ir.Node, compute: Compute, inputs: list[Value]) -> list[Value]:
             if node is hider:
-                inputs = [np.where(is_bad(x), x.dtype.type(number), x) if _is_float(x) else x for x in inputs]
+                inputs = [np.where(is_bad(x), x.dtype.type(number), x) if is_float(x) else x for x in inputs]
             return compute(*inputs)
 
         return run.again(step, double=False)
@@ -210,7 +210,3 @@ def _sources(output: ir.Value, carriers: set[ir.Value]) -> set[ir.Node]:
 def _is_opaque(value: ir.Value, passes_on: bool) -> bool:
     node = value.producer()
     return node is not None and (bool(graphs.subgraphs(node)) or (passes_on and "Sequence" in node.op_type))
-
-
-def _is_float(value: Value) -> bool:
-    return isinstance(value, np.ndarray) and value.dtype in dtypes.FLOATS

@@ -49,8 +49,7 @@ def _examined(arbiter: Arbiter, engines: tuple[Engine, Engine], standard: Standa
         hear(arbiter, hearings, progress)
     for side, hearing in enumerate(hearings):
         if hearing.evidence is not None:
-            precision = hearing.explanations[0].precision if hearing.explanations else None
-            return Agreement(hearing.evidence.fault.detail, side, precision=precision)
+            return Agreement(hearing.evidence.fault.detail, side, precision=hearing.explained_by)
     for hearing in hearings:
         if hearing.record.unjudged or not hearing.answered:
             return Agreement(f"{hearing.witness.backend} could not be judged on every node", is_decided=False)

@@ -18,8 +18,8 @@ from refrt_conformance.arbiter.precision import STRICT
 from refrt_conformance.arbiter.program import Compute
 from refrt_conformance.check.findings import Finding, Kind, Severity
 from refrt_conformance.check.notes import ancestors
-from refrt_conformance.check.run import POLES, Run, at_pole, is_float
-from refrt_conformance.comparison import tensors_in
+from refrt_conformance.check.run import POLES, Run, at_pole
+from refrt_conformance.comparison import is_float, tensors_in
 
 DOMAIN_REMEDY = "Keep its input within the operator's domain, as with a small constant or a Clip before it."
 _HIDE_NAN = frozenset({"ArgMax", "ArgMin", "Cast", "CastLike", "DynamicQuantizeLinear", "Hardmax", "QuantizeLinear"})

@@ -14,7 +14,7 @@ from refrt_conformance.arbiter.literal import LiteralRun
 from refrt_conformance.arbiter.program import Compute
 from refrt_conformance.check import float16, summary
 from refrt_conformance.check.findings import Kind, Report, Severity
-from refrt_conformance.check.run import is_float
+from refrt_conformance.comparison import is_float
 from refrt_conformance.distance import relative_error
 from refrt_conformance.reports.plot import Entry, Page, Plot, Point, Tone
 

@@ -2,14 +2,13 @@
 
 import collections
 from collections.abc import Callable
-from typing import NamedTuple, TypeGuard
+from typing import NamedTuple
 
 import numpy as np
 import onnx_ir as ir
 
 from refrt.errors import InvalidInputError, InvalidModelError, RefrtError
 from refrt.model import graphs
-from refrt.values import dtypes
 from refrt.values.arrays import Array, Value
 from refrt.values.dtypes import DType
 from refrt.values.sequence import TensorSequence
@@ -17,7 +16,7 @@ from refrt_conformance.arbiter.program import Compute, Program
 from refrt_conformance.case import Feeds
 from refrt_conformance.check import node_rules
 from refrt_conformance.check.findings import Finding
-from refrt_conformance.comparison import widened
+from refrt_conformance.comparison import is_float, widened
 
 POLES: dict[str, tuple[str, Callable[..., Array]]] = {
     "Atanh": ("is given 1 or -1", lambda x: np.abs(x) == 1),
@@ -68,10 +67,6 @@ class Failure(NamedTuple):
     node: ir.Node
     inputs: list[Value]
     error: RefrtError
-
-
-def is_float(value: Value) -> TypeGuard[Array]:
-    return isinstance(value, np.ndarray) and value.dtype in dtypes.FLOATS
 
 
 def at_pole(node: ir.Node, inputs: list[Value], result: Array) -> Array:

@@ -14,7 +14,7 @@ from refrt.ops.cast import finite_range
 from refrt.values import dtypes
 from refrt.values.arrays import Array, Value
 from refrt_conformance.arbiter.program import Program
-from refrt_conformance.comparison import widened
+from refrt_conformance.comparison import is_float, widened
 from refrt_conformance.distance import relative_error
 
 # What quantizers and float16 converters add to the name of a value that they wrap.
@@ -63,7 +63,7 @@ def find_twins(
 
     `renamed` has the original's name for each output of the converted model.
     """
-    candidates = {v: x for v, x in exact.items() if v.producer() is not None and _is_float(x)}
+    candidates = {v: x for v, x in exact.items() if v.producer() is not None and is_float(x)}
     by_name = {str(value.name): value for value in candidates}
     by_name |= {new: by_name[old] for new, old in renamed.items() if old in by_name}
     by_node = {(node.name, node.op_type): node for node in original.graph if node.name}
@@ -96,13 +96,9 @@ def _with_activation(twin: ir.Value, actual: Array, exact: Mapping[ir.Value, Arr
     return min([twin, *activated], key=lambda value: relative_error(actual, exact[value]))
 
 
-def _is_float(x: Value) -> bool:
-    return isinstance(x, np.ndarray) and x.dtype in dtypes.FLOATS
-
-
 def _coding(node: ir.Node, value: ir.Value, result: Value) -> _Coding | None:
     """A quantized operator takes its output's scale and zero point as the last such pair, or as the first inputs."""
-    if _is_float(result):
+    if is_float(result):
         readers = [use.node for use in value.uses()]
         if len(readers) != 1 or readers[0].op_type != "QuantizeLinear" or len(readers[0].inputs) < 3:
             return _Coding()
@@ -116,7 +112,7 @@ def _coding(node: ir.Node, value: ir.Value, result: Value) -> _Coding | None:
     pairs = [
         _Coding(float(scale.item()), float(zero.item()))
         for scale, zero in itertools.pairwise(_scalars(node))
-        if scale is not None and zero is not None and _is_float(scale) and zero.dtype == result.dtype
+        if scale is not None and zero is not None and is_float(scale) and zero.dtype == result.dtype
     ]
     return pairs[0 if node.op_type == "QLinearConcat" else -1] if pairs else None
 

@@ -148,7 +148,7 @@ def diagnose(arbiter: Arbiter, hearing: Hearing, shrink_seconds: float) -> Diagn
         *(witness.backend, Verdict.FAULT, witness.standard, record, fault),
         finding=finding,
         optimizers=optimizers if is_whole else None,
-        precision=hearing.explanations[0].precision if hearing.explanations else None,
+        precision=hearing.explained_by,
     )
 
 

@@ -8,7 +8,7 @@ from typing import TypeAlias
 import onnx_ir as ir
 
 from refrt_conformance.arbiter.open_questions import Question
-from refrt_conformance.arbiter.precision import Standard
+from refrt_conformance.arbiter.precision import Precision, Standard
 from refrt_conformance.arbiter.trial import Observation
 from refrt_conformance.diff.findings import Evidence, Record
 from refrt_conformance.diff.witness import Witness
@@ -43,6 +43,11 @@ class Hearing:
     @property
     def answered(self) -> bool:
         return self.observation.status == Status.PASS
+
+    @property
+    def explained_by(self) -> Precision | None:
+        """The finest precision at which its fault would be rounding."""
+        return self.explanations[0].precision if self.explanations else None
 
     def allow_narrow_steps(self) -> None:
         self.witness = dataclasses.replace(self.witness, standard=self.witness.standard.lenient)
