@@ -59,6 +59,22 @@ def test_an_open_point_allows_another_reading_but_not_any_result(operator):
     assert [verdict(model, feeds, change) for change in changes] == ["open", "fault", "fault", "fault"]
 
 
+class TakesNoPart(Witness):
+    def observe(self, trial):
+        return Observation(Status.DECLINED) if trial.model.graph.name == "part" else super().observe(trial)
+
+
+def test_a_declined_branch_does_not_count_as_judged():
+    branches = (
+        "then_branch = t () => (float[16, 16] a) { a = Neg(x) }, else_branch = e () => (float[16, 16] b) { b = Abs(x) }"
+    )
+    model = parse_model(f"g (bool c, float[16, 16] x) => (float[16, 16] y) {{ y = If<{branches}>(c) }}")
+    arbiter, witness = Arbiter(Trial(model, [{"c": np.array(True), "x": X}])), TakesNoPart(None, "onnxruntime")
+    hearing = Hearing(witness, witness.observe(arbiter.trial))
+    hear(arbiter, [hearing])
+    assert (hearing.record.nodes, diagnose(arbiter, hearing, 0).verdict) == (0, "incomplete")
+
+
 def test_one_nan_leaves_only_its_own_place_open():
     model = parse_model("g (float[16, 16] x) => (float[16, 16] y) { a = Relu(x) b = Mul(a, a) y = Tanh(b) }")
     feeds = {"x": np.where(np.arange(256).reshape(16, 16) == 5, np.float32(np.nan), X)}

@@ -57,11 +57,9 @@ class Stretches(Generic[Node]):
             heard = [hearing for hearing in hearings if hearing.evidence is None and node not in hearing.excuses]
             arbiter = self._arbiter([node]) if heard else None
             for hearing in heard:
-                reason = "it cannot be cut out" if arbiter is None else self._hear(hearing, [node], arbiter)
+                reason = "it cannot be cut out" if arbiter is None else self._hear(hearing, [node], arbiter, alone=True)
                 if reason:
                     hearing.record.unjudged[self._pieces.name_of(node)] = reason
-                else:
-                    hearing.record.nodes += hearing.evidence is None
 
     def _arbiter(self, nodes: Sequence[Node]) -> Arbiter | None:
         try:
@@ -69,7 +67,7 @@ class Stretches(Generic[Node]):
         except RefrtError:  # A value at the cut has no type that could be declared.
             return None
 
-    def _hear(self, hearing: Hearing, nodes: Sequence[Node], arbiter: Arbiter) -> str | None:
+    def _hear(self, hearing: Hearing, nodes: Sequence[Node], arbiter: Arbiter, alone: bool = False) -> str | None:
         """Gives the reason if these nodes could not be judged."""
         observation, standard, record = hearing.witness.observe(arbiter.trial), hearing.witness.standard, hearing.record
         if observation.status == Status.DECLINED:
@@ -87,6 +85,7 @@ class Stretches(Generic[Node]):
                 return "rounding decides its result on these inputs"
             if len(nodes) > 1 and arbiter.rule(number, outputs, standard).undecided:
                 return "rounding decides their results"
+        record.nodes += alone
         record.stretches += len(nodes) > 1
         if record.unjudged:
             judged = {label[:2] for label in node_labels(arbiter)}
