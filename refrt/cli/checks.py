@@ -3,19 +3,19 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from rich.console import Console
 
 from refrt import InferenceSession, _samples
 from refrt.cli.output import plain
 from refrt.errors import InvalidInputError, listed, quoted
-from refrt_conformance import folders
-from refrt_conformance.arbiter.agreement import Agreement, NoArbiterError, agreement
 from refrt_conformance.arbiter.precision import Standard
-from refrt_conformance.arbiter.trial import Trial
 from refrt_conformance.case import Tolerance
 from refrt_conformance.comparison import mismatch
+
+if TYPE_CHECKING:  # Every `refrt run` imports this module, and few need the judge.
+    from refrt_conformance.arbiter.agreement import Agreement
 
 
 @dataclass(frozen=True)
@@ -44,6 +44,8 @@ def read_data_sets(folder: Path, session: InferenceSession) -> list[DataSet]:
 
 def given_tolerance(folder: Path, rtol: float | None, atol: float | None) -> Tolerance | None:
     """The one of the options, or else the one that the case states. An option that is left out has ONNX's value."""
+    from refrt_conformance import folders
+
     if rtol is None and atol is None:
         return folders.stated_tolerance(folder.resolve().parent if folder.name.startswith("test_data_set_") else folder)
     return Tolerance(Tolerance.rtol if rtol is None else rtol, Tolerance.atol if atol is None else atol)
@@ -77,7 +79,10 @@ class Checker:
             self.out.print(plain(line), style="red" if found.problem else "green", soft_wrap=True)
         return {"name": name, "passed": found.problem is None, "problem": found.problem, "decided": found.is_decided}
 
-    def _agreement(self, data_set: DataSet, outputs: Mapping[str, Any], is_first_run: bool) -> Agreement:
+    def _agreement(self, data_set: DataSet, outputs: Mapping[str, Any], is_first_run: bool) -> "Agreement":
+        from refrt_conformance.arbiter.agreement import Agreement, NoArbiterError, agreement
+        from refrt_conformance.arbiter.trial import Trial
+
         expected, tolerance = data_set.expected, self.tolerance
         if tolerance is None:
             trial = Trial(self.model, [data_set.feeds], self.signature)
@@ -89,7 +94,7 @@ class Checker:
         return Agreement(mismatch(ours, list(expected.values()), tolerance or Tolerance(), list(expected)))
 
 
-def _explain(name: str, found: Agreement) -> list[str]:
+def _explain(name: str, found: "Agreement") -> list[str]:
     if found.problem is None:
         return [f"Matches {name}{', as nearly as the rounding of this model allows' * found.is_coarse}."]
     if not found.is_decided:

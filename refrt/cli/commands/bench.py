@@ -64,10 +64,12 @@ def bench(
     from refrt_conformance.bench import Engine, available_cores, measure
     from refrt_conformance.bench.verdict import engines_agree
 
-    given = {"--max-ratio": max_ratio is not None, "--tolerance": tolerance is not None}
-    if not against and (
-        flags := [f for f, on in (given | {"--check-precision": check_precision != "model"}).items() if on]
-    ):
+    given = {
+        "--max-ratio": max_ratio is not None,
+        "--tolerance": tolerance is not None,
+        "--check-precision": check_precision != "model",
+    }
+    if not against and (flags := [flag for flag, is_given in given.items() if is_given]):
         raise InvalidInputError(f"{flags[0]} needs an engine to compare with.\nAdd --against onnxruntime.")
     if tolerance is not None and check_precision != "model":
         raise InvalidInputError("--tolerance replaces the judge.\nLeave it out, or --check-precision.")
