@@ -40,8 +40,8 @@ if TYPE_CHECKING:
     from refrt.session.planning.fallback import ExecutionProviderFallbackReport
     from refrt.session.planning.placement import ExecutionProviderDecline, NodePlacement
     from refrt.session.planning.resources import ControlFlowStats
-    from refrt.session.profile import NodeTime, PhaseTime, Profile, print_exec_phase_profile
-    from refrt.session.session import InferenceSession, SessionCounters
+    from refrt.session.profile import NodeTime, PhaseTime, Profile
+    from refrt.session.session import InferenceSession, SessionCounters, print_exec_phase_profile
     from refrt.session.warmup import WarmupShape
     from refrt.values.allocator import Allocator, DeviceAllocationCounts, cpu_allocator
     from refrt.values.device import Device
@@ -69,7 +69,7 @@ _HOMES = {
     "refrt.session.options": ("DecodePrecision", "PassInfo", "list_passes"),
     "refrt.session.planning.placement": ("ExecutionProviderDecline", "NodePlacement"),
     "refrt.session.planning.resources": ("ControlFlowStats",),
-    "refrt.session.profile": ("NodeTime", "PhaseTime", "Profile", "print_exec_phase_profile"),
+    "refrt.session.profile": ("NodeTime", "PhaseTime", "Profile"),
     "refrt.session.capture.seams": (
         "CaptureDecline",
         "CaptureDeclineReport",
@@ -77,7 +77,7 @@ _HOMES = {
         "CaptureSegment",
         "SeamReason",
     ),
-    "refrt.session.session": ("InferenceSession", "SessionCounters"),
+    "refrt.session.session": ("InferenceSession", "SessionCounters", "print_exec_phase_profile"),
     "refrt.session.warmup": ("WarmupShape",),
     "refrt.values.allocator": ("Allocator", "DeviceAllocationCounts", "cpu_allocator"),
     "refrt.values.device": ("Device",),

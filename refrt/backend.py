@@ -21,7 +21,7 @@ from refrt.model.tensors import read_tensor
 from refrt.ops.registry import LATEST_OPSETS
 from refrt.session.builder import load
 from refrt.session.devices import DevicePreference, find_gpu
-from refrt.session.session import InferenceSession
+from refrt.session.session import InferenceSession, runner_of
 from refrt.values import dtypes
 from refrt.values.tensor import Tensor
 
@@ -40,7 +40,11 @@ class BackendRep(base.BackendRep):
         """Takes a list in graph order, a dict by name, or one array. Index the result by position or by name."""
         results = self.session.run(_by_name(inputs, [meta.name for meta in self.session.inputs]), **kwargs)
         # A graph may list one value twice, and callers count on the positions.
-        names = list(results) if kwargs.get("outputs") else [n for n in self.session._output_names if n in results]
+        names = (
+            list(results)
+            if kwargs.get("outputs")
+            else [n for n in runner_of(self.session).output_names if n in results]
+        )
         return base.namedtupledict("Outputs", names)(*(results[name] for name in names))
 
 

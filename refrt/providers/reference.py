@@ -13,6 +13,7 @@ from refrt.providers.context import RunContext
 from refrt.providers.protocol import Claim, Destination, GraphContext, Partition, Program, Provider, ProviderSettings
 from refrt.providers.registry import refuse_unknown_options
 from refrt.values.arrays import Value
+from refrt.values.memory import join_in
 
 
 def create_provider(argument: str, settings: ProviderSettings) -> Provider:
@@ -54,6 +55,7 @@ class NodeProgram(Program):
         output_position = {value: index for index, value in enumerate(node.outputs)}
         self._kept = [output_position[value] for value in partition.outputs]
         plans = {name: partition.context.plan_subgraph(body) for name, body in graphs.subgraphs(node).items()}
+        self._joins_along = node.attributes.get_int("axis", 1) if semantics.is_standard(node, "Concat") else None
         self._bodies = [(name, plan, [position[value] for value in plan.captures]) for name, plan in plans.items()]
 
     def run(
@@ -62,6 +64,12 @@ class NodeProgram(Program):
         arguments = self._template.copy()
         for slot, index in self._fed:
             arguments[slot] = inputs[index]
+        if out and self._joins_along is not None and (target := out[0]) is not None:
+            holds_first = (0, target.aliases) in self._fed
+            if holds_first or target.aliases is None:
+                joined = join_in(target.buffer, arguments, self._joins_along, holds_first)
+                if joined is not None:  # Or else the kernel computes it elsewhere, or says what is wrong.
+                    return [joined]
         try:
             if self._bodies:
                 bodies = {name: plan.bind([inputs[i] for i in at], context) for name, plan, at in self._bodies}

@@ -15,7 +15,7 @@ from refrt.serving.state import ModelState, StateValues, advance, checked_state
 from refrt.session.builder import load
 from refrt.session.cancellation import CancellationToken, make_check
 from refrt.session.meta import IoMeta
-from refrt.session.session import InferenceSession
+from refrt.session.session import InferenceSession, runner_of
 
 Feeds: TypeAlias = Mapping[str, Any] | None
 Names: TypeAlias = Sequence[str] | None
@@ -56,7 +56,7 @@ class Runner(Closing):
 
     @property
     def stateful(self) -> bool:
-        return self._session._stateful
+        return bool(runner_of(self._session).carried)
 
     @property
     def pool_size(self) -> int:
@@ -107,13 +107,17 @@ class Runner(Closing):
     def _execute(
         self, feeds: Feeds, outputs: Names, state: ModelState | None, cancel: CancellationToken | None
     ) -> Results:
+        if not self.stateful:
+            return self._session.run(feeds, outputs, cancel=cancel)
+        runner = runner_of(self._session)
+        request = runner.request(feeds, outputs, check=make_check(None, cancel))
         if state is None:
-            return self._session._run_with_state(feeds, outputs, {}, cancel)[0]
+            return runner.advance(request, {})[0]
 
         def step(values: StateValues) -> tuple[Results, StateValues]:
-            results, following = self._session._run_with_state(feeds, outputs, values, cancel)
-            if check := make_check(None, cancel):  # A caller who gave up during the last kernel gets no result.
-                check()
+            results, following = runner.advance(request, values)
+            if request.check:  # A caller who gave up during the last kernel gets no result.
+                request.check()
             return results, following
 
         return advance(state, self._identity, step)

@@ -33,11 +33,6 @@ class IoMeta:
     """For each axis a size, a symbol's name or None; None as a whole when the rank is unknown."""
     quantization: Quantization | None = None
 
-    @classmethod
-    def _of(cls, value: ir.Value, quantization: Quantization | None = None) -> "IoMeta":
-        shape = None if value.shape is None else dimensions(value.shape)
-        return cls(str(value.name), type_string(value.type), graphs.dtype_of(value), shape, quantization)
-
     @property
     def description(self) -> str:
         """Type and shape in one word, such as "int64[batch, sequence]"."""
@@ -60,17 +55,22 @@ class ModelMetadata:
     opsets: Mapping[str, int]
     properties: Mapping[str, str]
 
-    @classmethod
-    def _of(cls, model: ir.Model) -> "ModelMetadata":
-        return cls(
-            model.graph.name or "",
-            model.doc_string or "",
-            model.graph.doc_string or "",
-            model.producer_name or "",
-            model.producer_version or "",
-            model.domain or "",
-            model.model_version or 0,
-            model.ir_version,
-            dict(model.opset_imports),
-            dict(model.metadata_props),
-        )
+
+def meta_of(value: ir.Value, quantization: Quantization | None = None) -> IoMeta:
+    shape = None if value.shape is None else dimensions(value.shape)
+    return IoMeta(str(value.name), type_string(value.type), graphs.dtype_of(value), shape, quantization)
+
+
+def metadata_of(model: ir.Model) -> ModelMetadata:
+    return ModelMetadata(
+        model.graph.name or "",
+        model.doc_string or "",
+        model.graph.doc_string or "",
+        model.producer_name or "",
+        model.producer_version or "",
+        model.domain or "",
+        model.model_version or 0,
+        model.ir_version,
+        dict(model.opset_imports),
+        dict(model.metadata_props),
+    )

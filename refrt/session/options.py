@@ -22,7 +22,7 @@ from refrt.providers.context import MemoryBudget
 from refrt.providers.protocol import ProviderSettings
 from refrt.session.devices import DevicePreference, GpuSearch, find_gpu
 from refrt.session.ep_context.writer import EpContextDumpConfig
-from refrt.session.warmup import WarmupShape
+from refrt.session.warmup import WarmupShape, as_warmup_shape
 from refrt.values import dtypes
 from refrt.values.dtypes import DType
 
@@ -221,7 +221,7 @@ def _provider(name: str, item: Any) -> tuple[str, Mapping[str, str]]:
 
 def _warmup(name: str, value: Any) -> tuple[WarmupShape, ...]:
     items = [value] if isinstance(value, WarmupShape | Mapping) else _items(name, value, "[WarmupShape(batch=1)]")
-    return tuple(map(WarmupShape._of, items))
+    return tuple(map(as_warmup_shape, items))
 
 
 _CHECKS: dict[str, _Check] = {

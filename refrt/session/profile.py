@@ -7,14 +7,11 @@ import threading
 import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, TextIO
+from typing import Any
 
 from refrt import _forks
 from refrt._files import write_atomically
-from refrt.errors import InvalidInputError, printable
-
-if TYPE_CHECKING:
-    from refrt.session.session import InferenceSession
+from refrt.errors import printable
 
 _MAX_EVENTS = 500_000  # The totals go on beyond it; only the trace stops.
 
@@ -89,18 +86,6 @@ class Profile:
     def save_chrome_trace(self, path: str | os.PathLike[str]) -> None:
         write_atomically(path, json.dumps(self.chrome_trace()))
 
-    def _add_phase(self, name: str, start: int, end: int) -> None:
-        with self._lock:
-            calls, spent = self._phases.get(name, (0, 0))
-            self._phases[name] = calls + 1, spent + end - start
-            self._add_event(name, "phase", start, end, {})
-
-    def _add_node(self, node: str, operator: str, provider: str, start: int, end: int, nested: int = 0) -> None:
-        with self._lock:
-            calls, spent = self._nodes.get((node, operator, provider), (0, 0))
-            self._nodes[node, operator, provider] = calls + 1, spent + end - start - nested
-            self._add_event(node, "node", start, end, {"operator": operator, "provider": provider})
-
     def _add_event(self, name: str, category: str, start: int, end: int, details: dict[str, str]) -> None:
         if len(self._events) < _MAX_EVENTS or (category == "phase" and len(self._events) < 2 * _MAX_EVENTS):
             self._events.append((name, category, start, end, threading.get_native_id(), details))
@@ -122,15 +107,21 @@ def _timed(profile: Profile, name: str) -> Iterator[None]:
     try:
         yield
     finally:
-        profile._add_phase(name, start, time.perf_counter_ns())
+        end = time.perf_counter_ns()
+        with profile._lock:
+            calls, spent = profile._phases.get(name, (0, 0))
+            profile._phases[name] = calls + 1, spent + end - start
+            profile._add_event(name, "phase", start, end, {})
 
 
-def print_exec_phase_profile(source: "Profile | InferenceSession", file: TextIO | None = None) -> None:
-    """Print the phase table of a profile, or of a session that was loaded with `profiling=True`."""
-    profile = source if isinstance(source, Profile) else getattr(source, "profile", None)
-    if profile is None:
-        raise InvalidInputError("there is no profile to print.\nLoad the model with profiling=True, or pass a Profile.")
-    print(profile.phase_table(), file=file)
+def record_node(
+    profile: Profile, node: str, operator: str, provider: str, start: int, end: int, nested: int = 0
+) -> None:
+    """`nested` is the part of the time that the node's bodies took."""
+    with profile._lock:
+        calls, spent = profile._nodes.get((node, operator, provider), (0, 0))
+        profile._nodes[node, operator, provider] = calls + 1, spent + end - start - nested
+        profile._add_event(node, "node", start, end, {"operator": operator, "provider": provider})
 
 
 def _table(headings: list[str], rows: Sequence[tuple[list[str], int, float]], limit: int | None) -> str:

@@ -6,9 +6,8 @@ import os
 import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, NoReturn, Self, TextIO
 
-import numpy as np
 import onnx_ir as ir
 from numpy.typing import DTypeLike
 
@@ -24,25 +23,24 @@ from refrt.passes import pipeline
 from refrt.passes.inference import infer_shapes
 from refrt.providers import ep_context
 from refrt.providers.registry import create_provider
-from refrt.session.calls.binding import DeviceIoBinding
+from refrt.session.calls.binding import DeviceIoBinding, bound_buffers
 from refrt.session.calls.buffers import Buffers
 from refrt.session.calls.call import Request
 from refrt.session.calls.feeds import Interface, converted
-from refrt.session.calls.runner import Runner, checked_list
+from refrt.session.calls.runner import SessionRunner
 from refrt.session.cancellation import CancellationToken, make_check
 from refrt.session.capture.captured_run import CapturedRun
 from refrt.session.devices import check_providers
 from refrt.session.ep_context import writer
 from refrt.session.loading import load_model
-from refrt.session.meta import IoMeta, ModelMetadata
+from refrt.session.meta import IoMeta, meta_of, metadata_of
 from refrt.session.options import Options, checked_path
 from refrt.session.planning.cache import PlanCache
 from refrt.session.planning.fallback import ExecutionProviderFallbackReport
 from refrt.session.planning.placement import NodePlacement
-from refrt.session.planning.planner import PlannedModel
 from refrt.session.planning.resources import ControlFlowStats, SessionResources
 from refrt.session.profile import Profile, phase
-from refrt.session.warmup import WarmupShape
+from refrt.session.warmup import WarmupShape, as_warmup_shape, warmup_feeds
 from refrt.tflite import LoweredModel
 from refrt.values.allocator import Allocator, DeviceAllocationCounts
 from refrt.values.arrays import Value
@@ -86,7 +84,7 @@ class InferenceSession:
             on_failure.pop_all()
 
     def _describe(self, built: ir.Model, options: Options) -> None:
-        self.metadata = ModelMetadata._of(built)
+        self.metadata = metadata_of(built)
         self._interface = Interface(built.graph, options.conversions, self._loaded.quantization)
         self._resources = SessionResources(options, options.settings(), self._loaded.source.path, self.profile)
         self._declared_outputs = self._describe_outputs(built)
@@ -107,14 +105,14 @@ class InferenceSession:
             refuse_conflicts((), filter(None, (compiled, options.optimized_model_path)))
         ep_context.check_nodes(built.model, resources.path, options.allow_native_code)
         self._plans = PlanCache(self._loaded.source, built, resources)
-        self._runner = Runner(self._interface, self._output_names, self._plans, release)
+        self._runner = SessionRunner(self._interface, self._output_names, self._loaded.state, self._plans, release)
         self._buffers = Buffers(self._plans)
         if options.optimized_model_path is not None:
             self.save_optimized_model(options.optimized_model_path)
         for shape in options.warmup:
             self.warmup(shape)
         if dump is not None:
-            self._save_ep_context(dump)
+            save_ep_context(self, dump)
 
     def run(
         self,
@@ -148,27 +146,8 @@ class InferenceSession:
         if not self._stateful:
             return self._runner.run(request, remember=plain and request.profile is None)
         with self._state_lock:
-            results, self._state = self._advance(request, self._state)
+            results, self._state = self._runner.advance(request, self._state)
         return results
-
-    def _run_with_state(
-        self,
-        feeds: Mapping[str, Any] | None,
-        outputs: Sequence[str] | None,
-        state: Mapping[str, Value],
-        cancel: CancellationToken | None = None,
-    ) -> tuple[dict[str, Any], dict[str, Value]]:
-        """Run on a caller's own state, which is `{}` at first, for the results and the next state."""
-        if not self._stateful:
-            return self.run(feeds, outputs, cancel=cancel), {}
-        return self._advance(self._runner.request(feeds, outputs, check=make_check(None, cancel)), state)
-
-    def _advance(self, request: Request, state: Mapping[str, Value]) -> tuple[dict[str, Any], dict[str, Value]]:
-        carried = self._loaded.state
-        feeds, names = {**state, **request.feeds}, (*request.names, *carried.values())
-        results = self._runner.run(dataclasses.replace(request, feeds=feeds, names=names))
-        following = {name: np.array(results[source]) for name, source in carried.items()}
-        return {name: results[name] for name in request.names if name in results}, following
 
     def reset_state(self) -> None:
         """Return a stateful TFLite model to its first state."""
@@ -180,19 +159,19 @@ class InferenceSession:
 
         A model whose inputs all have fixed shapes needs no argument. Bound inputs keep their shape and content.
         """
-        bound = checked_list(bindings, DeviceIoBinding, "bindings")
+        bound = bound_buffers(bindings)
         bound_names = {binding.input for binding in bound}
         fed = [meta for meta in self.inputs if meta.name not in bound_names]
-        for shape in map(WarmupShape._of, shapes or [{}]):
+        for shape in map(as_warmup_shape, shapes or [{}]):
             try:
-                self._warm(Request(shape._feeds(fed, 1), self._output_names, by_default=True, bindings=bound))
+                self._warm(Request(warmup_feeds(shape, fed, 1), self._output_names, by_default=True, bindings=bound))
             except InvalidInputError:  # Ones are valid masks and divisors, but zero is the index that always exists.
-                self._warm(Request(shape._feeds(fed, 0), self._output_names, by_default=True, bindings=bound))
+                self._warm(Request(warmup_feeds(shape, fed, 0), self._output_names, by_default=True, bindings=bound))
 
     def _warm(self, request: Request) -> None:
         with phase(self.profile, "warm up"), self._runner:
             if self._stateful:  # The first call reads the state from constants, and later ones from inputs.
-                self._advance(request, self._advance(request, {})[1])
+                self._runner.advance(request, self._runner.advance(request, {})[1])
             elif request.bindings:  # Without its finish, a run commits nothing.
                 call = self._runner.prepare(request)
                 self._runner.execute(call, call.executor)
@@ -236,7 +215,7 @@ class InferenceSession:
         if name in self._outputs_by_name:
             return [self._outputs_by_name[name]]
         values = self._plans.get((name,), frozenset()).model.graph.outputs
-        return [dataclasses.replace(IoMeta._of(value), shape=None) for value in values if value.name == name]
+        return [dataclasses.replace(meta_of(value), shape=None) for value in values if value.name == name]
 
     def capture(
         self,
@@ -248,7 +227,7 @@ class InferenceSession:
         """Run like `run`, and record what can be recorded for `CapturedRun.replay`."""
         if self._stateful:
             raise InvalidInputError("a stateful model cannot be captured.\nCall run() instead.")
-        return CapturedRun(self, self._runner.request(feeds, outputs, bindings))
+        return CapturedRun(self, self._runner, self._runner.request(feeds, outputs, bindings))
 
     def allocator(self, device: Device | str | None = None) -> Allocator:
         """The allocator for one of the providers' devices; by default that of the first provider."""
@@ -263,19 +242,6 @@ class InferenceSession:
         path = checked_path("path", path)
         with self._runner:
             save_model(self._plans.main.model, path, files_of(self._resources.path))
-
-    def _save_ep_context(self, config: writer.EpContextDumpConfig) -> Path:
-        if self._stateful:
-            raise UnsupportedError(
-                "compiling would freeze the state of a stateful TFLite model.\nLoad the .tflite file itself."
-            )
-        with self._runner:
-            planned = self._plans.main
-            return writer.save(planned.model, planned.path, planned.steps, config)
-
-    def _planned_model(self) -> PlannedModel:
-        with self._runner:
-            return self._plans.main
 
     @property
     def inputs(self) -> tuple[IoMeta, ...]:
@@ -306,7 +272,7 @@ class InferenceSession:
     def _describe_outputs(self, model: ir.Model) -> tuple[IoMeta, ...]:
         """Without those that carry a TFLite model's state."""
         hidden, quantization = set(self._loaded.state.values()), self._loaded.quantization
-        metas = (IoMeta._of(v, quantization.get(str(v.name))) for v in model.graph.outputs if v.name not in hidden)
+        metas = (meta_of(v, quantization.get(str(v.name))) for v in model.graph.outputs if v.name not in hidden)
         return tuple(converted(meta, self._resources.options.conversions) for meta in metas)
 
     @property
@@ -360,6 +326,35 @@ class InferenceSession:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
+    def __reduce__(self) -> NoReturn:
+        raise TypeError(
+            "a session cannot be pickled or copied, because it holds compiled code and threads.\n"
+            "Pass the model's path to the other process, and call refrt.load there. Threads can share one session."
+        )
+
     def __repr__(self) -> str:
         inputs = listed(meta.name for meta in self.inputs)
         return f"<InferenceSession from {inputs} to {listed(self._output_names)} on {', '.join(self.providers)}>"
+
+
+def print_exec_phase_profile(source: Profile | InferenceSession, file: TextIO | None = None) -> None:
+    """Print the phase table of a profile, or of a session that was loaded with `profiling=True`."""
+    profile = source if isinstance(source, Profile) else getattr(source, "profile", None)
+    if profile is None:
+        raise InvalidInputError("there is no profile to print.\nLoad the model with profiling=True, or pass a Profile.")
+    print(profile.phase_table(), file=file)
+
+
+def runner_of(session: InferenceSession) -> SessionRunner:
+    """The way beneath a session's public face, for the rest of refrt. Keep the session alive while you use it."""
+    return session._runner
+
+
+def save_ep_context(session: InferenceSession, config: writer.EpContextDumpConfig) -> Path:
+    if session._stateful:
+        raise UnsupportedError(
+            "compiling would freeze the state of a stateful TFLite model.\nLoad the .tflite file itself."
+        )
+    with session._runner:
+        planned = session._plans.main
+        return writer.save(planned.model, planned.path, planned.steps, config)

@@ -1,7 +1,7 @@
 """Questions about the memory behind an array: whose it is, where it lies, and which parts of it can be viewed."""
 
 import math
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import numpy as np
@@ -43,3 +43,25 @@ def corner(buffer: Any, shape: tuple[int, ...]) -> Any:
 
 def fits(shape: tuple[int, ...], capacity: tuple[int, ...]) -> bool:
     return len(shape) == len(capacity) and all(size <= most for size, most in zip(shape, capacity, strict=True))
+
+
+def join_in(buffer: Any, parts: Sequence[Any], axis: int, holds_first: bool) -> Any | None:
+    """Concatenate `parts` in the leading corner of `buffer`, and return that corner; or None if they do not fit there.
+
+    A buffer that `holds_first` part already is only appended to.
+    """
+    if not -buffer.ndim <= axis < buffer.ndim:
+        return None
+    if not all(has_views(part) and (part.dtype, part.ndim) == (buffer.dtype, buffer.ndim) for part in parts):
+        return None
+    shape = list(parts[0].shape)
+    shape[axis] = sum(part.shape[axis] for part in parts)
+    if not fits(tuple(shape), buffer.shape) or len({part.swapaxes(0, axis).shape[1:] for part in parts}) > 1:
+        return None
+    result, start = corner(buffer, tuple(shape)), 0
+    for number, part in enumerate(parts):
+        end = start + part.shape[axis]
+        if number or not holds_first:
+            result.swapaxes(0, axis)[start:end] = part.swapaxes(0, axis)
+        start = end
+    return result

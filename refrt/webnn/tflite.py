@@ -16,7 +16,7 @@ from refrt.passes.constants import fold_constants
 from refrt.passes.inference import infer_shapes
 from refrt.passes.nodes import Semantics
 from refrt.session.loading import quantization_of
-from refrt.session.meta import IoMeta, Quantization
+from refrt.session.meta import Quantization, meta_of
 from refrt.tflite import lower
 from refrt.values.arrays import Array
 from refrt.webnn.call import Call
@@ -107,7 +107,7 @@ def _outer_type(value: ir.Value) -> str:
     name = _STAND_INS.get(_type_name(value), _type_name(value))
     if name not in DATA_TYPES:
         raise UnsupportedError(
-            f"{quoted(value.name)} is {IoMeta._of(value).description}, a type that WebNN lacks.\n"
+            f"{quoted(value.name)} is {meta_of(value).description}, a type that WebNN lacks.\n"
             "Run the model with refrt.load."
         )
     return name
@@ -131,7 +131,7 @@ def _input_descriptor(
     )
     if not fits or operand.data_type != _outer_type(value):
         raise InvalidInputError(
-            f"{what} is {operand.descriptor}, but the model wants {IoMeta._of(value).description}.\n"
+            f"{what} is {operand.descriptor}, but the model wants {meta_of(value).description}.\n"
             f"Give it that shape, as {_outer_type(value)}."
         )
     return operand.descriptor
@@ -153,7 +153,7 @@ def _settle_output_shapes(model: ir.Model) -> None:
             break
         for node in known:
             (measured,) = graphs.operands(node)
-            sizes = np.array(IoMeta._of(measured).shape, np.int64)
+            sizes = np.array(meta_of(measured).shape, np.int64)
             part = sizes[node.attributes.get_int("start") : node.attributes.get_int("end")]
             graphs.make_constant(node.outputs[0], tensors.from_array(part), copy.graph)
         graphs.remove_nodes(copy.graph, known)
@@ -169,7 +169,7 @@ def _output_descriptor(value: ir.Value, promised: Iterable[int] | None) -> MLOpe
         return known
     if promised is None:
         raise UnsupportedError(
-            f"output {quoted(value.name)} is {IoMeta._of(value).description}, and WebNN needs every size in advance.\n"
+            f"output {quoted(value.name)} is {meta_of(value).description}, and WebNN needs every size in advance.\n"
             "Give its shape in output_shapes."
         )
     return MLOperandDescriptor(promised, _outer_type(value))

@@ -110,8 +110,8 @@ def test_a_state_goes_on_after_a_long_line_of_its_tasks_is_cancelled():
 
 def test_a_run_that_is_cancelled_in_its_last_kernel_leaves_the_state(monkeypatch):
     session, token, state = refrt.load(accumulator(), providers=["reference"]), refrt.CancellationToken(), ModelState()
-    run, one = session._run_with_state, {"x": np.float32([[1]])}
-    monkeypatch.setattr(session, "_run_with_state", lambda *arguments: (run(*arguments), token.cancel())[0])
+    run, one = session._runner.advance, {"x": np.float32([[1]])}
+    monkeypatch.setattr(session._runner, "advance", lambda *arguments: (run(*arguments), token.cancel())[0])
     with Runner(session, np.int64(2)) as runner:
         with pytest.raises(refrt.RunCancelledError):
             runner.run(one, state=state, cancel=token)

@@ -58,7 +58,7 @@ def test_float64_keeps_bits_and_text(optimization):
 def test_float64_converts_weights_once_and_takes_both_kinds_of_feed():
     model = parse_model("g (bfloat16[1] x) => (bfloat16[1] y) { y = Div(x, w) }", w=ml_dtypes.bfloat16(3))
     session = refrt.load(model, precision="float64")
-    assert [graphs.constant(w).dtype for w in session._planned_model().model.graph.initializers.values()] == ["f8"]
+    assert [graphs.constant(w).dtype for w in session._plans.main.model.graph.initializers.values()] == ["f8"]
     assert (session.inputs[0].dtype, session.outputs[0].dtype) == (ml_dtypes.bfloat16, np.float64)
     for dtype in (ml_dtypes.bfloat16, np.float64) * 2:
         assert session.run({"x": np.ones(1, dtype)})["y"].tolist() == [1 / 3]

@@ -1,5 +1,6 @@
 import _thread
 import gc
+import pickle
 import signal
 import threading
 import tracemalloc
@@ -235,3 +236,14 @@ def test_the_memory_limit_refuses_before_it_allocates(providers, operator):
     _, peak = tracemalloc.get_traced_memory()
     tracemalloc.stop()
     assert peak < 4000 * 4000
+
+
+@pytest.mark.parametrize("names", [None, ["y"]])
+def test_onnxruntimes_order_of_arguments_is_answered_with_ours(names):
+    with pytest.raises(refrt.InvalidInputError, match=r"feeds first.*\n.*session\.run\(feeds\).*refrt\.compat"):
+        refrt.load(chain(), providers=["reference"]).run(names, {"x": np.float32([1])})
+
+
+def test_pickling_a_session_says_what_to_do_instead():
+    with pytest.raises(TypeError, match=r"cannot be pickled.*\n.*call refrt\.load there"):
+        pickle.dumps(refrt.load(chain(), providers=["reference"]))

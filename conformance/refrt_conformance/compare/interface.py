@@ -10,7 +10,7 @@ from refrt.errors import listed, quoted
 from refrt.model.types import type_string
 from refrt.ops.cast import finite_range
 from refrt.session.loading import load_model
-from refrt.session.meta import IoMeta, Quantization
+from refrt.session.meta import IoMeta, Quantization, meta_of
 from refrt.values import dtypes
 from refrt.values.arrays import Array, Value, describe
 from refrt.values.dtypes import DType
@@ -31,8 +31,7 @@ class Ports:
         loaded = load_model(model, None)
         graph = loaded.source.build().graph
         metas = {
-            value: IoMeta._of(value, loaded.quantization.get(str(value.name)))
-            for value in (*graph.inputs, *graph.outputs)
+            value: meta_of(value, loaded.quantization.get(str(value.name))) for value in (*graph.inputs, *graph.outputs)
         }
         self.inputs = [metas[value] for value in graph.inputs if value.const_value is None]
         self.defaults = {str(value.name) for value in graph.inputs if value.const_value is not None}

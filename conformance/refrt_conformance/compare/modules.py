@@ -16,7 +16,7 @@ import onnx_ir as ir
 from refrt.errors import InvalidInputError, LimitError, RefrtError, UnsupportedError, listed, printable, quoted
 from refrt.model import graphs
 from refrt.model.source import ModelLike
-from refrt.session.meta import IoMeta
+from refrt.session.meta import IoMeta, meta_of
 from refrt.values import dtypes
 from refrt.values.arrays import Array, Value, describe
 from refrt_conformance import axes
@@ -139,7 +139,7 @@ class _Hearing:
     ) -> None:
         self._source, self._program, self._example = source, program, example
         self._tolerance, self._standard = tolerance, standard
-        self._metas = {str(v.name): IoMeta._of(v) for v in program.graph.inputs if v.const_value is None}
+        self._metas = {str(v.name): meta_of(v) for v in program.graph.inputs if v.const_value is None}
         self._scopes = {node: source.paths.get(p, p) for node, p in scopes_of(program.graph, source.paths).items()}
         guesses = list(itertools.islice(self._guesses(), _MAX_GUESSES))
         if not guesses:

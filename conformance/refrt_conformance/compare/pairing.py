@@ -11,7 +11,7 @@ import onnx_ir as ir
 
 from refrt.errors import InvalidInputError, RefrtError, listed, quoted
 from refrt.model import graphs
-from refrt.session.meta import IoMeta
+from refrt.session.meta import meta_of
 from refrt.values import dtypes
 from refrt.values.arrays import Array, describe
 from refrt_conformance.arbiter.program import Program, literally
@@ -58,7 +58,7 @@ def find_feeds(
     """Where names do not settle which arrays are the inputs, or in which layout, the best outputs do."""
     choices: dict[str, list[tuple[str, Array]]] = {}
     for value in program.graph.inputs:
-        meta, own = IoMeta._of(value), [name for name in arrays if value in named[name]]
+        meta, own = meta_of(value), [name for name in arrays if value in named[name]]
         if meta.name in given or (not own and (value.const_value is not None or meta.type.startswith("optional"))):
             continue
         nameless = [

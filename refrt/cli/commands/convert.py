@@ -92,7 +92,7 @@ def _from_tflite(
     model: Path, output: Path, signature: str | None, reference_rounding: bool, json_file: str | None
 ) -> None:
     from refrt.model.write import save_model
-    from refrt.session.meta import IoMeta
+    from refrt.session.meta import meta_of
     from refrt.tflite import interface, lower
 
     lowered = lower(model, signature, reference_rounding=reference_rounding)
@@ -102,7 +102,7 @@ def _from_tflite(
     nodes, opset = sum(1 for _ in graph.all_nodes()), graph.opset_imports[""]
     out.print(f"Wrote {plain(output)}: {nodes:,} nodes of opset {opset}.", soft_wrap=True)
     for title, values, ports in (("Inputs", graph.inputs, lowered.inputs), ("Outputs", graph.outputs, lowered.outputs)):
-        rows = [(port.name, IoMeta._of(value).description) for value, port in zip(values, ports, strict=False)]
+        rows = [(port.name, meta_of(value).description) for value, port in zip(values, ports, strict=False)]
         out.print(table(title, ["name", "type"], rows))
     if lowered.state:
         out.print(table("State", ["input", "its next value"], lowered.state.items()))

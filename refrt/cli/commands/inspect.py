@@ -69,6 +69,7 @@ def inspect(
 
 def _contents(loaded: "LoadedModel") -> dict[str, Any]:
     from refrt.model import graphs
+    from refrt.session.meta import meta_of, metadata_of
 
     model = loaded.source.build()
     graph, every_node = model.graph, list(model.graph.all_nodes())
@@ -76,9 +77,9 @@ def _contents(loaded: "LoadedModel") -> dict[str, Any]:
     weights += [a.value for node in every_node for a in node.attributes.values() if a.type.name == "TENSOR"]
     tensors = [tensor for tensor in weights if tensor is not None]
     return {
-        "metadata": asdict(refrt.ModelMetadata._of(model)),
-        "inputs": _values(refrt.IoMeta._of(value) for value in graph.inputs if value.const_value is None),
-        "outputs": _values(map(refrt.IoMeta._of, graph.outputs)),
+        "metadata": asdict(metadata_of(model)),
+        "inputs": _values(meta_of(value) for value in graph.inputs if value.const_value is None),
+        "outputs": _values(map(meta_of, graph.outputs)),
         "weights": {
             "tensors": len(tensors),
             "elements": sum(tensor.size for tensor in tensors),

@@ -8,7 +8,7 @@ import numpy as np
 
 from refrt.errors import InvalidInputError, quoted
 from refrt.providers.protocol import Provider
-from refrt.session.calls.binding import DeviceIoBinding, commit
+from refrt.session.calls.bound_buffer import BoundBuffer, commit
 from refrt.session.calls.feeds import Interface, Symbols
 from refrt.session.calls.overlap import Footprint
 from refrt.session.calls.results import hand_over
@@ -31,7 +31,7 @@ class Request:
     names: tuple[str, ...]
     by_default: bool = False
     """Whether `names` are the model's outputs because the caller named none."""
-    bindings: tuple[DeviceIoBinding, ...] = ()
+    bindings: tuple[BoundBuffer, ...] = ()
     check: Check | None = None
     profile: Profile | None = None
     as_tensors: bool = False
@@ -77,11 +77,12 @@ class Call:
         self._device_inputs[name] = provider
         return tensor.data
 
-    def _provider_of(self, binding: DeviceIoBinding) -> Provider | None:
-        provider = self._plans.provider_on(binding.device)
-        if provider is None and binding.device != HOST.device:
+    def _provider_of(self, binding: BoundBuffer) -> Provider | None:
+        device = binding.memory.device
+        provider = self._plans.provider_on(device)
+        if provider is None and device != HOST.device:
             raise InvalidInputError(
-                f"the binding of {quoted(binding.input or binding.output)} is on {binding.device}, where no provider "
+                f"the binding of {quoted(binding.input or binding.output)} is on {device}, where no provider "
                 "of this session runs.\nBind a buffer on the host, or load the model for that device."
             )
         return provider
@@ -102,7 +103,7 @@ class Call:
         bindings = self.bound_outputs.values()
         inputs = Footprint(self.inputs if any(binding.input is None for binding in bindings) else ())
         return [
-            b._buffer if has_views(b._buffer) and (b.input is not None or not inputs.overlaps(b._buffer)) else None
+            b.buffer if has_views(b.buffer) and (b.input is not None or not inputs.overlaps(b.buffer)) else None
             for b in bindings
         ]
 
@@ -115,7 +116,7 @@ class Call:
         wanted = [values[name] for name in self.names]
         if self._plans.resources.settings.semantics.double:
             wanted = [self._interface.widened(value) for value in wanted]
-        buffers = [binding._buffer for binding in self.bound_outputs.values()]
+        buffers = [binding.buffer for binding in self.bound_outputs.values()]
         owned = dict(zip(self.names, hand_over(wanted, [*self.inputs, *buffers]), strict=True))
         if self.request.as_tensors:
             inputs = Footprint(self.inputs if self._device_outputs else ())
@@ -125,12 +126,12 @@ class Call:
         return owned
 
     def _fill_bindings(self, plan: BoundPlan, values: Mapping[str, Value]) -> None:
-        moves = [(b, plan.input_transfers[name], b._valid) for name, b in self.bound_inputs.items()]
+        moves = [(b, plan.input_transfers[name], b.valid) for name, b in self.bound_inputs.items()]
         moves += [(b, plan.output_transfers[name], values[name]) for name, b in self.bound_outputs.items()]
         commit(list(self.bound_outputs.values()), [values[name] for name in self.bound_outputs])
         for binding, directions, value in moves:
             for direction in directions:
-                binding._count(direction, byte_size(value))
+                binding.count(direction, byte_size(value))
 
     def _as_tensor(self, name: str, value: Any, inputs: Footprint) -> Any:
         if name in self._device_outputs:
@@ -142,10 +143,10 @@ class Call:
 
 
 def _by_name(
-    bindings: Sequence[DeviceIoBinding], feeds: Mapping[str, Any]
-) -> tuple[dict[str, DeviceIoBinding], dict[str, DeviceIoBinding]]:
-    inputs: dict[str, DeviceIoBinding] = {}
-    outputs: dict[str, DeviceIoBinding] = {}
+    bindings: Sequence[BoundBuffer], feeds: Mapping[str, Any]
+) -> tuple[dict[str, BoundBuffer], dict[str, BoundBuffer]]:
+    inputs: dict[str, BoundBuffer] = {}
+    outputs: dict[str, BoundBuffer] = {}
     for binding in bindings:
         if binding.input in feeds:
             raise InvalidInputError(f"input {quoted(binding.input)} is both fed and bound.\nDrop the feed.")

@@ -1,7 +1,7 @@
 """Checks a caller's feeds against the model's inputs, and gives them to kernels as read-only arrays."""
 
 import dataclasses
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -9,7 +9,7 @@ import onnx_ir as ir
 
 from refrt.errors import InvalidInputError, listed, quoted, suggestion
 from refrt.model.types import MapType, type_string
-from refrt.session.meta import IoMeta, Quantization
+from refrt.session.meta import IoMeta, Quantization, meta_of
 from refrt.values import dtypes, literals
 from refrt.values.arrays import Array, Value, describe, read_only
 from refrt.values.dtypes import DType
@@ -73,7 +73,7 @@ class InputChecker:
     def __init__(
         self, value: ir.Value, conversions: Conversions | None = None, quantization: Quantization | None = None
     ) -> None:
-        declared = IoMeta._of(value, quantization)
+        declared = meta_of(value, quantization)
         self.computed = converted(declared, conversions or {})
         # An arbiter is fed what the model declares, so that it sees the same numbers as the runtimes that it judges.
         self.meta = declared if self.computed.dtype == dtypes.FLOAT64 else self.computed
@@ -195,3 +195,13 @@ class InputChecker:
                         f"{self._label} makes {quoted(declared)} {size}, but {giver} makes it {other}.\n"
                         "Give both the same size along that axis."
                     )
+
+
+def checked_list(items: Any, kind: type, name: str) -> tuple[Any, ...]:
+    if isinstance(items, kind):
+        raise InvalidInputError(f"{name} is a list.\nWrite {name}=[{quoted(items) if kind is str else 'binding'}].")
+    found = tuple(items) if isinstance(items, Iterable) else (items,)
+    for item in found:
+        if not isinstance(item, kind):
+            raise InvalidInputError(f"{name} is a list of {kind.__name__}, but holds a {type(item).__name__}.")
+    return found

@@ -1,17 +1,18 @@
 """Takes a run from a caller's arguments to results: in full, or by a short path for feeds like earlier ones."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy import ndarray
 
 from refrt import _forks
-from refrt.errors import InvalidInputError, listed, quoted
+from refrt.errors import InvalidInputError, listed
 from refrt.providers.context import RunContext
-from refrt.session.calls.binding import DeviceIoBinding
+from refrt.session.calls.binding import DeviceIoBinding, bound_buffers
 from refrt.session.calls.call import Call, Request
-from refrt.session.calls.feeds import Interface
+from refrt.session.calls.feeds import Interface, checked_list
 from refrt.session.calls.results import hand_over
 from refrt.session.cancellation import Check
 from refrt.session.execution.executor import Executor
@@ -32,15 +33,22 @@ class _Route(NamedTuple):
     outputs: tuple[tuple[str, int], ...]
 
 
-class Runner:
+class SessionRunner:
     """Serves a session's runs, and keeps its providers alive while any is in progress."""
 
     def __init__(
-        self, interface: Interface, output_names: tuple[str, ...], plans: PlanCache, release: Callable[[], object]
+        self,
+        interface: Interface,
+        output_names: tuple[str, ...],
+        carried: Mapping[str, str],
+        plans: PlanCache,
+        release: Callable[[], object],
     ) -> None:
         """`release` frees the providers. It is called once the runner is closed and its last run has ended."""
         self.plans, self._release = plans, release
-        self._interface, self._output_names = interface, output_names
+        self._interface, self.output_names = interface, output_names
+        self.carried = carried
+        """For each input that carries state, the output that holds its next value. Most models have none."""
         self.closed = False
         self._running: list[None] = []  # Appending and popping are atomic, and cost less than a lock.
         self._routes: dict[tuple[Any, ...], _Route] = {}
@@ -83,6 +91,11 @@ class Runner:
         as_tensors: bool = False,
     ) -> Request:
         """The arguments of `InferenceSession.run`, checked."""
+        if isinstance(outputs, Mapping) and not isinstance(feeds, Mapping):
+            raise InvalidInputError(
+                "a refrt session takes the feeds first, then the names of the outputs, and returns a dict.\n"
+                "Call session.run(feeds). For onnxruntime's run(None, feeds), use refrt.compat.InferenceSession."
+            )
         if not isinstance(feeds, Mapping | None):
             raise InvalidInputError(
                 f"feeds are a dict from names to values, not {type(feeds).__name__}.\n"
@@ -90,8 +103,8 @@ class Runner:
             )
         if not isinstance(profile, Profile | None):
             raise InvalidInputError(f"profile takes a refrt.Profile, not a {type(profile).__name__}.")
-        names = self._output_names if outputs is None else checked_list(outputs, str, "outputs")
-        bound = checked_list(bindings, DeviceIoBinding, "bindings")
+        names = self.output_names if outputs is None else checked_list(outputs, str, "outputs")
+        bound = bound_buffers(bindings)
         profile = profile or self.plans.resources.profile
         return Request(dict(feeds or {}), names, outputs is None, bound, check, profile, as_tensors)
 
@@ -137,6 +150,13 @@ class Runner:
                 self._remember(call)
             return results
 
+    def advance(self, request: Request, state: Mapping[str, Value]) -> tuple[dict[str, Any], dict[str, Value]]:
+        """Run a stateful model on `state`, which is `{}` at first, for the results and the next state."""
+        feeds, names = {**state, **request.feeds}, (*request.names, *self.carried.values())
+        results = self.run(replace(request, feeds=feeds, names=names))
+        following = {name: np.array(results[source]) for name, source in self.carried.items()}
+        return {name: results[name] for name in request.names if name in results}, following
+
     def prepare(self, request: Request) -> Call:
         with phase(request.profile, "check feeds"):
             return Call(request, self._interface, self.plans)
@@ -176,16 +196,6 @@ class Runner:
         if len(self._routes) >= _MAX_ROUTES:
             self._routes.clear()
         self._routes[tuple(key)] = _Route(_guarded(run) if planned.uses_numpy else run, planned.input_names, picks)
-
-
-def checked_list(items: Any, kind: type, name: str) -> tuple[Any, ...]:
-    if isinstance(items, kind):
-        raise InvalidInputError(f"{name} is a list.\nWrite {name}=[{quoted(items) if kind is str else 'binding'}].")
-    found = tuple(items) if isinstance(items, Iterable) else (items,)
-    for item in found:
-        if not isinstance(item, kind):
-            raise InvalidInputError(f"{name} is a list of {kind.__name__}, but holds a {type(item).__name__}.")
-    return found
 
 
 def _guarded(run: _Run) -> _Run:

@@ -3,13 +3,14 @@
 import dataclasses
 import itertools
 from collections.abc import Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from refrt import _forks
 from refrt.errors import UnsupportedError, quoted
 from refrt.model import graphs
 from refrt.session.calls.binding import DeviceIoBinding
 from refrt.session.calls.call import Call, Request
+from refrt.session.calls.runner import SessionRunner
 from refrt.session.cancellation import CancellationToken, make_check
 from refrt.session.capture.relaunch import Relaunch
 from refrt.session.capture.seams import (
@@ -25,9 +26,6 @@ from refrt.session.execution.executor import Executor
 from refrt.session.profile import Profile
 from refrt.values.arrays import Value
 
-if TYPE_CHECKING:
-    from refrt.session.session import InferenceSession
-
 
 class CapturedRun:
     """The result of `InferenceSession.capture`. It serves one replay at a time.
@@ -36,9 +34,9 @@ class CapturedRun:
         outputs: The unbound outputs of the run that was captured.
     """
 
-    def __init__(self, session: "InferenceSession", request: Request) -> None:
+    def __init__(self, session: object, runner: SessionRunner, request: Request) -> None:
         self._session = session  # Its providers are released when it is collected.
-        self._runner, self._request = session._runner, request
+        self._runner, self._request = runner, request
         self._lock = _forks.lock()
         self._stages: list[Stage] = []
         self._executors: tuple[Executor, Executor] | None = None
@@ -103,17 +101,18 @@ class CapturedRun:
                 results = None if self._relaunch is None else self._relaunch.run(merged)
             if results is not None:
                 return results
-        bound = first.bindings if bindings is None else bindings
-        request = runner.request(feeds, first.names, bound, make_check(timeout, cancel), profile)
-        bound_names = {binding.input for binding in request.bindings}
+        given = () if bindings is None else bindings
+        request = runner.request(feeds, first.names, given, make_check(timeout, cancel), profile)
+        bound = first.bindings if bindings is None else request.bindings
+        bound_names = {binding.input for binding in bound}
         kept = {name: feed for name, feed in first.feeds.items() if name not in bound_names}
-        return self._run(dataclasses.replace(request, feeds={**kept, **request.feeds}))
+        return self._run(dataclasses.replace(request, feeds={**kept, **request.feeds}, bindings=bound))
 
     def _run(self, request: Request) -> dict[str, Any]:
         runner = self._runner
         with self._lock, runner:
             self._relaunch, call = None, runner.prepare(request)
-            views = [binding._valid for binding in request.bindings]
+            views = [binding.valid for binding in request.bindings]
             if self._executors is None or self._executors[0] is not call.executor:
                 self._executors = call.executor, self._staged(call)
                 results, _ = runner.execute(call, self._executors[1])  # It warms up, and commits nothing.
@@ -121,7 +120,7 @@ class CapturedRun:
             results, fetched = runner.execute(call, self._executors[1])
             owned = runner.finish(call, results, fetched)
             same = request.bindings == self._request.bindings and runner.plans.resources.profile is None
-            unchanged = all(b._valid is view for b, view in zip(request.bindings, views, strict=True))
+            unchanged = all(b.valid is view for b, view in zip(request.bindings, views, strict=True))
             if same and unchanged and Relaunch.serves(call, self._stages):
                 self._relaunch = Relaunch(call, self._stages, results)
             return owned

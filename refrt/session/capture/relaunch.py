@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from refrt.providers.context import RunContext
-from refrt.session.calls.binding import commit
+from refrt.session.calls.bound_buffer import commit
 from refrt.session.calls.call import Call
 from refrt.session.capture.stage import Stage
 from refrt.session.execution.executor import has_run_hooks
@@ -21,13 +21,13 @@ class Relaunch:
         names = call.planned.input_names
         values = dict(zip(call.planned.output_names, results, strict=True))
         self._stages = stages
-        self._views = [(b, b._valid) for b in {*call.bound_inputs.values(), *call.bound_outputs.values()}]
+        self._views = [(b, b.valid) for b in {*call.bound_inputs.values(), *call.bound_outputs.values()}]
         fed = [(name, x) for name, x in zip(names, call.inputs, strict=False) if name not in call.bound_inputs]
         self._feeds = [(name, x.dtype, x.shape) for name, x in fed]
         self._staging = [(names[slot], buffer) for stage in stages for slot, buffer in stage.staging_buffers()]
         self._returned = [(name, values[name]) for name in call.names]
-        self._in_place = [binding for name, binding in call.bound_outputs.items() if binding._holds(values[name])]
-        self._copied = {b: values[name] for name, b in call.bound_outputs.items() if not b._holds(values[name])}
+        self._in_place = [binding for name, binding in call.bound_outputs.items() if binding.holds(values[name])]
+        self._copied = {b: values[name] for name, b in call.bound_outputs.items() if not b.holds(values[name])}
 
     @staticmethod
     def serves(call: Call, stages: Sequence[Stage]) -> bool:
@@ -49,7 +49,7 @@ class Relaunch:
             if type(x) is not np.ndarray or x.dtype != dtype or x.shape != shape:
                 return None
         for binding, view in self._views:
-            if binding._valid is not view:
+            if binding.valid is not view:
                 return None
         for name, buffer in self._staging:
             buffer[...] = feeds[name]
@@ -58,7 +58,7 @@ class Relaunch:
             stage.launch(context)
         results = {name: value.copy() for name, value in self._returned}
         for binding in self._in_place:
-            binding._counts["in_place_writes"] += 1
+            binding.counts["in_place_writes"] += 1
         if self._copied:
             commit(list(self._copied), list(self._copied.values()))
         return results

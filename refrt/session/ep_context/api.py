@@ -10,7 +10,7 @@ from refrt.model.source import ModelLike
 from refrt.providers import ep_context as contexts
 from refrt.session.builder import load
 from refrt.session.ep_context.writer import EpContextDumpConfig
-from refrt.session.session import InferenceSession
+from refrt.session.session import InferenceSession, runner_of, save_ep_context
 
 
 @dataclass(frozen=True)
@@ -45,13 +45,13 @@ def dump_session_ep_context(session: InferenceSession, config: EpContextDumpConf
             f"it takes a session and an EpContextDumpConfig, not {type(session).__name__} and {type(config).__name__}."
         )
     config = config or EpContextDumpConfig()
-    return session._save_ep_context(config) if config.enable else None
+    return save_ep_context(session, config) if config.enable else None
 
 
 def load_ep_context_nodes(model: ModelLike, **options: Any) -> EpContextPlacement:
     """Load a compiled model, with the options of `refrt.load`. Its native code will run: load only what you trust."""
     session = load(model, **{"allow_native_code": True, **options})
-    planned = session._planned_model()
+    planned = runner_of(session).plans.main
     restored = []
     for step in planned.steps:
         for node in filter(contexts.is_context_node, step.nodes):

@@ -13,7 +13,7 @@ from refrt import _forks, limits
 from refrt.model import graphs
 from refrt.providers.context import MemoryBudget, RunContext
 from refrt.session.execution.plan import Step
-from refrt.session.profile import Profile
+from refrt.session.profile import Profile, record_node
 from refrt.values.arrays import Value
 from refrt.values.memory import byte_size, owner
 
@@ -79,7 +79,7 @@ class Observer:
         def on_kernel(node: str, operator: str, start: int, end: int) -> None:
             nonlocal kernels
             kernels += 1
-            profile._add_node(node, operator, step.provider.name, start, end)
+            record_node(profile, node, operator, step.provider.name, start, end)
 
         outer = context.on_kernel, self._nested
         context.on_kernel, self._nested = on_kernel, 0
@@ -91,7 +91,7 @@ class Observer:
         finally:
             end = time.perf_counter_ns()
             if not kernels:
-                profile._add_node(*_label(step), step.provider.name, start, end, self._nested)
+                record_node(profile, *_label(step), step.provider.name, start, end, self._nested)
             context.on_kernel, self._nested = outer[0], outer[1] + end - start
         return results
 

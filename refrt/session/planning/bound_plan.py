@@ -5,19 +5,15 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-import numpy as np
 import onnx_ir as ir
 
-from refrt.model import graphs
-from refrt.ops.shape import without
 from refrt.passes.nodes import Semantics
 from refrt.providers.context import RunContext
-from refrt.providers.protocol import Destination, Partition, Program, Provider, Recording
+from refrt.providers.protocol import Destination, Program, Provider, Recording
 from refrt.session.execution.plan import Direction, Step
 from refrt.session.planning.lowering import lower
 from refrt.session.planning.planner import PlannedModel
 from refrt.values.arrays import Value
-from refrt.values.memory import corner, fits
 
 
 @dataclass(frozen=True)
@@ -85,14 +81,11 @@ class BoundPlan:
             return []
         return [*self._transfers_to(step.inputs[0]), step.direction]
 
-    def _is_reference(self, step: Step, operator: str) -> bool:
-        return step.on_reference and self._semantics.is_standard(step.nodes[0], operator)
-
     def _origin(self, slot: int) -> int:
         """The slot that `slot` repeats through Identity nodes, or itself."""
         while slot in self._producers:
             step = self._steps[self._producers[slot]]
-            if not (step.inputs and self._is_reference(step, "Identity")):
+            if not (step.inputs and step.on_reference and self._semantics.is_standard(step.nodes[0], "Identity")):
                 break
             slot = step.inputs[0]
         return slot
@@ -114,11 +107,8 @@ class BoundPlan:
         return targets
 
     def _writing_into(self, step: Step, targets: Sequence[_Target]) -> Step:
-        program = step.program
-        if step.partition is not None and self._is_reference(step, "Concat"):
-            program = _Append(program, step.partition)
         inputs = (*step.inputs, *(target.buffer_slot for target in targets))
-        return replace(step, program=_Into(program, len(step.outputs), targets), inputs=inputs)
+        return replace(step, program=_Into(step.program, len(step.outputs), targets), inputs=inputs)
 
 
 class _Into(Program):
@@ -143,43 +133,3 @@ class _Into(Program):
         self, inputs: Sequence[Value], context: RunContext, out: Sequence[Destination | None] | None = None
     ) -> Recording:
         return self._program.capture(inputs[: -len(self._targets)], context, self._destinations(inputs))
-
-
-class _Append(Program):
-    """A Concat that writes into its destination, and leaves its first input alone if that is already there."""
-
-    def __init__(self, concat: Program, partition: Partition) -> None:
-        (node,) = partition.nodes
-        self._concat, self._axis = concat, node.attributes.get_int("axis", 1)
-        positions = {value: position for position, value in enumerate(partition.inputs)}
-        self._positions = [None if value is None else positions.get(value) for value in node.inputs]
-        self._constants: list[Value] = [graphs.constant(value) for value in node.inputs]
-
-    def run(
-        self, inputs: Sequence[Value], context: RunContext, out: Sequence[Destination | None] | None = None
-    ) -> Sequence[Value]:
-        parts = [c if at is None else inputs[at] for at, c in zip(self._positions, self._constants, strict=True)]
-        target = out[0] if out else None
-        shape = None if target is None else self._joined_shape(parts, target)
-        if target is None or shape is None:
-            return self._concat.run(inputs, context)
-        result, start = corner(target.buffer, shape), 0
-        along = result.swapaxes(0, self._axis)
-        for number, part in enumerate(parts):
-            end = start + part.shape[self._axis]
-            if number or target.aliases is None:
-                along[start:end] = part.swapaxes(0, self._axis)
-            start = end
-        return [result]
-
-    def _joined_shape(self, parts: Sequence[Value], target: Destination) -> tuple[int, ...] | None:
-        """The result's shape, if it can be built in the buffer. Otherwise Concat itself computes or complains."""
-        buffer = target.buffer
-        if target.aliases not in (None, self._positions[0]) or not -buffer.ndim <= self._axis < buffer.ndim:
-            return None
-        if not all(isinstance(p, np.ndarray) and (p.dtype, p.ndim) == (buffer.dtype, buffer.ndim) for p in parts):
-            return None
-        axis, shape = self._axis % buffer.ndim, list(parts[0].shape)
-        shape[axis] = sum(part.shape[axis] for part in parts)
-        agree = all(without(part.shape, axis) == without(parts[0].shape, axis) for part in parts)
-        return tuple(shape) if agree and fits(tuple(shape), buffer.shape) else None
