@@ -58,8 +58,8 @@ def _of_argument(argument: PathLike) -> Iterator[PathLike]:
 
 def _of_runtime(name: str) -> Iterator[str]:
     kind, colon, rest = name.partition(":")
-    if kind == "plugin":
-        yield from map(os.path.expanduser, (rest, re.sub(r"#[\d,]+$", "", rest)))
+    if kind in ("plugin", "onnxruntime-plugin"):
+        yield from map(os.path.expanduser, (rest, re.sub(r"(#[\d,]+)?(\?[^?]*=[^?]*)?$", "", rest)))
     elif colon:  # The module is found as its import would find it, but does not run.
         search = [*sys.path, os.getcwd()]
         for part in kind.split("."):

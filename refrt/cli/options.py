@@ -78,6 +78,9 @@ ProviderOptions = Annotated[
     list[str] | None,
     typer.Option("--option", metavar="KEY=VALUE", help="An option of the first --provider. Repeatable."),
 ]
+PluginOptions = Annotated[
+    list[str] | None, typer.Option("--option", metavar="KEY=VALUE", help="An option of the plugin. Repeatable.")
+]
 Device = Annotated[str | None, typer.Option("--device", metavar="DEVICE", help="auto, cpu, gpu or gpu:INDEX.")]
 Optimization = Annotated[str, typer.Option("--optimization", metavar="LEVEL", help="none, basic or all.")]
 DisabledPasses = Annotated[
@@ -108,6 +111,13 @@ def session_arguments(
         raise InvalidInputError("--option belongs to a provider, but none is named.\nAdd --provider NAME.")
     chosen = [(providers[0], options), *providers[1:]] if providers else None
     return {name: value for name, value in {"providers": chosen, **others}.items() if value is not None}
+
+
+def backends(names: Sequence[str], plugin_options: Sequence[str] | None) -> list[str]:
+    """The names of backends, with the options in those that run a plugin."""
+    from refrt_conformance.backends.plugin_names import with_options
+
+    return with_options(names, parse_pairs(plugin_options, "--option", "KEY=VALUE"))
 
 
 def gather_feeds(

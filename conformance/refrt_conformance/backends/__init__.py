@@ -28,12 +28,15 @@ def open_backend(name: str) -> Backend:
         module, kind = _KNOWN[name]
     elif name.startswith(("plugin:", "refrt:cuda:")):
         module, kind = _KNOWN["refrt"]
+    elif name.startswith("onnxruntime-plugin:"):
+        module, kind = "ort_plugin", "PluginInOnnxRuntime"
     elif ":" in name and not name.startswith(("refrt:", "onnxruntime:")):
         module, kind = "peers", "StandardBackend"
     else:
         raise InvalidInputError(
             f"there is no backend {quoted(name)}.{suggestion(name, _KNOWN)}\n"
-            f"Give one of {listed(_KNOWN, 16)}, plugin:PATH, or module:attribute for an onnx.backend."
+            f"Give one of {listed(_KNOWN, 16)}, plugin:PATH, onnxruntime-plugin:PATH, "
+            "or module:attribute for an onnx.backend."
         )
     backend: Backend = getattr(importlib.import_module(f"{__name__}.{module}"), kind)(name)
     return backend

@@ -80,9 +80,13 @@ class OnnxRuntime(Backend):
             enable_fallback=False,
         )
 
+    def check_placement(self, session: Any, fallback: bool) -> None:
+        """Raises Declined if another provider has nodes. onnxruntime itself refuses such a session on CUDA."""
+
     def prepare(self, model: Model, settings: Settings) -> Prepared:
         with _refusals():
             session = self._session(model, settings)
+        self.check_placement(session, settings.fallback)
         kinds = [value.type for value in (*session.get_inputs(), *session.get_outputs())]
         raw = any(_BEYOND_NUMPY_NAME.search(kind) for kind in kinds)
         if raw and not all(kind.startswith("tensor(") for kind in kinds):

@@ -14,6 +14,7 @@ from refrt.passes.pipeline import PASSES
 from refrt.providers.protocol import ProviderSettings
 from refrt.providers.registry import create_provider
 from refrt_conformance.backends.base import Backend, Declined, Model, Prepared, Settings, Unsupported
+from refrt_conformance.backends.plugin_names import split_options
 from refrt_conformance.case import Feeds
 
 JIT_FAILED = "refrt's JIT failed"
@@ -24,14 +25,15 @@ class Refrt(Backend):
     def __init__(self, name: str) -> None:
         super().__init__(name)
         self.version = "" if name.startswith("plugin:") else refrt.__version__
-        self._provider = None if name == "refrt" else name.removeprefix("refrt:")
+        bare, self._provider_options = split_options(name)
+        self._provider = None if name == "refrt" else bare.removeprefix("refrt:")
         self._literal = self._provider == "reference"
-        if self._provider is not None:
-            create_provider(self._provider, ProviderSettings()).close()  # A missing one fails once, not in each case.
+        if self._provider is not None:  # A missing one fails once, not in each case.
+            create_provider(self._provider, ProviderSettings(options=self._provider_options)).close()
 
     def prepare(self, model: Model, settings: Settings) -> Prepared:
         options: dict[str, Any] = {
-            "providers": None if self._provider is None else [self._provider],
+            "providers": None if self._provider is None else [(self._provider, self._provider_options)],
             "optimization": "all" if settings.optimize and not self._literal else "none",
             "disabled_passes": sorted(settings.disabled),
         }

@@ -15,7 +15,9 @@ from refrt.values import dtypes
 from refrt_conformance import folders
 from refrt_conformance.backends import runs_on_refrt
 from refrt_conformance.backends.base import as_bytes
+from refrt_conformance.backends.ort_plugin import Registration
 from refrt_conformance.backends.own import JIT_FAILED
+from refrt_conformance.backends.plugin_names import IN_ONNXRUNTIME, split_options
 from refrt_conformance.case import EXACT, Content, Tolerance
 from refrt_conformance.comparison import mismatch
 from refrt_conformance.diff.findings import Finding
@@ -46,6 +48,23 @@ options = ort.SessionOptions()
 if disabled == []:
     options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
 session = ort.InferenceSession(MODEL, options, $providers, disabled_optimizers=set(disabled or ()))
+"""
+_ORT_PLUGIN_SESSION = """
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+import onnxruntime as ort
+
+def devices():
+    return [device for device in ort.get_ep_devices() if device.ep_metadata.get("library_path") == $path]
+
+if not devices():
+    ort.register_execution_provider_library($name, $path)
+options = ort.SessionOptions()
+if disabled == []:
+    options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
+for key, value in $entries.items():
+    options.add_session_config_entry(key, value)
+options.add_provider_for_devices([devices()[number] for number in $numbers], $options)
+session = ort.InferenceSession(MODEL, options, disabled_optimizers=set(disabled or ()), enable_fallback=False)
 """
 _ORT_RUN = "return lambda feeds: session.run(None, feeds)"
 _ORT_RUN_RAW = """
@@ -162,14 +181,21 @@ def _tolerance(finding: Finding, content: Content) -> Tolerance:
 
 def _prepare_source(backend: str, model: onnx.ModelProto) -> str:
     if runs_on_refrt(backend):
-        provider = backend.removeprefix("refrt").removeprefix(":")
-        providers, level = repr([provider] if provider else None), "none" if provider == "reference" else "all"
+        provider, options = split_options(backend.removeprefix("refrt").removeprefix(":"))
+        providers = repr([(provider, options) if options else provider] if provider else None)
+        level = "none" if provider == "reference" else "all"
         return Template(_REFRT).substitute(providers=providers, level=repr(level), warning=repr(JIT_FAILED))
-    if backend in ("onnxruntime", "onnxruntime:cuda"):
-        on_cuda = [("CUDAExecutionProvider", {"use_tf32": "0"})] if backend.endswith("cuda") else []
+    if backend in ("onnxruntime", "onnxruntime:cuda") or backend.startswith(IN_ONNXRUNTIME):
         codes = {value.type.tensor_type.elem_type for value in (*model.graph.input, *model.graph.output)} - {0}
         raw = any(dtypes.from_code(code).type.__module__ != "numpy" for code in codes)
-        session = Template(_ORT_SESSION).substitute(providers=repr([*on_cuda, "CPUExecutionProvider"]))
-        return session + (_ORT_RUN_RAW if raw else _ORT_RUN)
+        return _ort_session_source(backend) + (_ORT_RUN_RAW if raw else _ORT_RUN)
     others = {"onnx.reference": _ONNX_REFERENCE, "openvino": _OPENVINO, "litert": _LITERT}
     return others.get(backend) or Template(_STANDARD).substitute(name=repr(backend))
+
+
+def _ort_session_source(backend: str) -> str:
+    if backend.startswith(IN_ONNXRUNTIME):
+        fields = vars(Registration.of(backend))
+        return Template(_ORT_PLUGIN_SESSION).substitute({key: repr(value) for key, value in fields.items()})
+    on_cuda = [("CUDAExecutionProvider", {"use_tf32": "0"})] if backend.endswith("cuda") else []
+    return Template(_ORT_SESSION).substitute(providers=repr([*on_cuda, "CPUExecutionProvider"]))

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Annotated, TypeVar
 import typer
 
 from refrt._files import Drafts, Folder
-from refrt.cli import files
+from refrt.cli import files, options
 from refrt.cli.output import FINDING, JsonOption, console, plain, write_json, write_report
 from refrt.errors import InvalidInputError
 
@@ -22,7 +22,8 @@ T = TypeVar("T")
 
 _BACKENDS = (
     "refrt (the default), refrt:reference, refrt:jit, refrt:cuda, onnxruntime, onnxruntime:cuda, onnx.reference, "
-    "openvino, plugin:PATH, or module:attribute for an onnx.backend. Repeat it to compare several."
+    "openvino, plugin:PATH, onnxruntime-plugin:PATH, or module:attribute for an onnx.backend. "
+    "Repeat it to compare several."
 )
 
 
@@ -32,6 +33,7 @@ def register(app: typer.Typer) -> None:
 
 def conformance(
     backend: Annotated[list[str] | None, typer.Option("--backend", "-b", metavar="NAME", help=_BACKENDS)] = None,
+    plugin_options: options.PluginOptions = None,
     suite: Annotated[
         list[str] | None,
         typer.Option(metavar="NAME", help="backend (onnx's own, the default) or cells (generated). Repeatable."),
@@ -73,7 +75,7 @@ def conformance(
     reports = [json_file, junit, markdown, html]
     if update and expect is None:
         raise InvalidInputError("--update needs a file to write.\nAdd --expect FILE.toml.")
-    if export is not None and (backend or expect or junit or markdown or html):
+    if export is not None and (backend or plugin_options or expect or junit or markdown or html):
         raise InvalidInputError("--export runs nothing, so it takes no backend, expectations or reports.")
     if reports.count("-") > 1:
         raise InvalidInputError("only one report can go to standard output.\nGive the others a file.")
@@ -87,14 +89,18 @@ def conformance(
     def refuse_overwriting(*written: Path | Folder | None) -> None:
         read = suites.files_of(cases or (), webnn or ())
         files.refuse_overwriting(
-            *written, *reports, arguments=[None if update else expect], runtimes=backend, others=read
+            *written,
+            *reports,
+            arguments=[None if update else expect, *(plugin_options or ())],
+            runtimes=backend,
+            others=read,
         )
 
     refuse_overwriting(expect if update else None)
     start, out = time.perf_counter(), console(*reports)
     selection, jobs = suites.Selection.parse(keyword or (), shard), jobs or available_cores()
     known = None if expect is None else expectations.Expectations(expect, create=update)
-    versions = runner.backend_versions([] if export else backend or ["refrt"])
+    versions = runner.backend_versions([] if export else options.backends(backend or ["refrt"], plugin_options))
     corpus = suites.load_suites(suite or (), cases or (), webnn or ())
     selected, names = selection.apply(corpus), {case.name for case in corpus.cases}
     if export is not None:

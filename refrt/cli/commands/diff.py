@@ -40,6 +40,7 @@ def diff(
         typer.Option(metavar="NAME", help="Any backend of `refrt conformance`; onnxruntime, or litert for TFLite."),
     ] = None,
     backend: Annotated[str, typer.Option("--backend", "-b", metavar="NAME", help="The other side.")] = "refrt",
+    plugin_options: options.PluginOptions = None,
     inputs: options.Inputs = None,
     dims: options.Dims = None,
     shapes: options.Shapes = None,
@@ -69,9 +70,11 @@ def diff(
 
     standard = options.standard(precision)
     repros = [] if repro is None else [checked_target(folder) for folder in (repro, repro / _OTHER)]
-    files.refuse_overwriting(*repros, json_file, html, models=[model], arguments=inputs, runtimes=[backend, against])
+    read = [*(inputs or ()), *(plugin_options or ())]
+    files.refuse_overwriting(*repros, json_file, html, models=[model], arguments=read, runtimes=[backend, against])
     trial = Trial(model.absolute(), [options.gather_feeds(model, inputs, dims, shapes, seed)])
-    versions = runner.backend_versions([backend, against or ("litert" if trial.is_tflite else "onnxruntime")])
+    sides = [backend, against or ("litert" if trial.is_tflite else "onnxruntime")]
+    versions = runner.backend_versions(options.backends(sides, plugin_options))
     out = console(json_file, html)
     with progress_bar() as progress:
         result = examine.diff(trial, list(versions), timeout, shrink_time, standard, progress)
