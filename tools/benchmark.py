@@ -22,7 +22,7 @@ import models
 import numpy as np
 
 import refrt
-from refrt._samples import generate_feeds, interface
+from refrt._feeds import generate_feeds, interface
 from refrt_conformance.bench import Engine, distances, measure
 from refrt_conformance.distance import relative_error
 

@@ -13,7 +13,7 @@ import numpy as np
 
 import refrt
 from refrt import limits
-from refrt._samples import generate_feeds
+from refrt._feeds import generate_feeds
 
 ADDRESS_SPACE = 6 << 30
 MAX_TENSOR_BYTES = 32 << 20

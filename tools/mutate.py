@@ -18,7 +18,7 @@ import onnx
 from mutant_trial import attempt
 from mutations import mutate
 
-from refrt import _samples
+from refrt import _feeds
 from refrt._files import write_atomically
 from refrt._samples import digits
 from refrt_conformance import folders
@@ -40,7 +40,7 @@ def from_cases(cases):
 
 
 def from_files(paths):
-    models = [(path.name, onnx.load(path), _samples.generate_feeds(path)) for path in paths]
+    models = [(path.name, onnx.load(path), _feeds.generate_feeds(path)) for path in paths]
     return lambda random: random.choice(models)
 
 
@@ -72,7 +72,7 @@ def keep(folder, data, feeds, report):
     write_atomically(folder / "model.onnx", data)
     write_atomically(folder / "report.txt", report)
     for position, (name, value) in enumerate(feeds.items()):
-        _samples.write_value(folder / "test_data_set_0" / f"input_{position}.pb", value, name)
+        _feeds.write_value(folder / "test_data_set_0" / f"input_{position}.pb", value, name)
 
 
 def main():

@@ -16,9 +16,9 @@ from typing import Any, Literal, NoReturn
 import onnx
 from google.protobuf.message import DecodeError
 
-from refrt import _samples
+from refrt import _feeds
+from refrt._feeds import layout
 from refrt._files import Drafts, Folder
-from refrt._samples import layout
 from refrt.errors import InvalidInputError, RefrtError, quoted
 from refrt.model import files as model_files
 from refrt.model.types import read_type, type_string
@@ -91,7 +91,7 @@ def read_case(folder: Path) -> Content:
     model = _read_model(path)
     inputs, outputs = _interface(model)
     data_sets = []
-    for data in _samples.data_sets(folder):
+    for data in _feeds.data_sets(folder):
         feeds, expected = _read_values(data, "input", inputs), _read_values(data, "output", outputs)
         data_sets.append(DataSet(feeds, [expected[meta.name] for meta in outputs]))
     if not data_sets or not outputs:
@@ -102,7 +102,7 @@ def read_case(folder: Path) -> Content:
 
 def _read_values(data: Path, role: Literal["input", "output"], metas: Sequence[IoMeta]) -> dict[str, Any]:
     """A lost file is the case's fault, and must not count as the backend's. Only an optional input needs none."""
-    values = _samples.read_data_set(data, role, metas)
+    values = _feeds.read_data_set(data, role, metas)
     for meta in metas:
         if meta.name not in values and not (role == "input" and meta.type.startswith("optional")):
             raise InvalidInputError(f"{quoted(data)} holds no value for the {role} {quoted(meta.name)}.")

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from rich.console import Console
 
-from refrt import InferenceSession, _samples
+from refrt import InferenceSession, _feeds
 from refrt.cli.output import plain
 from refrt.errors import InvalidInputError, listed, quoted
 from refrt_conformance.arbiter.precision import Standard
@@ -29,10 +29,10 @@ def read_data_sets(folder: Path, session: InferenceSession) -> list[DataSet]:
     data_sets = [
         DataSet(
             path.resolve().name,
-            _samples.read_data_set(path, "input", session.inputs),
-            _samples.read_data_set(path, "output", session.outputs),
+            _feeds.read_data_set(path, "input", session.inputs),
+            _feeds.read_data_set(path, "output", session.outputs),
         )
-        for path in _samples.data_sets(folder)
+        for path in _feeds.data_sets(folder)
     ]
     if not data_sets or not all(data_set.expected for data_set in data_sets):
         raise InvalidInputError(

@@ -51,7 +51,7 @@ def _of_argument(argument: PathLike) -> Iterator[PathLike]:
     for path in map(os.path.expanduser, [text, *(text[at + 1 :] for at, sign in enumerate(text) if sign == "=")]):
         yield path
         if os.path.isdir(path):
-            from refrt._samples.layout import files_of
+            from refrt._feeds.layout import files_of
 
             yield from files_of(Path(path))
 

@@ -61,7 +61,7 @@ def _size(model: Path) -> int:
 
 
 def _warnings(request: Request, data_sets: "Sequence[Feeds]", result: "Conversion") -> list[str]:
-    from refrt._samples import interface, read_feed_sets
+    from refrt._feeds import interface, read_feed_sets
 
     given = read_feed_sets(request.inputs, interface(request.model)[0])
     found = []

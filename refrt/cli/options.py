@@ -129,7 +129,7 @@ def gather_feeds(
     signature: str | None = None,
 ) -> dict[str, Any]:
     """The feeds in the user's files, and generated ones for the inputs that those leave out."""
-    from refrt._samples import interface, read_feeds
+    from refrt._feeds import interface, read_feeds
 
     given = read_feeds(inputs, interface(model, signature)[0]) if inputs else {}
     return complete_feeds(model, given, dims, shapes, seed, signature)
@@ -143,7 +143,7 @@ def gather_data_sets(
     seed: int = 0,
 ) -> list[dict[str, Any]]:
     """`gather_feeds` for each data set that the user gives. There is at least one."""
-    from refrt._samples import interface, read_feed_sets
+    from refrt._feeds import interface, read_feed_sets
 
     given = read_feed_sets(inputs, interface(model)[0]) if inputs else [{}]
     return [complete_feeds(model, feeds, dims, shapes, seed + number, None) for number, feeds in enumerate(given)]
@@ -158,7 +158,7 @@ def complete_feeds(
     signature: str | None,
 ) -> dict[str, Any]:
     """The `given` feeds, and generated ones for the other inputs."""
-    from refrt._samples import generate_feeds
+    from refrt._feeds import generate_feeds
 
     return generate_feeds(
         model, seed=seed, dims=_parse_dims(dims), shapes=_parse_shapes(shapes), given=given, signature=signature

@@ -5,7 +5,8 @@ import numpy as np
 import onnx
 import pytest
 
-from refrt._samples import digits, read_value
+from refrt._feeds import read_value
+from refrt._samples import digits
 from refrt.compat import InferenceSession
 from refrt.compat._exec import journal
 from tests.cli.calling import call

@@ -4,7 +4,8 @@ import numpy as np
 import onnx
 import pytest
 
-from refrt._samples import digits, read_value, write_value
+from refrt._feeds import read_value, write_value
+from refrt._samples import digits
 from tests.cli.calling import call
 from tests.support import node_model, parse_model, run_onnxruntime
 

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from refrt._samples import write_data_set
+from refrt._feeds import write_data_set
 from tests.conformance.checking import assert_error, assert_sound, check, found
 from tests.support import parse_model
 

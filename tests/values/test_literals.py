@@ -8,7 +8,7 @@ import pytest
 
 import refrt
 from refrt import compat, eager, webnn
-from refrt._samples.reading import read_feeds
+from refrt._feeds.reading import read_feeds
 from refrt.eager import ops
 from refrt.values.tensor import Tensor
 from tests.support import parse_model

@@ -8,7 +8,7 @@ from typing import Any
 import onnx
 
 import refrt
-from refrt._samples import interface
+from refrt._feeds import interface
 from refrt.errors import UnsupportedError, quoted
 from refrt.passes.pipeline import PASSES
 from refrt.providers.protocol import ProviderSettings

@@ -12,7 +12,7 @@ import numpy as np
 import onnx
 from onnx import numpy_helper
 
-from refrt._samples import interface
+from refrt._feeds import interface
 from refrt.errors import InvalidInputError, quoted
 from refrt.model.tensors import read_tensor
 from refrt.values import dtypes

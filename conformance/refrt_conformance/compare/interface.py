@@ -5,7 +5,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from refrt._samples import generate_feeds
+from refrt._feeds import generate_feeds
 from refrt.errors import listed, quoted
 from refrt.model.types import type_string
 from refrt.ops.cast import finite_range

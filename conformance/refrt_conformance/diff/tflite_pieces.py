@@ -7,7 +7,7 @@ import functools
 import struct
 from collections.abc import Iterable, Sequence
 
-from refrt._samples import interface
+from refrt._feeds import interface
 from refrt.errors import UnsupportedError
 from refrt.tflite.reader import Subgraph, read_model
 from refrt.values.arrays import Value

@@ -96,7 +96,7 @@ def compare(
     files.refuse_overwriting(json_file, html, models=models, arguments=inputs, others=saved)
     out = console(json_file, html)
     if saved:
-        from refrt._samples import interface, read_arrays, read_feed_sets
+        from refrt._feeds import interface, read_arrays, read_feed_sets
         from refrt_conformance.compare.saved import compare_saved
 
         _check_saved_arguments(models, bool(dims or shapes or seed))

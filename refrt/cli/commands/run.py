@@ -75,7 +75,8 @@ def run(
 
     Inputs that no file gives are generated from a seed, with token ids in range and valid masks.
     """
-    from refrt._samples import digits, read_feeds, saving
+    from refrt._feeds import read_feeds, saving
+    from refrt._samples import digits
     from refrt.cli import checks, demonstration, results
 
     chooses_values = bool(inputs or dims or shapes or seed or outputs)

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from refrt import _samples
+from refrt import _feeds
 from refrt._files import signals, write_atomically
 from refrt.compat._exec import journal
 from refrt.errors import RefrtError
@@ -53,8 +53,8 @@ class Recorder:
     def record(self, feeds: Mapping[str, Any], results: Mapping[str, Any]) -> None:
         with self._sparing_the_program(), self._draft() as draft:
             omitted = dict.fromkeys(meta.name for meta in self._inputs)
-            _samples.write_data_set(draft, "input", omitted | _on_host(feeds), self._inputs)
-            _samples.write_data_set(draft, "output", _on_host(results), self._outputs)
+            _feeds.write_data_set(draft, "input", omitted | _on_host(feeds), self._inputs)
+            _feeds.write_data_set(draft, "output", _on_host(results), self._outputs)
             for number in range(self._next, self._limit):
                 self._next = max(self._next, number + 1)
                 if _publish(draft, self._case / f"test_data_set_{number}"):

@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from refrt._feeds import layout
 from refrt._files import Drafts, Folder, atomic_writer
-from refrt._samples import layout
 from refrt.errors import InvalidInputError, listed, quoted
 from refrt.values import dtypes
 from refrt.values.arrays import Array, describe

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from refrt._samples import interface, read_feed_sets, write_value
+from refrt._feeds import interface, read_feed_sets, write_value
 from refrt.errors import InvalidInputError
 from tests.support import parse_model
 

@@ -5,7 +5,7 @@ import pytest
 from onnx import numpy_helper
 
 from refrt import InvalidInputError, IoMeta
-from refrt._samples import read_feeds, write_data_set
+from refrt._feeds import read_feeds, write_data_set
 from refrt.values import dtypes
 
 A, B = np.float32([1, 2]), np.float32([3, 4, 5])

@@ -14,8 +14,8 @@ from typing import Any
 
 import numpy as np
 
+from refrt._feeds import layout
 from refrt._files import PathLike
-from refrt._samples import layout
 from refrt.errors import InvalidInputError, listed, quoted
 from refrt.session.meta import IoMeta
 from refrt.values import dtypes, literals

@@ -9,8 +9,8 @@ import numpy as np
 import onnx_ir as ir
 
 from refrt import limits
-from refrt._samples.sizes import SAMPLE_RATE, SAMPLE_RATE_NAME, Sizes
-from refrt._samples.uses import demands_on, known_keys
+from refrt._feeds.sizes import SAMPLE_RATE, SAMPLE_RATE_NAME, Sizes
+from refrt._feeds.uses import demands_on, known_keys
 from refrt.errors import InvalidInputError, quoted
 from refrt.model.source import ModelLike
 from refrt.model.types import MapType

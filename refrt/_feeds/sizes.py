@@ -6,7 +6,7 @@ from typing import Any
 
 import onnx_ir as ir
 
-from refrt._samples.uses import sizes_from_weights
+from refrt._feeds.uses import sizes_from_weights
 from refrt.errors import InvalidInputError, listed, quoted, suggestion
 from refrt.model import graphs
 from refrt.model.types import dimensions

@@ -3,7 +3,7 @@ import pytest
 from onnx import TensorProto, helper
 
 import refrt
-from refrt._samples import generate_feeds
+from refrt._feeds import generate_feeds
 from refrt.values import dtypes
 from tests.support import parse_model, run_onnxruntime
 

@@ -4,7 +4,7 @@ import pytest
 from onnx import numpy_helper
 
 from refrt import IoMeta
-from refrt._samples import data_sets, read_data_set, read_value, write_data_set, write_value
+from refrt._feeds import data_sets, read_data_set, read_value, write_data_set, write_value
 from refrt.values import dtypes
 
 A, B = np.float32([1, 2]), np.float32([3, 4, 5])
