@@ -6,6 +6,7 @@ from typing import Any
 from refrt.eager._literals import from_literal, is_literal
 from refrt.eager._operands import to_result, to_sequence
 from refrt.errors import InvalidInputError, quoted
+from refrt.ops.kernel import DeclaredInput
 from refrt.values.arrays import Value
 from refrt.values.dtypes import DType
 from refrt.values.tensor import Tensor
@@ -58,7 +59,7 @@ class Bodies:
 
 
 class _Body:
-    input_ranks: Sequence[int | None] = ()
+    declared_inputs: Sequence[DeclaredInput] = ()
 
     def __init__(self, bodies: Bodies, name: str, function: Callable[..., Any]) -> None:
         self._bodies, self._name, self._function = bodies, name, function

@@ -132,7 +132,8 @@ def sequence_map(
 
 def _control_shape(body: Subgraph, position: int) -> tuple[int, ...]:
     """Loop's iteration number and condition are scalars, but a body may declare either as a list of one."""
-    return (1,) if position < len(body.input_ranks) and body.input_ranks[position] == 1 else ()
+    declared = body.declared_inputs
+    return (1,) if position < len(declared) and len(declared[position].shape or ()) == 1 else ()
 
 
 def _truth(condition: Value) -> bool:

@@ -21,12 +21,20 @@ from refrt.values.sequence import TensorSequence
 _MAX_TYPES_SHOWN = 16
 
 
+class DeclaredInput(NamedTuple):
+    """What a subgraph says of one of its inputs. None stands for a type, a rank or a size that it leaves open."""
+
+    name: str
+    dtype: DType | None
+    shape: tuple[int | None, ...] | None
+
+
 class Subgraph(Protocol):
     """How a graph attribute reaches a kernel. Values from enclosing scopes are already bound."""
 
     @property
-    def input_ranks(self) -> Sequence[int | None]:
-        """The rank that each input declares, if any. It may be cut short."""
+    def declared_inputs(self) -> Sequence[DeclaredInput]:
+        """Each input's declaration. A body that is a Python function has none."""
 
     @property
     def declared_outputs(self) -> Sequence[tuple[DType | None, tuple[int | None, ...] | None]]:

@@ -241,7 +241,10 @@ _ANNOTATION = re.compile(r"(int|float|str)|(?:Sequence|list|tuple)\[(int|float|s
 def _annotated_kind(annotation: object) -> str | None:
     """The kind of attribute that an annotation asks for. It goes by the text, as a postponed one is nothing else."""
     text = annotation if isinstance(annotation, str) else inspect.formatannotation(annotation)
-    match = _ANNOTATION.fullmatch(text.removesuffix(" | None").removeprefix("collections.abc."))
+    text = text.removesuffix(" | None").removeprefix("collections.abc.")
+    if text == "refrt.ops.kernel.Subgraph":
+        return "graph"
+    match = _ANNOTATION.fullmatch(text)
     if match is None:
         return None
     return _KINDS[match[1]] if match[1] else f"{_KINDS[match[2]]}s"

@@ -14,7 +14,7 @@ from refrt.errors import InvalidInputError, listed, quoted
 from refrt.model import graphs
 from refrt.model.source import ModelLike
 from refrt.ops.failures import located
-from refrt.ops.kernel import Kernel
+from refrt.ops.kernel import DeclaredInput, Kernel
 from refrt.passes import pipeline
 from refrt.passes.inference import infer_shapes
 from refrt.passes.nodes import Semantics
@@ -116,20 +116,21 @@ class _Body:
 
     @property
     def declared_outputs(self) -> Sequence[tuple[DType | None, tuple[int | None, ...] | None]]:
-        return [
-            (graphs.dtype_of(v), None if v.shape is None else tuple(d if isinstance(d, int) else None for d in v.shape))
-            for v in self.graph.outputs
-        ]
+        return [(graphs.dtype_of(value), _known_sizes(value)) for value in self.graph.outputs]
 
     @property
-    def input_ranks(self) -> Sequence[int | None]:
-        return [None if value.shape is None else len(value.shape) for value in self.graph.inputs]
+    def declared_inputs(self) -> Sequence[DeclaredInput]:
+        return [DeclaredInput(str(v.name), graphs.dtype_of(v), _known_sizes(v)) for v in self.graph.inputs]
 
     def __call__(self, *inputs: Value) -> Sequence[Value]:
         fed = [value for value in self.graph.inputs if value.const_value is None]
         scope = self.outer.new_child(dict(zip(fed, inputs, strict=True)))
         self.run(self.graph, scope)
         return [read(value, scope) for value in self.graph.outputs]
+
+
+def _known_sizes(value: ir.Value) -> tuple[int | None, ...] | None:
+    return None if value.shape is None else tuple(size if isinstance(size, int) else None for size in value.shape)
 
 
 def with_inner_nodes(node: ir.Node) -> list[ir.Node]:

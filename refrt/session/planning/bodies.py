@@ -1,4 +1,4 @@
-"""The planned body of an If, Loop or Scan node, as its kernel calls it."""
+"""The planned body of a node such as If or Loop, as its kernel calls it."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -8,6 +8,7 @@ import onnx_ir as ir
 from refrt.errors import InvalidModelError
 from refrt.model import graphs
 from refrt.model.types import dimensions
+from refrt.ops.kernel import DeclaredInput
 from refrt.providers.context import RunContext
 from refrt.providers.protocol import SubgraphPlan
 from refrt.session.execution.executor import Executor
@@ -22,7 +23,9 @@ class PlannedBody(SubgraphPlan):
         self, graph: ir.Graph, captures: list[ir.Value], executor: Executor, resources: SessionResources
     ) -> None:
         self.captures, self.executor, self.resources = captures, executor, resources
-        self.input_ranks = [None if value.shape is None else len(value.shape) for value in graph.inputs]
+        self.declared_inputs = [
+            DeclaredInput(str(v.name), graphs.dtype_of(v), _known_sizes(v.shape)) for v in graph.inputs
+        ]
         self.extras = selection.extra_outputs(graph)
         own_outputs = list(graph.outputs)[: len(graph.outputs) - len(self.extras)]
         self.declared_outputs = [(graphs.dtype_of(value), _known_sizes(value.shape)) for value in own_outputs]
@@ -38,8 +41,8 @@ class _BoundBody:
     context: RunContext
 
     @property
-    def input_ranks(self) -> Sequence[int | None]:
-        return self.body.input_ranks
+    def declared_inputs(self) -> Sequence[DeclaredInput]:
+        return self.body.declared_inputs
 
     @property
     def declared_outputs(self) -> Sequence[tuple[DType | None, tuple[int | None, ...] | None]]:
@@ -47,8 +50,8 @@ class _BoundBody:
 
     def __call__(self, *inputs: Value) -> Sequence[Value]:
         body, context = self.body, self.context
-        if len(inputs) != len(body.input_ranks):
-            raise InvalidModelError(f"its body has {len(body.input_ranks)} inputs, but must have {len(inputs)}.")
+        if len(inputs) != len(body.declared_inputs):
+            raise InvalidModelError(f"its body has {len(body.declared_inputs)} inputs, but must have {len(inputs)}.")
         if context.check is not None:
             context.check()
         with body.resources.counter_lock:
