@@ -2,7 +2,7 @@ import numpy as np
 import onnx
 import pytest
 
-from refrt.providers.jit.tracing.tensors import UntraceableError
+from refrt.compiler.ir.tensors import UntraceableError
 from refrt_conformance import folders
 from refrt_conformance.arbiter.trial import Arbiter, Trial, observe_here
 from refrt_conformance.fuzz.builder import Builder
@@ -63,7 +63,7 @@ def test_graphs_hold_control_flow_sequences_and_strings(trials):
 def test_a_run_that_the_jit_leaves_to_the_reference_kernels_is_noted(monkeypatch):
     model, feeds = node_model("Sin", [np.float32([1, 2])])
     assert not observe_here("refrt", Trial(model, [feeds])).fell_back
-    monkeypatch.setattr("refrt.providers.jit.program.JitProgram._trace", untraceable)
+    monkeypatch.setattr("refrt.compiler.traces.Traces._trace", untraceable)
     assert observe_here("refrt", Trial(model, [feeds])).fell_back
 
 

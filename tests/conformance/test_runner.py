@@ -139,7 +139,7 @@ def test_an_output_that_is_listed_twice(backend, tmp_path):
 
 
 def test_a_fault_that_the_jit_covers_up_is_an_error(monkeypatch):
-    monkeypatch.setattr("refrt.providers.jit.program.JitProgram._trace", lambda *_: 1 / 0)
+    monkeypatch.setattr("refrt.compiler.traces.Traces._trace", lambda *_: 1 / 0)
     with warnings.catch_warnings(action="ignore"):  # As in a worker.
         status, detail = judge_case("refrt", unary("Sin", np.sin))
     assert (status, "ZeroDivisionError" in detail) == (Status.ERROR, True)

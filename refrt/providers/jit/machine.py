@@ -7,13 +7,13 @@ from typing import Any
 
 from refrt import _forks, limits
 from refrt._cache import LruCache
+from refrt.compiler.weights import Weights
 from refrt.errors import LimitError
 from refrt.providers.context import MemoryBudget
 from refrt.providers.jit.codegen import compiler
 from refrt.providers.jit.codegen.target import Target
+from refrt.providers.jit.commands import aligned_empty
 from refrt.providers.jit.runner import default_threads, runner_for
-from refrt.providers.jit.tracing.commands import aligned_empty
-from refrt.providers.jit.weights import Weights
 from refrt.providers.protocol import ProviderSettings
 from refrt.values.arrays import Array
 from refrt.values.dtypes import UINT8

@@ -7,22 +7,25 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
+from refrt import limits
 from refrt._version import __version__
+from refrt.compiler.claims import declined_nodes
+from refrt.compiler.region import Region
 from refrt.model import graphs
 from refrt.model.owned import OwnedModel
 from refrt.ops.failures import located
 from refrt.providers import ep_context
 from refrt.providers.context import RunContext
 from refrt.providers.jit import saved
-from refrt.providers.jit.claims import claim_nodes
+from refrt.providers.jit.backend import JitBackend
 from refrt.providers.jit.codegen import compiler
 from refrt.providers.jit.codegen.target import choose_target
 from refrt.providers.jit.machine import Machine
 from refrt.providers.jit.program import Destinations, JitProgram
-from refrt.providers.jit.region import Region
 from refrt.providers.protocol import Claim, GraphContext, Partition, Program, Provider, ProviderSettings, ProviderStats
 from refrt.providers.registry import refuse_unknown_options
 from refrt.values.arrays import Value
+from refrt.values.dtypes import FLOAT32
 
 _SAMPLE_SIZES = (32, 224)  # For symbolic sizes after the first axis, when kernels must be known before any run.
 
@@ -50,11 +53,14 @@ class JitProvider(Provider):
         }
         others = [node for node in nodes if node not in own]
         if self.machine is None:
-            claim = Claim(declined=dict.fromkeys(others, "it needs Linux or macOS on a CPU with AVX2 or NEON"))
+            declined = dict.fromkeys(others, "it needs Linux or macOS on a CPU with AVX2 or NEON")
         else:
-            claim = claim_nodes(others, self._semantics)
-        claim.groups += own.values()
-        return claim
+            declined = self._declined(others)
+        taken = [node for node in others if node not in declined]
+        return Claim([taken] * bool(taken) + list(own.values()), declined)
+
+    def _declined(self, nodes: Sequence[ir.Node]) -> dict[ir.Node, str]:
+        return declined_nodes(nodes, self._semantics, JitBackend.types, _too_large_to_pack(nodes))
 
     def compile(self, partition: Partition) -> Program:
         if ep_context.is_context_node(partition.nodes[0]):
@@ -80,7 +86,7 @@ class JitProvider(Provider):
         inner = dict(pairs)
         inputs, outputs = (tuple(inner[value] for value in values) for values in (partition.inputs, partition.outputs))
         region = self._region(Partition(tuple(graph), inputs, outputs, context))
-        if machine is None or any(claim_nodes([each], self._semantics).declined for each in graph):
+        if machine is None or any(self._declined([each]) for each in graph):
             program: Program = _Interpreted(region)
         else:
             program = JitProgram(region, machine)
@@ -102,6 +108,17 @@ class JitProvider(Provider):
             self.machine.close()
 
 
+def _too_large_to_pack(nodes: Sequence[ir.Node]) -> dict[ir.Node, str]:
+    """Weights of several gigabytes are mapped from their file, and a packed copy would take that much memory."""
+    operands = {node: node.inputs[1] for node in nodes if node.op_type in ("MatMul", "Gemm") and len(node.inputs) > 1}
+    weights = {node: v.const_value for node, v in operands.items() if v and graphs.dtype_of(v) == FLOAT32}
+    sizes = {id(tensor): tensor.nbytes for tensor in weights.values() if tensor is not None}
+    if sum(sizes.values()) <= limits.MAX_PACKED_BYTES:
+        return {}
+    reason = "the graph's matrices exceed refrt.limits.MAX_PACKED_BYTES, so they are not copied"
+    return {node: reason for node, tensor in weights.items() if tensor is not None}
+
+
 class _Interpreted(Program):
     """A saved partition for which this machine, or this release, generates no code."""
 
@@ -109,7 +126,7 @@ class _Interpreted(Program):
         self._region = region
 
     def run(self, inputs: Sequence[Value], context: RunContext, out: Destinations = None) -> Sequence[Value]:
-        return self._region.interpret(inputs, context)
+        return self._region.interpret(inputs, context.check)
 
 
 class _SavableProgram(JitProgram):

@@ -12,15 +12,15 @@ import numpy as np
 import pytest
 
 import refrt
+from refrt.compiler.lowering.table import LOWERINGS
+from refrt.compiler.traces import Launch
 from refrt.providers.jit import provider, runner
 from refrt.providers.jit.codegen import compiler, disk_cache
 from refrt.providers.jit.codegen.command_loop import CommandLoop, Worker
 from refrt.providers.jit.codegen.target import Target, host_targets
 from refrt.providers.jit.kernels.frame import Kernel
 from refrt.providers.jit.kernels.micro import Arithmetic, Micro
-from refrt.providers.jit.lowering.table import LOWERINGS
 from refrt.providers.jit.machine import Machine
-from refrt.providers.jit.program import Launch
 from tests.providers.jit.test_products import ATTENTION, attention_feeds
 from tests.providers.jit.twins import TARGETS, load, random
 from tests.support import node_model, parse_model

@@ -11,12 +11,14 @@ from typing import ClassVar
 import llvmlite.binding as llvm
 
 from refrt import _forks
+from refrt.compiler.commands import Code
+from refrt.compiler.ir import formula
 from refrt.providers.jit.codegen import disk_cache
 from refrt.providers.jit.codegen.builder import Function
 from refrt.providers.jit.codegen.target import Target
 
 
-class Routine(ABC):
+class Routine(Code, ABC):
     """One native function, specified by a frozen dataclass whose `repr` says all that decides its code."""
 
     returns: ClassVar[str]
@@ -39,7 +41,11 @@ def generator_version() -> str:
     """Changes with anything that could change the code for one specification."""
     digest = hashlib.sha256(repr(llvm.llvm_version_info).encode())
     package = Path(__file__).parent.parent
-    for source in sorted([*package.glob("codegen/*.py"), *package.glob("kernels/*.py")]):
+    for source in [
+        *sorted(package.glob("codegen/*.py")),
+        *sorted(package.glob("kernels/*.py")),
+        Path(formula.__file__),
+    ]:
         digest.update(source.read_bytes())
     return digest.hexdigest()
 

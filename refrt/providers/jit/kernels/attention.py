@@ -6,17 +6,18 @@ reads keys and values where they lie. It chooses in each run, so that one trace 
 
 from dataclasses import dataclass
 
+from refrt.compiler.ir.formula import Formula, Sink
+from refrt.compiler.ir.sizes import ceil_div, larger, product, same, smaller
+from refrt.compiler.ir.views import View, coalesce
 from refrt.providers.jit.codegen.builder import Val, Variable
+from refrt.providers.jit.commands import CpuCommands
 from refrt.providers.jit.kernels.carry import Carry, resumes
 from refrt.providers.jit.kernels.elementwise import allocate_stashes
-from refrt.providers.jit.kernels.formula import Formula, Sink, evaluate
+from refrt.providers.jit.kernels.evaluation import evaluate
 from refrt.providers.jit.kernels.frame import Access, Cursor, Frame, Kernel, Lanes, describe_views
 from refrt.providers.jit.kernels.micro import Micro, call_micro
 from refrt.providers.jit.kernels.product import micro_for, pack_at_run_time
 from refrt.providers.jit.kernels.rows import Row, RowPasses, fold_lanes
-from refrt.providers.jit.tracing.commands import CommandList
-from refrt.providers.jit.tracing.sizes import ceil_div, larger, product, same, smaller
-from refrt.providers.jit.tracing.views import View, coalesce
 from refrt.values.dtypes import FLOAT32
 
 _BLOCK_ROWS = 48
@@ -147,7 +148,7 @@ def _multiply(
         carry.after_pass(step // _PASS_STEPS, step + length >= steps, sums, sums_pitch, 0, rows)
 
 
-def launch_attention(commands: CommandList, queries: View, keys: View, weights: Sink, values: View, sink: Sink) -> None:
+def launch_attention(commands: CpuCommands, queries: View, keys: View, weights: Sink, values: View, sink: Sink) -> None:
     """Compute `weights`(queries @ keys) @ values. Keys and values broadcast over the batch axes.
 
     `weights` turns the "given" scores, [batch..., queries, keys], into weights. Its `out` only tells their shape.

@@ -10,8 +10,8 @@ import numpy as np
 
 from refrt.providers.jit.codegen.builder import Function, Val, Variable
 from refrt.providers.jit.codegen.target import Target
+from refrt.providers.jit.commands import aligned_empty
 from refrt.providers.jit.kernels.micro import Arithmetic, Micro
-from refrt.providers.jit.tracing.commands import aligned_empty
 from refrt.values.arrays import Array
 
 WORD_BITS = 16

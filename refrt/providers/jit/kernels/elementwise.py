@@ -2,14 +2,15 @@
 
 from dataclasses import dataclass
 
+from refrt.compiler.ir.formula import ELEMENTARY, Formula, Sink, Term
+from refrt.compiler.ir.sizes import Dim, ceil_div, larger, product, round_up, same, typical
+from refrt.compiler.ir.views import View, coalesce
 from refrt.providers.jit.codegen.builder import Val
-from refrt.providers.jit.kernels.formula import ELEMENTARY, Evaluation, Formula, Sink, Term
+from refrt.providers.jit.commands import CpuCommands
+from refrt.providers.jit.kernels.evaluation import Evaluation
 from refrt.providers.jit.kernels.frame import Access, Frame, Kernel, describe_views, divide_work
 from refrt.providers.jit.kernels.rows import STASH_BYTES, Row, RowPasses
 from refrt.providers.jit.kernels.transpose import launch_transpose
-from refrt.providers.jit.tracing.commands import CommandList
-from refrt.providers.jit.tracing.sizes import Dim, ceil_div, larger, product, round_up, same, typical
-from refrt.providers.jit.tracing.views import View, coalesce
 from refrt.values.dtypes import UINT8
 
 _CHUNK = 4096  # Long rows are shared among tasks in pieces of this many elements.
@@ -36,7 +37,7 @@ class Elementwise(Kernel):
             frame.vectors(frame.f.at_least(first, 0), frame.f.at_most(end, length), compute)
 
 
-def launch_elementwise(commands: CommandList, sink: Sink) -> None:
+def launch_elementwise(commands: CpuCommands, sink: Sink) -> None:
     order = sink.out.order()
     views = coalesce([view.permuted(order) for view in sink.views])
     if views[0].rank == 0:
@@ -52,7 +53,7 @@ def launch_elementwise(commands: CommandList, sink: Sink) -> None:
     commands.launch(kernel, tasks, [per_task, units, chunks, length, *outer, *describe_views(views)])
 
 
-def launch_copy(commands: CommandList, source: View, target: View) -> None:
+def launch_copy(commands: CpuCommands, source: View, target: View) -> None:
     if not launch_transpose(commands, source, target):
         launch_elementwise(commands, Sink((Term("load", source.dtype.name),), (source,), target))
 
@@ -89,7 +90,7 @@ class Rowwise(Kernel):
             Row(frame, passes, here, length, scratch, across=True, mask=f.first_lanes(width - column, lanes)).emit()
 
 
-def launch_rowwise(commands: CommandList, sink: Sink, axis: int) -> None:
+def launch_rowwise(commands: CpuCommands, sink: Sink, axis: int) -> None:
     """The views have the shape before any reduction; `out` has stride 0 along `axis` if the result is a reduced one."""
     full = [view for view in sink.operands if not same(view.strides[axis], 0)]
     leader = max(full or [sink.out], key=lambda view: sum(not same(stride, 0) for stride in view.strides))
@@ -112,7 +113,7 @@ def launch_rowwise(commands: CommandList, sink: Sink, axis: int) -> None:
     commands.launch(kernel, tasks, arguments)
 
 
-def allocate_stashes(commands: CommandList, passes: RowPasses, elements: Dim) -> View:
+def allocate_stashes(commands: CpuCommands, passes: RowPasses, elements: Dim) -> View:
     """Bytes, in one row for each thread."""
     room = round_up(elements, 16) * (STASH_BYTES * len(passes.stashes))
     return commands.allocate(UINT8, (commands.threads, room))

@@ -8,11 +8,11 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
+from refrt.compiler.commands import Argument
+from refrt.compiler.ir.sizes import Dim, ceil_div, larger, same, smaller
+from refrt.compiler.ir.views import View
 from refrt.providers.jit.codegen.builder import Function, Operand, Val, Variable
 from refrt.providers.jit.codegen.compiler import Routine
-from refrt.providers.jit.tracing.commands import Argument
-from refrt.providers.jit.tracing.sizes import Dim, ceil_div, larger, same, smaller
-from refrt.providers.jit.tracing.views import View
 
 KINDS = {
     "float16": "half",
@@ -145,7 +145,7 @@ class Frame:
         return self._arguments.at(self._position, "i64")
 
     def inner_kernels(self, count: int) -> list[Callable[[Val], None]]:
-        """For each command of `CommandList.as_arguments`, a function that runs one of its tasks."""
+        """For each command of `CpuCommands.as_arguments`, a function that runs one of its tasks."""
         entries = [(self.routine(), self.integer()) for _ in range(count)]
         arguments = self.rest()
 

@@ -8,11 +8,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from refrt.compiler.ir.sizes import Dim, ceil_div
 from refrt.providers.jit.codegen.builder import KIND_BYTES, Function, Val, Variable
 from refrt.providers.jit.codegen.compiler import Routine
 from refrt.providers.jit.codegen.target import Target
-from refrt.providers.jit.tracing.commands import aligned_empty
-from refrt.providers.jit.tracing.sizes import Dim, ceil_div
+from refrt.providers.jit.commands import aligned_empty
 from refrt.values.arrays import Array
 
 

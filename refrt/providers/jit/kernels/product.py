@@ -3,15 +3,16 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
+from refrt.compiler.ir.formula import Formula, Sink, Term, varying
+from refrt.compiler.ir.sizes import Dim, ceil_div, larger, product, round_up, smaller
+from refrt.compiler.ir.views import View, coalesce
 from refrt.providers.jit.codegen.builder import KIND_BYTES, Val, Variable
+from refrt.providers.jit.commands import ALIGNMENT, CpuCommands
 from refrt.providers.jit.kernels.carry import LONGEST_PASS, PASSES_A_ROUND, Carry, resumes
 from refrt.providers.jit.kernels.elementwise import launch_copy, launch_elementwise
-from refrt.providers.jit.kernels.formula import Epilogue, Formula, Sink, Term, varying
+from refrt.providers.jit.kernels.evaluation import Epilogue
 from refrt.providers.jit.kernels.frame import Access, Cursor, Frame, Kernel, Lanes, describe_views
 from refrt.providers.jit.kernels.micro import Arithmetic, Micro, call_micro
-from refrt.providers.jit.tracing.commands import ALIGNMENT, CommandList
-from refrt.providers.jit.tracing.sizes import Dim, ceil_div, larger, product, round_up, smaller
-from refrt.providers.jit.tracing.views import View, coalesce
 
 _MAX_ROWS = 264  # In one task. Their sums lie on the stack.
 _ROWS_FOR_SMALL_WEIGHTS = 48
@@ -132,7 +133,7 @@ class Product(Kernel):
 
 
 def launch_product(
-    commands: CommandList,
+    commands: CpuCommands,
     micro: Micro,
     left: View,
     panels: View,
@@ -203,13 +204,13 @@ def _blocks(threads: int, micro: Micro, batches: Dim, rows: Dim, panels: Dim, st
     return blocks, block_rows, smaller(larger(fewest, _SMALLEST_TASK // (block_rows * steps * micro.width)), panels)
 
 
-def micro_for(commands: CommandList, right: View) -> Micro:
+def micro_for(commands: CpuCommands, right: View) -> Micro:
     """For a right operand that is packed at run time."""
     columns = right.shape[-1]
     return Micro.choose(commands.target, Arithmetic.FLOAT, columns if isinstance(columns, int) else None)
 
 
-def pack_at_run_time(commands: CommandList, micro: Micro, right: View) -> View:
+def pack_at_run_time(commands: CpuCommands, micro: Micro, right: View) -> View:
     """Pack a float [batch..., inner, columns] in every run, and give the starts of its matrices as [batch...]."""
     *batch, inner, columns = right.shape
     count, rank = micro.panel_count(columns), len(batch)

@@ -3,16 +3,15 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+from refrt.compiler.ir.anchors import GATES
+from refrt.compiler.ir.sizes import ceil_div, smaller
+from refrt.compiler.ir.views import View
 from refrt.providers.jit.codegen.builder import Val
 from refrt.providers.jit.codegen.vector_math import sigmoid, tanh
+from refrt.providers.jit.commands import CpuCommands
 from refrt.providers.jit.kernels.frame import Access, Cursor, Frame, Kernel, Lanes, Status, describe_views
 from refrt.providers.jit.kernels.micro import Micro, call_micro
-from refrt.providers.jit.tracing.commands import CommandList
-from refrt.providers.jit.tracing.sizes import ceil_div, smaller
-from refrt.providers.jit.tracing.views import View
 from refrt.values.dtypes import FLOAT32
-
-GATES = {"rnn": 1, "gru": 3, "gru_linear_before_reset": 3, "lstm": 4}
 
 _DENSE = Access("float32", Lanes.DENSE)
 
@@ -159,7 +158,7 @@ class _Step:
 
 
 def launch_recurrence(
-    commands: CommandList, cell: str, micro: Micro, weights: View, operands: Sequence[View], first_backward: int
+    commands: CpuCommands, cell: str, micro: Micro, weights: View, operands: Sequence[View], first_backward: int
 ) -> None:
     """`weights` is [direction, packed panels]. `Recurrence` says what the operands are; it updates the states."""
     directions, steps, batch, hidden = operands[1].shape

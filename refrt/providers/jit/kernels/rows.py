@@ -7,8 +7,9 @@ stashed in scratch memory.
 import functools
 from collections.abc import Callable, Sequence
 
+from refrt.compiler.ir.formula import REDUCTIONS, Formula, identity_of
 from refrt.providers.jit.codegen.builder import Operand, Val, Variable
-from refrt.providers.jit.kernels.formula import REDUCTIONS, Evaluation, Formula, apply, convert, identity_of
+from refrt.providers.jit.kernels.evaluation import Evaluation, apply, convert
 from refrt.providers.jit.kernels.frame import KINDS, Cursor, Frame
 
 STASH_BYTES = 8

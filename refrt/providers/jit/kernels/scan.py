@@ -2,12 +2,13 @@
 
 from dataclasses import dataclass
 
+from refrt.compiler.ir.formula import Formula, Sink
+from refrt.compiler.ir.sizes import ceil_div, product, same
+from refrt.compiler.ir.views import View, coalesce
 from refrt.providers.jit.codegen.builder import Variable
-from refrt.providers.jit.kernels.formula import Formula, Sink, apply, convert, evaluate
+from refrt.providers.jit.commands import CpuCommands
+from refrt.providers.jit.kernels.evaluation import apply, convert, evaluate
 from refrt.providers.jit.kernels.frame import KINDS, Access, Frame, Kernel, describe_views, divide_work
-from refrt.providers.jit.tracing.commands import CommandList
-from refrt.providers.jit.tracing.sizes import ceil_div, product, same
-from refrt.providers.jit.tracing.views import View, coalesce
 
 
 @dataclass(frozen=True)
@@ -45,7 +46,7 @@ class Scan(Kernel):
 
 
 def launch_scan(
-    commands: CommandList, source: View, sink: Sink, axis: int, *, op: str, dtype: str, exclusive: bool, reverse: bool
+    commands: CpuCommands, source: View, sink: Sink, axis: int, *, op: str, dtype: str, exclusive: bool, reverse: bool
 ) -> None:
     length, others = source.shape[axis], [other for other in sink.out.order() if other != axis]
     views = [view.sliced(axis, length - 1, length, -1) if reverse else view for view in (source, *sink.views)]

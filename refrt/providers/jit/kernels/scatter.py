@@ -3,12 +3,12 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from refrt.compiler.ir.sizes import Dim, product, same
+from refrt.compiler.ir.views import View, coalesce
 from refrt.providers.jit.codegen.builder import Val
-from refrt.providers.jit.kernels.formula import apply, convert
+from refrt.providers.jit.commands import CpuCommands
+from refrt.providers.jit.kernels.evaluation import apply, convert
 from refrt.providers.jit.kernels.frame import Access, Frame, Kernel, Status, describe_views
-from refrt.providers.jit.tracing.commands import CommandList
-from refrt.providers.jit.tracing.sizes import Dim, product, same
-from refrt.providers.jit.tracing.views import View, coalesce
 
 
 @dataclass(frozen=True)
@@ -44,7 +44,7 @@ class Scatter(Kernel):
 
 
 def launch_scatter(
-    commands: CommandList,
+    commands: CpuCommands,
     indices: Sequence[View],
     axes: Sequence[tuple[Dim, Dim]],
     updates: View,

@@ -2,11 +2,11 @@
 
 from dataclasses import dataclass
 
+from refrt.compiler.ir.sizes import ceil_div, product, same, typical
+from refrt.compiler.ir.views import View, coalesce
 from refrt.providers.jit.codegen.builder import Val
+from refrt.providers.jit.commands import CpuCommands
 from refrt.providers.jit.kernels.frame import Access, Frame, Kernel, Lanes, describe_views, divide_work
-from refrt.providers.jit.tracing.commands import CommandList
-from refrt.providers.jit.tracing.sizes import ceil_div, product, same, typical
-from refrt.providers.jit.tracing.views import View, coalesce
 
 _BLOCK = 64  # Squares are taken in blocks of this side, whose lines and pages stay at hand.
 _SHORTEST_SIDE = 8
@@ -49,7 +49,7 @@ def _transposed(vectors: list[Val]) -> list[Val]:
     return vectors
 
 
-def launch_transpose(commands: CommandList, source: View, target: View) -> bool:
+def launch_transpose(commands: CpuCommands, source: View, target: View) -> bool:
     """Whether the copy is one that this kernel does well, and so was launched."""
     if source.buffer is None or not source.dtype.itemsize == target.dtype.itemsize == 4:
         return False

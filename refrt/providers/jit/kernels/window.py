@@ -6,13 +6,14 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from refrt.compiler.ir.formula import Formula, Sink, identity_of, varying
+from refrt.compiler.ir.sizes import ceil_div
+from refrt.compiler.ir.views import View
 from refrt.ops.windows import Window
 from refrt.providers.jit.codegen.builder import Function, Val, Variable
-from refrt.providers.jit.kernels.formula import Epilogue, Formula, Sink, apply, convert, identity_of, varying
+from refrt.providers.jit.commands import CpuCommands
+from refrt.providers.jit.kernels.evaluation import Epilogue, apply, convert
 from refrt.providers.jit.kernels.frame import KINDS, Access, Cursor, Frame, Kernel, describe_views, divide_work
-from refrt.providers.jit.tracing.commands import CommandList
-from refrt.providers.jit.tracing.sizes import ceil_div
-from refrt.providers.jit.tracing.views import View
 
 _TILE_WIDTH = 7  # It divides the sizes that image models have.
 _MAX_UNROLLED_ROWS, _MAX_UNROLLED_COLUMNS = 3, 7
@@ -149,7 +150,7 @@ class _Pixels:
 
 
 def launch_sliding(
-    commands: CommandList,
+    commands: CpuCommands,
     image: View,
     windows: Sequence[Window],
     padding: View,

@@ -13,16 +13,17 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from refrt.compiler.ir.formula import Formula, Sink
+from refrt.compiler.ir.sizes import Dim, ceil_div, larger, pinned, smaller
+from refrt.compiler.ir.views import View, constant_view
 from refrt.ops.windows import Window
 from refrt.providers.jit.codegen.builder import Function, Operand, Val, Variable
-from refrt.providers.jit.kernels.formula import Formula, Sink, evaluate
+from refrt.providers.jit.commands import CpuCommands, aligned_empty
+from refrt.providers.jit.kernels.evaluation import evaluate
 from refrt.providers.jit.kernels.frame import Access, Frame, Kernel, describe_views, divide_work
 from refrt.providers.jit.kernels.micro import Micro, call_micro
 from refrt.providers.jit.kernels.product import launch_product
 from refrt.providers.jit.kernels.rows import fold_lanes
-from refrt.providers.jit.tracing.commands import CommandList, aligned_empty, constant_view
-from refrt.providers.jit.tracing.sizes import Dim, ceil_div, larger, pinned, smaller
-from refrt.providers.jit.tracing.views import View
 from refrt.values.arrays import Array
 from refrt.values.dtypes import FLOAT32, UINT8
 
@@ -306,7 +307,7 @@ class Band(Kernel):
 
 
 def launch_winograd(
-    commands: CommandList,
+    commands: CpuCommands,
     micro: Micro,
     tile: int,
     image: View,
@@ -327,7 +328,7 @@ def launch_winograd(
     zeros = constant_view(np.zeros(pinned(channels), np.float32))
     transformed, taps = panels.sliced(0, 0, points), panels.sliced(0, points, _TAPS)
 
-    def launch_steps(steps: CommandList, shares: int, room: Dim, tasks: Dim, per_task: Dim, banded: int) -> None:
+    def launch_steps(steps: CpuCommands, shares: int, room: Dim, tasks: Dim, per_task: Dim, banded: int) -> None:
         before, after = (_allocate_points(commands, points, shares, room, count) for count in (channels, filters))
         share, marks = (per_task, tiles, banded), commands.allocate(UINT8, (tiles,))
         sizes = [
@@ -355,12 +356,12 @@ def launch_winograd(
     with commands.only_if(1 - large):
         launch_steps(commands, 1, tiles, *divide_work(tiles, points * channels, commands.threads), banded=0)
     with commands.only_if(large):
-        steps, bands = CommandList(commands.target, threads=1), ceil_div(tiles, _BAND_TILES)
+        steps, bands = CpuCommands(commands.target, threads=1), ceil_div(tiles, _BAND_TILES)
         launch_steps(steps, commands.threads, _BAND_TILES, bands, _BAND_TILES, banded=1)
         commands.launch(Band(), bands, [steps.commands[1].tasks // commands.threads, *steps.as_arguments()])
 
 
-def _allocate_points(commands: CommandList, points: int, shares: int, tiles: Dim, channels: Dim) -> View:
+def _allocate_points(commands: CpuCommands, points: int, shares: int, tiles: Dim, channels: Dim) -> View:
     """[shares, points, tiles, channels], with a gap after each point, lest all fall in one set of the cache."""
     pitch = shares * tiles * channels + 48
     memory = commands.allocate(FLOAT32, (points, pitch))

@@ -1,0 +1,41 @@
+"""What the launch of an anchor has at hand."""
+
+from dataclasses import dataclass, replace
+
+from refrt.compiler.backend import Operands
+from refrt.compiler.ir.sizes import Dim, Shape, same
+from refrt.compiler.ir.tensors import Constant, Order, Tensor
+from refrt.compiler.ir.views import View, constant_view, dense_strides
+from refrt.compiler.weights import Weights
+from refrt.providers.jit.commands import CpuCommands
+from refrt.providers.jit.kernels.micro import Arithmetic, Micro
+from refrt.values.dtypes import INT16, UINT8
+
+
+@dataclass(frozen=True)
+class Launcher:
+    commands: CpuCommands
+    operands: Operands
+    weights: Weights
+
+    def packed_panels(self, micro: Micro, weights: Constant, batch: Shape) -> View:
+        """The starts, in the shape `batch`, of the packed matrices of `weights`: [batch, taps, inner, columns]."""
+        packed = self.weights.prepared(weights, micro, micro.pack)
+        strides = tuple(stride * packed[0].size for stride in dense_strides(batch))
+        return replace(constant_view(packed), shape=batch, strides=strides)
+
+    def left_operand(self, tensor: Tensor, order: Order, inner: Dim, arithmetic: Arithmetic) -> View:
+        """If the inner axis ends within a step, that step reads a few bytes too far."""
+        view = self.operands.dense(tensor, order)
+        if same(inner % arithmetic.step, 0):
+            return view
+        if view.buffer is None or view.buffer.external is not None or view.buffer.array is not None:
+            view = self.operands.copy(tensor, order)
+        assert view.buffer is not None
+        view.buffer.overread = True
+        return view
+
+
+def arithmetic_for(left: Tensor, weights: Constant) -> Arithmetic:
+    floats = Arithmetic.HALF_WEIGHTS if weights.holds_halves else Arithmetic.FLOAT
+    return {UINT8: Arithmetic.BYTES, INT16: Arithmetic.WORDS}.get(left.dtype, floats)
