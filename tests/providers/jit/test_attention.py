@@ -55,7 +55,7 @@ def test_a_bound_cache_grows_in_place():
     np.testing.assert_array_equal(session.run(feeds, bindings=bindings)["y"], expected["y"])
     np.testing.assert_array_equal(bindings[0].read(), expected["keys"])
     bound, copying = session._runner.plans.main.executor.plan.steps[0].program._traces
-    assert len(bound.template.starts) == len(copying.template.starts) - 2
+    assert len(bound.code.starts) == len(copying.code.starts) - 2
 
 
 def test_an_empty_cache():
