@@ -1,6 +1,6 @@
 """Runs a kernel where its inputs are, and counts what has to move for that."""
 
-import sys
+import inspect
 import warnings
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -155,7 +155,7 @@ def place(array: Any, source: Memory, target: Memory) -> Tensor:
 
 def _callers_level() -> int:
     """The `stacklevel` of the nearest frame outside refrt and NumPy."""
-    level, frame = 1, sys._getframe(1)
-    while frame.f_back is not None and frame.f_globals.get("__name__", "").startswith(("refrt.", "numpy.")):
+    level, frame = 0, inspect.currentframe()
+    while frame and frame.f_back and frame.f_globals.get("__name__", "").startswith(("refrt.", "numpy.")):
         level, frame = level + 1, frame.f_back
     return level

@@ -8,8 +8,9 @@ from typing import Any, TypeAlias
 
 from refrt.errors import InvalidInputError, quoted
 from refrt.serving.artifact import Bytes, ModelArtifact, as_artifact, as_artifact_async
+from refrt.serving.closing import shut
 from refrt.serving.leases import DEFAULT_BYTES, DEFAULT_ENTRIES, LeaseCache
-from refrt.serving.runner import Feeds, Names, Results, Runner
+from refrt.serving.runner import Feeds, Names, Results, Runner, runner_for
 from refrt.serving.slots import require_count
 from refrt.serving.state import ModelState, in_turn
 from refrt.session.builder import load
@@ -64,7 +65,7 @@ class RunnerCache(LeaseCache[RunnerKey, Runner]):
         Options.of(options)
         _check_compiler(compiler)
         self._compiler: Compiler = compiler or (lambda artifact, key: load(artifact.data, device=key.device, **options))
-        super().__init__(max_entries, max_bytes, Runner._shut)
+        super().__init__(max_entries, max_bytes, shut)
 
     def run(
         self,
@@ -95,21 +96,7 @@ class RunnerCache(LeaseCache[RunnerKey, Runner]):
     ) -> Results:
         async with in_turn(state):
             artifact = await as_artifact_async(model)
-            return await self._run_in_turn(artifact, feeds, outputs, device, pool_size, state, compiler)
-
-    async def _run_in_turn(
-        self,
-        artifact: ModelArtifact,
-        feeds: Feeds,
-        outputs: Names,
-        device: DevicePreference | str,
-        pool_size: int,
-        state: ModelState | None,
-        compiler: Compiler | None = None,
-    ) -> Results:
-        """For a caller whose turn on `state` has come. A runtime keeps that turn through its retry."""
-        async with self._lease_async(*self._request(artifact, device, pool_size, compiler)) as (runner, _):
-            return await runner.run_async(feeds, outputs, state=state)
+            return await run_in_turn(self, artifact, feeds, outputs, device, pool_size, state, compiler)
 
     def _request(
         self, artifact: ModelArtifact, device: DevicePreference | str, pool_size: int, compiler: Compiler | None
@@ -117,6 +104,21 @@ class RunnerCache(LeaseCache[RunnerKey, Runner]):
         _check_compiler(compiler)
         key = RunnerKey(artifact.digest, device, pool_size)
         return key, functools.partial(_compile, compiler or self._compiler, artifact, key)
+
+
+async def run_in_turn(
+    cache: RunnerCache,
+    artifact: ModelArtifact,
+    feeds: Feeds,
+    outputs: Names,
+    device: DevicePreference | str,
+    pool_size: int,
+    state: ModelState | None,
+    compiler: Compiler | None = None,
+) -> Results:
+    """For a caller whose turn on `state` has come. A runtime keeps that turn through its retry."""
+    async with cache._lease_async(*cache._request(artifact, device, pool_size, compiler)) as (runner, _):
+        return await runner.run_async(feeds, outputs, state=state)
 
 
 def _check_compiler(compiler: object) -> None:
@@ -128,6 +130,4 @@ def _compile(compiler: Compiler, artifact: ModelArtifact, key: RunnerKey) -> tup
     session = compiler(artifact, key)
     if not isinstance(session, InferenceSession):
         raise InvalidInputError(f"the compiler gave {type(session).__name__}.\nReturn a session from refrt.load.")
-    runner = Runner(session, key.pool_size)
-    runner._identity = artifact.digest  # A caller's state outlives an eviction, and moves between devices.
-    return runner, artifact.size
+    return runner_for(artifact, session, key.pool_size), artifact.size

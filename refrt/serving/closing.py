@@ -98,6 +98,11 @@ class Closing(ABC):
         await self.close_async()
 
 
+def shut(closing: Closing) -> "Future[None]":
+    """Begin to close it, without waiting. The future is done once it has released everything."""
+    return closing._shut()
+
+
 def _within_event_loop() -> bool:
     try:
         asyncio.get_running_loop()

@@ -128,3 +128,10 @@ class Runner(Closing):
 
     def _shut(self) -> "Future[None]":
         return self._slots.shut()
+
+
+def runner_for(artifact: ModelArtifact, session: InferenceSession, pool_size: int) -> Runner:
+    """A runner that states know by the artifact's digest, so that they outlive an eviction and move between devices."""
+    runner = Runner(session, pool_size)
+    runner._identity = artifact.digest
+    return runner

@@ -13,8 +13,8 @@ from typing import Any
 from refrt import _forks
 from refrt.errors import InvalidInputError, InvalidModelError, listed, quoted
 from refrt.serving.artifact import Bytes, ModelArtifact, as_artifact, as_artifact_async
-from refrt.serving.cache import Compiler, RunnerCache
-from refrt.serving.closing import Closing, Pending, after
+from refrt.serving.cache import Compiler, RunnerCache, run_in_turn
+from refrt.serving.closing import Closing, Pending, after, shut
 from refrt.serving.leases import DEFAULT_BYTES, DEFAULT_ENTRIES, CacheMetrics
 from refrt.serving.runner import Feeds, Names, Results
 from refrt.serving.slots import require_count
@@ -124,12 +124,12 @@ class Runtime(Closing):
             async with in_turn(state):
                 arguments, size = (await as_artifact_async(model), feeds, outputs), self._pool_size
                 try:
-                    return await self._cache._run_in_turn(*arguments, self._device, size, state)
+                    return await run_in_turn(self._cache, *arguments, self._device, size, state)
                 except Exception as error:
                     if not self._retries(error):
                         raise
                     with self._retrying(error):
-                        return await self._cpu_cache._run_in_turn(*arguments, "cpu", size, state)
+                        return await run_in_turn(self._cpu_cache, *arguments, "cpu", size, state)
 
     @contextlib.contextmanager
     def _accepted(self) -> Iterator[None]:
@@ -170,7 +170,7 @@ class Runtime(Closing):
         return await asyncio.to_thread(self.clear)
 
     def _shut(self) -> "Future[None]":
-        return after(self._running.shut(), lambda: after(self._cache._shut(), self._cpu_cache._shut))
+        return after(self._running.shut(), lambda: after(shut(self._cache), lambda: shut(self._cpu_cache)))
 
 
 def _drop_tracebacks(error: BaseException | None) -> None:

@@ -4,7 +4,6 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from types import SimpleNamespace
-from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -12,11 +11,9 @@ from refrt.errors import InvalidModelError
 from refrt.tflite import quantized
 from refrt.tflite.graph import Graph, Term
 from refrt.tflite.operand import Operand
+from refrt.tflite.program import Program
 from refrt.tflite.reader import Operator, Quantization, Tensor
 from refrt.values.dtypes import DType
-
-if TYPE_CHECKING:
-    from refrt.tflite.program import Program
 
 RANGES = {"RELU": (0.0, math.inf), "RELU6": (0.0, 6.0), "RELU_N1_TO_1": (-1.0, 1.0), "RELU_0_TO_1": (0.0, 1.0)}
 """The activations that only clamp."""
@@ -26,7 +23,7 @@ RANGES = {"RELU": (0.0, math.inf), "RELU6": (0.0, 6.0), "RELU_N1_TO_1": (-1.0, 1
 class Call:
     """One operator in a subgraph."""
 
-    program: "Program"
+    program: Program
     operator: Operator
     subgraph: int
     tensors: Sequence[Tensor]

@@ -11,7 +11,7 @@ import numpy.typing as npt
 
 from refrt import limits
 from refrt.errors import InvalidModelError, LimitError
-from refrt.tflite.inference import MAX_LIST_LENGTH, Folder, Shape, TensorType, infer_types
+from refrt.tflite.inference import MAX_LIST_LENGTH, Facts, Folder, Shape, TensorType, infer_types
 from refrt.values import dtypes
 from refrt.values.arrays import Array
 from refrt.values.dtypes import DType
@@ -33,16 +33,14 @@ _CARRIERS = {
 }
 
 
-class Term:
+class Term(Facts):
     """A value in the graph. Its operators write nodes: `/` is ONNX's Div, which truncates integers."""
 
     __array_ufunc__ = None  # So that `array * term` asks the term.
 
     def __init__(self, graph: "Graph", dtype: DType, shape: Shape | None, constant: Array | None = None) -> None:
-        self.graph, self.dtype, self.constant = graph, dtype, constant
-        self.known_shape = shape
-        """None when even the rank is unknown."""
-        self.name = ""
+        super().__init__(dtype, shape, constant)
+        self.graph, self.name = graph, ""
 
     @property
     def shape(self) -> Shape:

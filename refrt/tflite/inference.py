@@ -6,7 +6,7 @@ writes each one, with the inputs and attributes that its schema asks for, and a 
 
 import functools
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 import onnx
@@ -20,9 +20,6 @@ from refrt.values import dtypes
 from refrt.values.arrays import Array
 from refrt.values.dtypes import DType
 
-if TYPE_CHECKING:
-    from refrt.tflite.graph import Term
-
 OPSET = 21
 IR_VERSION = 10
 MAX_LIST_LENGTH = 64
@@ -30,10 +27,21 @@ MAX_LIST_LENGTH = 64
 
 Shape: TypeAlias = tuple[int | None, ...]
 TensorType: TypeAlias = tuple[DType, Shape | None]
-_Inputs: TypeAlias = Sequence["Term | None"]
 
 _NEVER_FOLDED = frozenset({"DequantizeLinear", "RandomNormalLike", "RandomUniformLike"})
 _REARRANGING = frozenset({"Reshape", "Squeeze", "Transpose", "Unsqueeze"})
+
+
+class Facts:
+    """What is known of a value before the graph runs."""
+
+    def __init__(self, dtype: DType, shape: Shape | None, constant: Array | None) -> None:
+        self.dtype, self.constant = dtype, constant
+        self.known_shape = shape
+        """None when even the rank is unknown."""
+
+
+_Inputs: TypeAlias = Sequence[Facts | None]
 
 
 def infer_types(op_type: str, count: int, inputs: _Inputs, attributes: dict[str, Any]) -> list[TensorType]:

@@ -19,6 +19,7 @@ from refrt.tflite.interface import LoweredModel, Port
 from refrt.tflite.operand import Operand, expect
 from refrt.tflite.program import Program
 from refrt.tflite.reader import Model, Signature, Subgraph, Tensor, read_model
+from refrt.tflite.walker import Walker
 from refrt.values.dtypes import DType
 
 
@@ -42,7 +43,7 @@ def lower(
         # A variable that leaves a call with another shape than it entered must be lowered again, with a looser one.
         shapes: dict[str, Shape | None] = {}
         while True:
-            program = Program(parsed, shapes, reference_rounding)
+            program = Walker(parsed, shapes, reference_rounding)
             inputs, outputs = _trace(program, parsed.subgraphs[entry.subgraph], entry)
             if not (loosened := program.loosened_shapes()):
                 return _assemble(parsed, entry, program, inputs, outputs)
@@ -95,7 +96,7 @@ def _signature_entry(model: Model, key: str) -> Signature:
     return Signature(signature.subgraph, signature.inputs, outputs)
 
 
-def _trace(program: Program, subgraph: Subgraph, entry: Signature) -> tuple[dict[str, Term], dict[str, Term]]:
+def _trace(program: Walker, subgraph: Subgraph, entry: Signature) -> tuple[dict[str, Term], dict[str, Term]]:
     terms = {index: _input(program, subgraph.tensors[index]) for index in subgraph.inputs}
     inputs_match = sorted(index for _, index in entry.inputs) == sorted(terms)
     if not inputs_match or not {index for _, index in entry.outputs} <= {*subgraph.outputs, *terms}:

@@ -10,9 +10,10 @@ from refrt.webnn import layers
 from refrt.webnn.builder import MLGraphBuilder
 from refrt.webnn.cache import CachedRun, ProgramCache, ProgramKey
 from refrt.webnn.capabilities import Capabilities
-from refrt.webnn.context import ML, MLContext, backend_operators, probe_capabilities
+from refrt.webnn.context import MLContext, MLGraph, PreparedExecution
 from refrt.webnn.descriptors import MLOperandDescriptor
-from refrt.webnn.graph import MLGraph, PreparedExecution, Program
+from refrt.webnn.ml import ML, backend_operators, probe_capabilities
+from refrt.webnn.program import Program
 from refrt.webnn.recording import MLOperand
 from refrt.webnn.tensor import MLTensor
 from refrt.webnn.tflite import TFLiteOperands

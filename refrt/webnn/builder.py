@@ -9,7 +9,7 @@ from numpy.typing import DTypeLike
 
 from refrt.errors import InvalidInputError, quoted
 from refrt.values.arrays import read_only
-from refrt.webnn.context import MLContext
+from refrt.webnn.context import MLContext, MLGraph
 from refrt.webnn.descriptors import (
     DATA_TYPES,
     Data,
@@ -22,11 +22,10 @@ from refrt.webnn.descriptors import (
     describe,
     fill,
 )
-from refrt.webnn.graph import MLGraph
 from refrt.webnn.operators import AllOperators
 from refrt.webnn.ports import Ports
-from refrt.webnn.recording import MLOperand, Recording, check_name
-from refrt.webnn.tensor import MLTensor, own_tensor
+from refrt.webnn.recording import MLOperand, Recording, check_name, value_of
+from refrt.webnn.tensor import MLTensor, content_of, own_tensor
 from refrt.webnn.tflite import TFLiteOperands, lower_into
 
 
@@ -75,7 +74,7 @@ class MLGraphBuilder(AllOperators):
         if isinstance(value, MLTensor):
             if not own_tensor(self.context, "constant: the tensor", value).constant or shape is not None:
                 raise InvalidInputError("constant: it takes a tensor from create_constant_tensor(), and nothing else.")
-            array = value._content()
+            array = content_of(value)
         elif isinstance(value, MLOperandDescriptor | Mapping):
             array = fill("constant: the buffer", shape, describe(value, None))
         elif isinstance(value, str):
@@ -117,11 +116,13 @@ class MLGraphBuilder(AllOperators):
             raise InvalidInputError("build: a graph needs at least one output.\nPass a dict from names to operands.")
         for name, operand in named.items():
             what = f"build: output {quoted(check_name('output', name))}"
-            if self._recording.own(what, operand)._value.producer() is None:
+            if value_of(self._recording.own(what, operand)).producer() is None:
                 raise InvalidInputError(f"{what} is an input or a constant.\nPass it through identity() first.")
         model = self._recording.finish(named)
         inputs = {str(value.name): self._recording.inputs[str(value.name)].descriptor for value in model.graph.inputs}
-        graph = MLGraph(self.context, model, Ports(inputs, {name: y.descriptor for name, y in named.items()}))
-        if compile:
-            graph._compile_ahead()
-        return graph
+        return MLGraph(self.context, model, Ports(inputs, {name: y.descriptor for name, y in named.items()}), compile)
+
+
+def own_operand(builder: MLGraphBuilder, what: str, operand: object) -> MLOperand:
+    """`operand`, if it is one that `builder` made."""
+    return builder._recording.own(what, operand)

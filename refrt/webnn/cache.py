@@ -9,9 +9,10 @@ from typing import NamedTuple
 from refrt.errors import InvalidInputError, quoted
 from refrt.serving.leases import DEFAULT_BYTES, DEFAULT_ENTRIES, LeaseCache
 from refrt.serving.slots import require_count
+from refrt.webnn.context import MLGraph, program_for_cache, require_graph
 from refrt.webnn.descriptors import Shape, whole_numbers
-from refrt.webnn.graph import MLGraph, Program, require_graph
 from refrt.webnn.ports import Inputs, Outputs
+from refrt.webnn.program import Program, shut_program
 from refrt.webnn.recording import check_name
 
 _DEFAULT_BYTES = 16 * DEFAULT_BYTES
@@ -63,7 +64,7 @@ class ProgramCache(LeaseCache[ProgramKey, Program]):
 
     def __init__(self, max_entries: int = DEFAULT_ENTRIES, max_bytes: int = _DEFAULT_BYTES) -> None:
         """`max_bytes` bounds the sum of the graphs' constants."""
-        super().__init__(max_entries, max_bytes, lambda program: program._runner._shut())
+        super().__init__(max_entries, max_bytes, shut_program)
 
     def run_or_compile(self, key: ProgramKey, compiler: Callable[[], MLGraph], inputs: Inputs) -> CachedRun:
         """Run the program for `key`. `compiler` builds its graph, and is called only on a miss."""
@@ -94,6 +95,4 @@ def _compile(key: ProgramKey, compiler: Callable[[], MLGraph]) -> tuple[Program,
             f"the key's inputs are {quoted(dict(key.input_shapes))}, but the graph's are {quoted(_shapes(graph))}.\n"
             "Make the compiler build the graph that the key names."
         )
-    with graph._open_model() as model:
-        constants = [value.const_value for value in model.graph.initializers.values()]
-    return Program(graph, key.pool_size, None), sum(tensor.nbytes for tensor in constants if tensor is not None)
+    return program_for_cache(graph, key.pool_size)

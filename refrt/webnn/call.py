@@ -3,19 +3,16 @@
 import math
 import numbers
 from collections.abc import Collection, Iterable, Sequence
-from typing import TypeAlias
 
-import numpy as np
 import onnx_ir as ir
 
 from refrt.errors import InvalidInputError, RefrtError, quoted
 from refrt.values.arrays import Array
 from refrt.webnn.arguments import one_of, with_checked_arguments
 from refrt.webnn.descriptors import MAX_DIMENSION, MAX_RANK, MLOperandDescriptor, Shape, cast_number, whole_numbers
-from refrt.webnn.recording import MLOperand, Recording, constant_value, onnx_type
+from refrt.webnn.recording import MLOperand, Recording, Source, onnx_type, value_of
 from refrt.webnn.signatures import SIGNATURES, Rule
 
-Source: TypeAlias = MLOperand | ir.Value | Array | Sequence[int]
 """An input of a node. An array becomes a constant, and a list of numbers an int64 one."""
 
 
@@ -166,14 +163,6 @@ class Call:
         if value.type is not None:  # The operator has nothing to do, but must still give an operand of its own.
             value = self.node("Identity", value)
         return MLOperand(self._recording, value, descriptor)
-
-
-def value_of(source: Source) -> ir.Value:
-    if isinstance(source, MLOperand):
-        return source._value
-    if isinstance(source, ir.Value):
-        return source
-    return constant_value(source if isinstance(source, np.ndarray) else np.array(source, np.int64))
 
 
 def broadcasts_to(shape: Shape, target: Shape) -> bool:

@@ -1,70 +1,36 @@
-"""The entry point, and the context that chooses providers and runs graphs on them."""
+"""A context, which holds the providers, and the graphs that are built for it. Each refers to the other."""
 
 import asyncio
+import contextlib
 import dataclasses
-from collections.abc import Mapping, Sequence
+import hashlib
+import json
+import os
+from collections.abc import Iterator, Mapping
+from types import MappingProxyType
 from typing import Any
 
 import numpy as np
+import onnx
+import onnx_ir as ir
 from numpy.typing import DTypeLike
 
 from refrt import _forks
 from refrt.errors import InvalidInputError, UnsupportedError, quoted
+from refrt.model import write
+from refrt.model.owned import OwnedModel
+from refrt.serving.slots import require_count
 from refrt.session.devices import check_providers
-from refrt.session.options import Options, ProviderChoice
+from refrt.session.options import Options
+from refrt.session.session import InferenceSession
 from refrt.values.arrays import Array
 from refrt.webnn.arguments import one_of
 from refrt.webnn.capabilities import Capabilities, Support, open_providers, probe
 from refrt.webnn.descriptors import Data, DescriptorLike, ShapeOrDescriptor, describe, fill
-from refrt.webnn.graph import MLGraph, require_graph
-from refrt.webnn.ports import Descriptors, Inputs, Outputs, check_names
-from refrt.webnn.resources import Resource
-from refrt.webnn.tensor import MLTensor, own_tensor
-
-_POWER_PREFERENCES = ("default", "high-performance", "low-power")
-_DEVICE_TYPES = ("cpu", "gpu", "npu")
-
-
-class ML:
-    """What a browser offers as `navigator.ml`."""
-
-    def create_context(
-        self,
-        *,
-        accelerated: bool | None = None,
-        power_preference: str = "default",
-        device_type: str | None = None,
-        providers: Sequence[ProviderChoice] | None = None,
-        **options: Any,
-    ) -> "MLContext":
-        """Choose the hardware.
-
-        Args:
-            accelerated: False keeps to the CPU. True, the default, takes a GPU if one works.
-            power_preference: "low-power" leaves the GPU alone, unless `device_type` or `providers` name it.
-            device_type: The older contract, which insists: "cpu", "gpu", or "npu" with a plugin in `providers`.
-            providers: refrt's providers, by name. They and `options` are as for `refrt.load`.
-        """
-        device = _device(accelerated, power_preference, device_type, providers is not None)
-        if "device" in options:
-            raise InvalidInputError("a context has no option device.\nUse device_type, accelerated or providers.")
-        for name, own in (("powerPreference", "power_preference"), ("deviceType", "device_type")):
-            if name in options:
-                raise InvalidInputError(f"a context has no option {name}.\nOptions are in snake_case: write {own}.")
-        chosen = Options.of({**options, "device": device, "providers": providers})
-        return MLContext(chosen, power_preference, device_type)
-
-
-def _device(accelerated: bool | None, power_preference: str, device_type: str | None, explicit: bool) -> str:
-    one_of("power_preference", power_preference, _POWER_PREFERENCES)
-    if not isinstance(accelerated, bool | None):
-        raise InvalidInputError(f"accelerated is {quoted(accelerated)}, but must be True or False.")
-    if device_type is None:
-        return "cpu" if accelerated is False or (power_preference == "low-power" and not explicit) else "auto"
-    one_of("device_type", device_type, _DEVICE_TYPES)
-    if accelerated is False and device_type != "cpu":
-        raise InvalidInputError(f"accelerated=False contradicts device_type={quoted(device_type)}.\nGive one of them.")
-    return "auto" if device_type == "npu" else device_type
+from refrt.webnn.ports import Descriptors, Inputs, Outputs, Ports, check_names
+from refrt.webnn.program import Program
+from refrt.webnn.resources import Resource, require_open
+from refrt.webnn.tensor import MLTensor, content_of, own_tensor, replace_content
 
 
 class MLContext(Resource):
@@ -89,11 +55,11 @@ class MLContext(Resource):
         self.device = "+".join(name + (f"{sorted(own.items())}" if own else "") for name, own in chosen)
         """Names the hardware in a `ProgramKey`: the providers, with their options."""
 
-    def compute(self, graph: MLGraph, inputs: Inputs) -> Outputs:
+    def compute(self, graph: "MLGraph", inputs: Inputs) -> Outputs:
         """The outputs by name, from the inputs by name. One bare array in gives one bare array out."""
         return self._own(graph)._compute(inputs)
 
-    async def compute_async(self, graph: MLGraph, inputs: Inputs) -> Outputs:
+    async def compute_async(self, graph: "MLGraph", inputs: Inputs) -> Outputs:
         return await asyncio.to_thread(self.compute, graph, inputs)
 
     def create_tensor(
@@ -123,13 +89,13 @@ class MLContext(Resource):
         """Copy in an array of the tensor's type, with its shape or flat, or its raw bytes."""
         if not own_tensor(self, "the tensor", tensor).writable:
             raise InvalidInputError("the tensor is not writable.\nCreate it with writable=True.")
-        tensor._replace(fill("the data", data, tensor.descriptor))
+        replace_content(tensor, fill("the data", data, tensor.descriptor))
 
     def read_tensor(self, tensor: MLTensor, out: Array | None = None) -> Array:
         """A copy of the content, in `out` if that is given."""
         if not own_tensor(self, "the tensor", tensor).readable:
             raise InvalidInputError("the tensor is not readable.\nCreate it with readable=True.")
-        content = tensor._content()
+        content = content_of(tensor)
         if out is None:
             return content.copy()
         usable = isinstance(out, np.ndarray) and out.flags.writeable and out.dtype == content.dtype
@@ -138,7 +104,7 @@ class MLContext(Resource):
         out[...] = content.reshape(out.shape)
         return out
 
-    def dispatch(self, graph: MLGraph, inputs: Mapping[str, MLTensor], outputs: Mapping[str, MLTensor]) -> None:
+    def dispatch(self, graph: "MLGraph", inputs: Mapping[str, MLTensor], outputs: Mapping[str, MLTensor]) -> None:
         """Compute the tensors in `outputs` from those in `inputs`. They hold their results when this returns."""
         self._own(graph)
         self._check_tensors("input", inputs, graph.inputs)
@@ -146,9 +112,9 @@ class MLContext(Resource):
         tensors = [*inputs.values(), *outputs.values()]
         if len(set(tensors)) < len(tensors):
             raise InvalidInputError("one tensor is bound twice.\nGive each input and each output a tensor of its own.")
-        results = graph._compute({name: tensor._content() for name, tensor in inputs.items()})
+        results = graph._compute({name: content_of(tensor) for name, tensor in inputs.items()})
         for name, tensor in outputs.items():
-            tensor._replace(results[name])
+            replace_content(tensor, results[name])
 
     def _check_tensors(self, kind: str, tensors: Mapping[str, MLTensor], wanted: Descriptors) -> None:
         if not isinstance(tensors, Mapping):
@@ -161,11 +127,11 @@ class MLContext(Resource):
             if tensor.descriptor != wanted[name]:
                 raise InvalidInputError(f"{what} is {tensor.descriptor}, but the graph has {wanted[name]}.")
 
-    def _own(self, graph: MLGraph) -> MLGraph:
+    def _own(self, graph: "MLGraph") -> "MLGraph":
         self._require_open()
         if require_graph("the graph", graph).context is not self:
             raise InvalidInputError("the graph belongs to another context.\nRun it on the one that it was built for.")
-        graph._require_open()
+        require_open(graph)
         return graph
 
     @_forks.cached_property
@@ -200,20 +166,141 @@ class MLContext(Resource):
         return f"MLContext(providers={list(self.providers)})"
 
 
-def _context_for(preference: str | None, options: Mapping[str, Any]) -> MLContext:
-    if preference is None:
-        return ML().create_context(**options)
-    one_of("the preference", preference, (*_POWER_PREFERENCES, *_DEVICE_TYPES))
-    keyword = "device_type" if preference in _DEVICE_TYPES else "power_preference"
-    return ML().create_context(**{**options, keyword: preference})
+class MLGraph(Resource):
+    """Made by a builder's `build`."""
+
+    _kind = "graph"
+
+    def __init__(self, context: MLContext, model: ir.Model, ports: Ports, compile: bool) -> None:
+        self.context = context
+        self._ports = ports
+        self._owned: OwnedModel | None = OwnedModel(model)
+        self._session: InferenceSession | None = None
+        self._unused_session: InferenceSession | None = None
+        """Compiled by `build`. It goes to whichever form of running asks first."""
+        super().__init__(context)
+        if compile:
+            with self._lock:
+                self._unused_session = self.compile_session()
+
+    @property
+    def inputs(self) -> Descriptors:
+        return MappingProxyType(self._ports.inputs)
+
+    @property
+    def outputs(self) -> Descriptors:
+        return MappingProxyType(self._ports.outputs)
+
+    @_forks.cached_property
+    def digest(self) -> str:
+        """SHA-256 of the structure, the names and the weights. Graphs that are built alike have the same one."""
+        with self._open_model() as model:
+            message, weights = write.hold_weights(model)
+        digest = hashlib.sha256(json.dumps(list(self.outputs)).encode())
+        digest.update(message.graph.SerializeToString(deterministic=True))
+        for tensor in weights:
+            digest.update(tensor.tobytes())
+        return digest.hexdigest()
+
+    def to_onnx(self) -> onnx.ModelProto:
+        with self._open_model() as model:
+            return write.to_proto(model)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the graph as standard ONNX."""
+        with self._open_model() as model:
+            write.save_model(model, path)
+
+    def compile_session(self) -> InferenceSession:
+        """An ordinary session on the context's providers. It is the caller's, and outlives the graph."""
+        with self._open_model() as model:
+            with self._lock:
+                session, self._unused_session = self._unused_session, None
+            return InferenceSession(model, self.context._options) if session is None else session
+
+    def compile_prepared(self) -> "PreparedExecution":
+        return PreparedExecution(self)
+
+    def compile_program(self, pool_size: int = 1) -> "Program":
+        """It outlives the graph, and closes with the context."""
+        require_count("pool_size", pool_size)
+        return Program(self.compile_session(), self._ports, pool_size, self.context)
+
+    @contextlib.contextmanager
+    def _open_model(self) -> Iterator[ir.Model]:
+        """Within the block the model keeps its weights, even if another thread closes the graph."""
+        owned = self._owned
+        self._require_open()
+        assert owned is not None
+        yield owned.model
+
+    def _compiled(self) -> InferenceSession:
+        with self._lock:
+            self._require_open()
+            if self._session is None:
+                self._session = self.compile_session()
+            return self._session
+
+    def _compute(self, inputs: Inputs) -> Outputs:
+        return self._ports.results(inputs, self._compiled().run(self._ports.feeds(inputs)))
+
+    def _release(self) -> None:
+        sessions = self._session, self._unused_session
+        self._session = self._unused_session = self._owned = None
+        for session in sessions:
+            if session is not None:
+                session.close()
+
+    def __repr__(self) -> str:
+        inputs, outputs = ({name: str(d) for name, d in side.items()} for side in (self.inputs, self.outputs))
+        return f"MLGraph({inputs} -> {outputs})"
 
 
-def probe_capabilities(preference: str | None = None, **options: Any) -> Capabilities:
-    """What a context offers for a power preference or a device type, and any other options of `create_context`."""
-    with _context_for(preference, options) as context:
-        return context.capabilities()
+def require_graph(what: str, graph: object) -> MLGraph:
+    if not isinstance(graph, MLGraph):
+        raise InvalidInputError(f"{what} is {type(graph).__name__}, but must be the MLGraph from a builder's build().")
+    return graph
 
 
-def backend_operators(preference: str | None = None, **options: Any) -> tuple[str, ...]:
-    """The names of the builder's operators that such a context runs."""
-    return probe_capabilities(preference, **options).operators
+def program_for_cache(graph: MLGraph, pool_size: int) -> tuple[Program, int]:
+    """A program that outlives its context too, and the size of its constants."""
+    with graph._open_model() as model:
+        constants = [value.const_value for value in model.graph.initializers.values()]
+    size = sum(tensor.nbytes for tensor in constants if tensor is not None)
+    return Program(graph.compile_session(), graph._ports, pool_size, None), size
+
+
+class PreparedExecution(Resource):
+    """A compiled graph with a tensor for each input and output. An input keeps its value until it is written again."""
+
+    _kind = "prepared execution"
+
+    def __init__(self, graph: MLGraph) -> None:
+        graph._compiled()
+        self._graph = graph
+        create = graph.context.create_tensor
+        self.inputs: Mapping[str, MLTensor] = {n: create(d, writable=True) for n, d in graph.inputs.items()}
+        self.outputs: Mapping[str, MLTensor] = {n: create(d, readable=True) for n, d in graph.outputs.items()}
+        super().__init__(graph)
+
+    def dispatch(self) -> None:
+        """Compute `outputs` from what `inputs` hold."""
+        with self._lock:
+            self._require_open()
+            self._graph.context.dispatch(self._graph, self.inputs, self.outputs)
+
+    def run(self, inputs: Inputs) -> Outputs:
+        """Write all inputs, dispatch and read all outputs, as one step that no other thread's run can enter."""
+        context, ports = self._graph.context, self._graph._ports
+        with self._lock:
+            self._require_open()
+            feeds = ports.feeds(inputs)
+            arrays = {name: fill(f"input {quoted(name)}", data, ports.inputs[name]) for name, data in feeds.items()}
+            for name, array in arrays.items():
+                replace_content(self.inputs[name], array)
+            self.dispatch()
+            return ports.results(inputs, {name: context.read_tensor(tensor) for name, tensor in self.outputs.items()})
+
+    def _release(self) -> None:
+        for tensor in (*self.inputs.values(), *self.outputs.values()):
+            tensor.close()

@@ -14,7 +14,7 @@ from numpy.typing import ArrayLike
 
 from refrt.errors import InvalidInputError, quoted, suggestion
 from refrt.values.arrays import Array
-from refrt.webnn.builder import MLGraphBuilder
+from refrt.webnn.builder import MLGraphBuilder, own_operand
 from refrt.webnn.call import broadcasts_to
 from refrt.webnn.descriptors import Shape, whole_numbers
 from refrt.webnn.recording import MLOperand
@@ -105,7 +105,7 @@ def _array(what: str, values: ArrayLike, kinds: str) -> Array:
 
 def _operand(builder: MLGraphBuilder, what: str, values: _Values, data_type: str) -> MLOperand:
     if isinstance(values, MLOperand):
-        return builder._recording.own(what, values)
+        return own_operand(builder, what, values)
     array = _array(what, values, "iufV")
     with np.errstate(over="ignore"):
         return builder.constant(array.astype(data_type, copy=False))
@@ -114,7 +114,7 @@ def _operand(builder: MLGraphBuilder, what: str, values: _Values, data_type: str
 def _check_input(builder: MLGraphBuilder, layer: str, x: MLOperand, weights: object, kind: type) -> None:
     _expect(f"{layer}: the builder", builder, MLGraphBuilder)
     _expect(f"{layer}: the weights", weights, kind)
-    if len(builder._recording.own(f"{layer}: the input", x).shape) not in (2, 3) or x.data_type not in FLOATS:
+    if len(own_operand(builder, f"{layer}: the input", x).shape) not in (2, 3) or x.data_type not in FLOATS:
         raise InvalidInputError(f"{layer}: the input is {x.descriptor}, but must be floats of [T, D] or [B, T, D].")
 
 

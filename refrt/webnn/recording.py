@@ -1,6 +1,7 @@
 """The ONNX nodes that a builder has recorded, the operands that stand for their values, and the model they make."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from typing import TypeAlias
 
 import numpy as np
 import onnx_ir as ir
@@ -13,7 +14,7 @@ from refrt.tflite.inference import IR_VERSION, OPSET  # A graph may hold the nod
 from refrt.values import dtypes
 from refrt.values.arrays import Array
 from refrt.webnn.descriptors import Described, MLOperandDescriptor
-from refrt.webnn.resources import Resource
+from refrt.webnn.resources import Resource, require_open
 
 
 class MLOperand(Described):
@@ -23,6 +24,9 @@ class MLOperand(Described):
         self.descriptor = descriptor
         self._recording = recording
         self._value = _declare(value, descriptor)
+
+
+Source: TypeAlias = MLOperand | ir.Value | Array | Sequence[int]
 
 
 def onnx_type(data_type: str) -> ir.DataType:
@@ -37,6 +41,14 @@ def _declare(value: ir.Value, descriptor: MLOperandDescriptor) -> ir.Value:
 def constant_value(array: Array) -> ir.Value:
     tensor = tensors.from_array(array)
     return ir.Value(name="constant", type=ir.TensorType(tensor.dtype), shape=ir.Shape(array.shape), const_value=tensor)
+
+
+def value_of(source: Source) -> ir.Value:
+    if isinstance(source, MLOperand):
+        return source._value
+    if isinstance(source, ir.Value):
+        return source
+    return constant_value(source if isinstance(source, np.ndarray) else np.array(source, np.int64))
 
 
 def check_name(kind: str, name: object) -> str:
@@ -56,7 +68,7 @@ class Recording:
         self._finished = False
 
     def require_open(self) -> None:
-        self._context._require_open()
+        require_open(self._context)
         if self._finished:
             raise InvalidInputError("the builder has built its graph, and builds only one.\nMake a new MLGraphBuilder.")
 

@@ -1,6 +1,8 @@
 """The life of contexts, graphs, tensors and programs: each can be closed, and closes what depends on it."""
 
+import contextlib
 import weakref
+from collections.abc import Iterator
 from typing import ClassVar, Self
 
 from refrt import _forks
@@ -16,8 +18,7 @@ class Resource:
         self._dependents: weakref.WeakSet[Resource] = weakref.WeakSet()
         self._lock = _forks.lock()
         if owner is not None:
-            with owner._lock:
-                owner._require_open()
+            with while_open(owner):
                 owner._dependents.add(self)
 
     def _require_open(self) -> None:
@@ -47,3 +48,15 @@ class Resource:
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+
+def require_open(resource: Resource) -> None:
+    resource._require_open()
+
+
+@contextlib.contextmanager
+def while_open(resource: Resource) -> Iterator[None]:
+    """Within the block, no other thread can close it."""
+    with resource._lock:
+        resource._require_open()
+        yield

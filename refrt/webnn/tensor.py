@@ -3,7 +3,7 @@
 from refrt.errors import InvalidInputError
 from refrt.values.arrays import Array
 from refrt.webnn.descriptors import Described, MLOperandDescriptor
-from refrt.webnn.resources import Resource
+from refrt.webnn.resources import Resource, require_open, while_open
 
 
 class MLTensor(Described, Resource):
@@ -24,27 +24,29 @@ class MLTensor(Described, Resource):
         self.readable, self.writable, self.constant = bool(readable), bool(writable), constant
         self._data: Array | None = data
         """Replaced whole, never written to, so that no thread sees half a write."""
+        self._context = context
         super().__init__(context)
-
-    def _content(self) -> Array:
-        data = self._data
-        self._require_open()
-        assert data is not None
-        return data
-
-    def _replace(self, data: Array) -> None:
-        with self._lock:
-            self._require_open()
-            self._data = data
 
     def _release(self) -> None:
         self._data = None
 
 
+def content_of(tensor: MLTensor) -> Array:
+    data = tensor._data
+    require_open(tensor)
+    assert data is not None
+    return data
+
+
+def replace_content(tensor: MLTensor, data: Array) -> None:
+    with while_open(tensor):
+        tensor._data = data
+
+
 def own_tensor(context: Resource, what: str, tensor: object) -> MLTensor:
     if not isinstance(tensor, MLTensor):
         raise InvalidInputError(f"{what} is {type(tensor).__name__}, but must be an MLTensor.\nUse create_tensor().")
-    if tensor._owner is not context:
+    if tensor._context is not context:
         raise InvalidInputError(f"{what} belongs to another context.\nCreate it with this one.")
-    tensor._require_open()
+    require_open(tensor)
     return tensor

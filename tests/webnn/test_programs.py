@@ -67,7 +67,7 @@ def test_a_program_runs_async_within_its_pool():
 
 def test_the_compile_of_build_serves_the_first_form_that_runs_and_no_other(monkeypatch):
     graph, compiles, create = product(), [], refrt.InferenceSession
-    monkeypatch.setattr("refrt.webnn.graph.InferenceSession", lambda *given: compiles.append(given) or create(*given))
+    monkeypatch.setattr("refrt.webnn.context.InferenceSession", lambda *given: compiles.append(given) or create(*given))
     with pytest.raises(refrt.InvalidInputError, match="pool_size"):
         graph.compile_program(0)
     with graph.compile_program() as program:

@@ -2,9 +2,9 @@
 
 import onnx_ir as ir
 
-from refrt.webnn.call import Call, Operators, value_of
+from refrt.webnn.call import Call, Operators
 from refrt.webnn.descriptors import Shape
-from refrt.webnn.recording import MLOperand
+from refrt.webnn.recording import MLOperand, value_of
 
 
 def _as_bool(call: Call, operand: MLOperand) -> ir.Value:

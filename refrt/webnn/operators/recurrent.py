@@ -6,9 +6,9 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
-from refrt.webnn.call import Call, Operators, value_of
+from refrt.webnn.call import Call, Operators
 from refrt.webnn.descriptors import Shape
-from refrt.webnn.recording import MLOperand
+from refrt.webnn.recording import MLOperand, value_of
 
 _DIRECTIONS = {"forward": "forward", "backward": "reverse", "both": "bidirectional"}
 _ACTIVATIONS = {"relu": "Relu", "sigmoid": "Sigmoid", "tanh": "Tanh"}

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from refrt.webnn.call import Operators, replaced, value_of
+from refrt.webnn.call import Operators, replaced
 from refrt.webnn.descriptors import MAX_DIMENSION
-from refrt.webnn.recording import MLOperand
+from refrt.webnn.recording import MLOperand, value_of
 from refrt.webnn.signatures import SIGNATURES, Rule
 
 _PAD_MODES = {"constant": "constant", "edge": "edge", "reflection": "reflect"}
