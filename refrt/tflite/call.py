@@ -20,7 +20,7 @@ RANGES = {"RELU": (0.0, math.inf), "RELU6": (0.0, 6.0), "RELU_N1_TO_1": (-1.0, 1
 
 
 @dataclass(frozen=True)
-class Call:
+class TfliteCall:
     """One operator in a subgraph."""
 
     program: Program

@@ -8,7 +8,7 @@ import numpy as np
 from refrt import limits
 from refrt.errors import InvalidModelError, LimitError, RefrtError, UnsupportedError, quoted, suggestion
 from refrt.tflite import schema
-from refrt.tflite.call import Call, variable_name
+from refrt.tflite.call import TfliteCall, variable_name
 from refrt.tflite.inference import Shape
 from refrt.tflite.operand import Operand, expect
 from refrt.tflite.operators.registry import Lowering, lowerings
@@ -51,13 +51,13 @@ class Walker(Program):
         self._running.append(subgraph)
         for position, operator in enumerate(body.operators):
             try:
-                self._lower(Call(self, operator, subgraph, body.tensors), values)
+                self._lower(TfliteCall(self, operator, subgraph, body.tensors), values)
             except (RefrtError, ValueError, IndexError, ArithmeticError) as error:
                 raise _Located(_located(error, operator, position, subgraph, body.tensors)) from error
         self._running.pop()
         return [self._operand(subgraph, index, values) for index in body.outputs]
 
-    def _lower(self, call: Call, values: dict[int, Operand]) -> None:
+    def _lower(self, call: TfliteCall, values: dict[int, Operand]) -> None:
         self.graph.spend()
         operator = call.operator
         lowering = _lowering(operator)
@@ -112,7 +112,7 @@ def _lowering(operator: Operator) -> Lowering:
     raise UnsupportedError("refrt does not implement this builtin operator.")
 
 
-def _by_parts(lowering: Lowering, call: Call, inputs: Sequence[Operand | None]) -> list[Operand]:
+def _by_parts(lowering: Lowering, call: TfliteCall, inputs: Sequence[Operand | None]) -> list[Operand]:
     if not lowering.moves:
         raise UnsupportedError("it is not implemented for complex tensors.")
     real = lowering(call, [None if x is None else dataclasses.replace(x, imaginary=None) for x in inputs])

@@ -25,9 +25,9 @@ class Operators:
         for name in SIGNATURES.keys() & vars(cls).keys():
             setattr(cls, name, with_checked_arguments(vars(cls)[name]))
 
-    def _begin(self, name: str, label: str, *required: MLOperand, **optional: MLOperand | None) -> "Call":
+    def _begin(self, name: str, label: str, *required: MLOperand, **optional: MLOperand | None) -> "BuilderCall":
         """Start a call, and hold its operands to the operator's signature. `required` are that signature's first."""
-        call = Call(self._recording, name, label)
+        call = BuilderCall(self._recording, name, label)
         operands = dict(zip(SIGNATURES[name], required, strict=False))
         operands |= {key: operand for key, operand in optional.items() if operand is not None}
         for key, operand in operands.items():
@@ -40,7 +40,7 @@ class Operators:
         return call.result(call.node(op_type, input, **attributes))
 
 
-class Call:
+class BuilderCall:
     def __init__(self, recording: Recording, name: str, label: str = "") -> None:
         recording.require_open()
         self._recording = recording

@@ -19,7 +19,7 @@ from refrt.session.loading import quantization_of
 from refrt.session.meta import Quantization, meta_of
 from refrt.tflite import lower
 from refrt.values.arrays import Array
-from refrt.webnn.call import Call
+from refrt.webnn.call import BuilderCall
 from refrt.webnn.descriptors import DATA_TYPES, MLOperandDescriptor
 from refrt.webnn.recording import MLOperand, Recording
 
@@ -47,7 +47,7 @@ def lower_into(
     signature: str | None,
     output_shapes: Mapping[str, Iterable[int]],
 ) -> TFLiteOperands:
-    call = Call(recording, "lower_tflite")
+    call = BuilderCall(recording, "lower_tflite")
     for name, mapping in (("inputs", given), ("output_shapes", output_shapes)):
         call.require(isinstance(mapping, Mapping), f"{name} is a dict by name, not {type(mapping).__name__}.")
     lowered = lower(model, signature)

@@ -11,7 +11,7 @@ from refrt_conformance.arbiter.precision import STRICT
 from refrt_conformance.compare import compare_module
 from refrt_conformance.compare.modules import compare_source
 from refrt_conformance.compare.scopes import described_program, scopes_of, source_line
-from refrt_conformance.compare.trace import Call, Read, Result, Trace
+from refrt_conformance.compare.trace import ModuleCall, Read, Result, Trace
 from tests.convert.models import model, normal, weight
 
 W, X = weight(1), np.abs(normal(2, 16))
@@ -38,7 +38,7 @@ class Played:
 
     @contextlib.contextmanager
     def module(self, path):
-        self.active = call = Call(path, "Module", self.active)
+        self.active = call = ModuleCall(path, "Module", self.active)
         yield call
         self.trace.calls.append(call)
         self.active = call.parent

@@ -38,7 +38,7 @@ class Question:
 
 
 @dataclass(frozen=True)
-class _Call:
+class _Asked:
     name: str
     version: int
     attributes: Mapping[str, Any]
@@ -53,7 +53,7 @@ class _Call:
 def question(node: ir.Node, kernel: Kernel, inputs: list[Value], results: list[Value]) -> Question | None:
     if node.domain:
         return None
-    call = _Call(node.op_type, kernel.signature.version, kernel.attributes, inputs, results, kernel)
+    call = _Asked(node.op_type, kernel.signature.version, kernel.attributes, inputs, results, kernel)
     return next(filter(None, (rule(call) for names, rule in _RULES if call.name in names)), None)
 
 
@@ -70,7 +70,7 @@ def _floats(x: Value) -> Array:
     return widened(x) if isinstance(x, np.ndarray) and x.dtype in dtypes.FLOATS else np.empty(0)
 
 
-def _random(call: _Call) -> Question | None:
+def _random(call: _Asked) -> Question | None:
     if call.name == "Dropout":
         mode = call.input(2)
         is_training = not call.attributes["is_test"] if call.version <= 6 else mode is not None and mode.any()
@@ -79,13 +79,13 @@ def _random(call: _Call) -> Question | None:
     return Question(Openness.RANDOM, "its values are random")
 
 
-def _nan_order(call: _Call) -> Question | None:
+def _nan_order(call: _Asked) -> Question | None:
     if not any(np.isnan(_floats(x)).any() for x in call.inputs):
         return None
     return Question(Openness.UNORDERED, "how NaN compares with numbers", _reach_of_nan(call))
 
 
-def _reach_of_nan(call: _Call) -> Array | None:
+def _reach_of_nan(call: _Asked) -> Array | None:
     """The elements that change when NaN becomes the least or the greatest number."""
     if len(call.results) > 1 or call.name in ("TopK", "Unique"):
         return None
@@ -96,7 +96,7 @@ def _reach_of_nan(call: _Call) -> Array | None:
     return _only(reached)
 
 
-def _cast(call: _Call) -> Question | None:
+def _cast(call: _Asked) -> Question | None:
     x, target = _floats(call.inputs[0]), call.results[0].dtype
     if x.size and target in dtypes.INTEGERS:
         low, high = finite_range(target)
@@ -110,7 +110,7 @@ def _cast(call: _Call) -> Question | None:
     return _choice(x.size and target == dtypes.STRING, "the format of a float as a string")
 
 
-def _quantize(call: _Call) -> Question | None:
+def _quantize(call: _Asked) -> Question | None:
     x = _floats(call.inputs[0])
     if call.results[0].dtype in dtypes.INTEGERS and (
         np.isnan(x).any() or (call.name.startswith("Dynamic") and not (np.isfinite(x).all() and x.any()))
@@ -120,25 +120,25 @@ def _quantize(call: _Call) -> Question | None:
     return None
 
 
-def _divide(call: _Call) -> Question | None:
+def _divide(call: _Asked) -> Question | None:
     if call.inputs[1].dtype in dtypes.INTEGERS and not call.inputs[1].all():
         return Question(Openness.UNDEFINED, "an integer divided by zero")
     return None
 
 
-def _empty_mean(call: _Call) -> Question | None:
+def _empty_mean(call: _Asked) -> Question | None:
     if call.results[0].size and not call.inputs[0].size:
         return Question(Openness.UNDEFINED, "the mean of no elements")
     return None
 
 
-def _clip(call: _Call) -> Question | None:
+def _clip(call: _Asked) -> Question | None:
     unbounded = call.version < 11 or call.input(1) is None or call.input(2) is None
     infinite = np.isinf(_floats(call.inputs[0]))
     return _choice(unbounded and infinite.any(), "whether an omitted bound clips infinity", _only(infinite))
 
 
-def _resize(call: _Call) -> Question | None:
+def _resize(call: _Asked) -> Question | None:
     x, scales = call.inputs[0], call.input(1 if call.version < 11 else 2)
     scales = np.asarray(call.attributes.get("scales", ()) if scales is None else scales, np.float64)
     nearest = call.attributes.get("mode") == "nearest"
@@ -167,7 +167,7 @@ def _among_neighbours(x: Array, y: Array) -> Array | None:
     return np.asarray(np.nan_to_num(1.5 * nearby, nan=np.inf) + (x.dtype.kind != "f"))
 
 
-def _pool(call: _Call) -> Question | None:
+def _pool(call: _Asked) -> Question | None:
     given, sizes, y = call.attributes, call.inputs[0].shape[2:], call.results[0]
     rank, ceil = len(sizes), given.get("ceil_mode")
     if given["auto_pad"].startswith("SAME"):
@@ -188,18 +188,18 @@ def _pool(call: _Call) -> Question | None:
     )
 
 
-def _top_k(call: _Call) -> Question | None:
+def _top_k(call: _Asked) -> Question | None:
     if call.attributes.get("sorted", 1):
         return None
     return Question(Openness.UNORDERED, "the order of unsorted results", np.zeros(()), permutes=True)
 
 
-def _split(call: _Call) -> Question | None:
+def _split(call: _Asked) -> Question | None:
     parts, size = call.attributes.get("num_outputs"), call.inputs[0].shape[call.attributes["axis"] or 0]
     return _choice(parts and math.ceil(size / parts) * (parts - 1) >= size, "how to split when the last part is empty")
 
 
-def _recurrent(call: _Call) -> Question | None:
+def _recurrent(call: _Asked) -> Question | None:
     lengths, layout = call.input(4), call.attributes.get("layout", 0)
     if call.name == "LSTM" and call.attributes.get("clip"):
         return Question(Openness.CHOICE, "whether clip applies to the cell")
@@ -213,14 +213,14 @@ def _recurrent(call: _Call) -> Question | None:
     return Question(Openness.CHOICE, "the outputs past the end of a sequence", leeway if lengths.all() else None)
 
 
-def _loop(call: _Call) -> Question | None:
+def _loop(call: _Asked) -> Question | None:
     scanned = call.results[max(len(call.inputs) - 2, 0) :]
     return _choice(any(not len(y) for y in scanned), "the shape of scan outputs after no iteration")
 
 
 _ORDERING = """ArgMax ArgMin Clip GlobalMaxPool HardSigmoid HardSwish Hardmax Max MaxPool Min ReduceMax ReduceMin Relu
     Shrink Sign ThresholdedRelu TopK Unique"""
-_RULES: tuple[tuple[frozenset[str], Callable[[_Call], Question | None]], ...] = (
+_RULES: tuple[tuple[frozenset[str], Callable[[_Asked], Question | None]], ...] = (
     (RANDOM_OPERATORS | {"Dropout"}, _random),
     (frozenset(_ORDERING.split()), _nan_order),
     (frozenset({"TopK"}), _top_k),

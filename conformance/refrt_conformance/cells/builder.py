@@ -15,7 +15,7 @@ from refrt.values.dtypes import DType
 from refrt_conformance.case import Content, DataSet, Feeds, Tolerance
 from refrt_conformance.cells.grid import Cell, Formal
 from refrt_conformance.cells.sources import Source
-from refrt_conformance.cells.variants import Call, variants_for
+from refrt_conformance.cells.variants import Given, variants_for
 
 _TOLERANCES = {
     dtypes.BFLOAT16: Tolerance(rtol=4e-2, atol=4e-2),
@@ -99,7 +99,7 @@ def _type(spelling: str, shape: Sequence[int | str] | None) -> onnx.TypeProto:
     return wrap(_type(inner, shape))
 
 
-def _attributes(call: Call, cell: Cell, random: RandomState) -> Iterable[AttributeProto]:
+def _attributes(call: Given, cell: Cell, random: RandomState) -> Iterable[AttributeProto]:
     for name, value in call.keywords.items():
         if (kind := cell.schema.attributes.get(name)) is None:
             continue

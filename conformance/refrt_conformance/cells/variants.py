@@ -18,12 +18,12 @@ from refrt_conformance.cells.grid import Cell, Schema
 from refrt_conformance.cells.sources import Source, as_source
 
 
-class Call:
+class Given:
     """Inputs by position, and attributes or further inputs by their names in the schema.
 
     An input is a `Source`, plain values, or None. An attribute is a plain value, a `Source` for a tensor or a list, or
     a function of the cell. A keyword serves the versions in which it is an attribute and those in which it is an input.
-    A call is left out of every version that lacks one of its parts, or needs one more.
+    It is left out of every version that lacks one of its parts, or needs one more.
     """
 
     def __init__(self, *inputs: Any, **keywords: Any) -> None:
@@ -101,17 +101,17 @@ class Call:
         return dtype in self.types and (not isinstance(first, Source) or first.spelling(dtype) in schema.first.types)
 
 
-_VARIANTS: dict[str, list[tuple[str, Call]]] = {}
+_VARIANTS: dict[str, list[tuple[str, Given]]] = {}
 _EXCUSES: dict[str, str] = {}
 
 
-def computes(operators: str, /, **variants: Call) -> None:
+def computes(operators: str, /, **variants: Given) -> None:
     """Register variants for operators, whose names are parted by spaces. The first that fits is a cell's main one."""
     for operator in operators.split():
         _VARIANTS.setdefault(operator, []).extend(variants.items())
 
 
-def moves(operators: str, /, **variants: Call) -> None:
+def moves(operators: str, /, **variants: Given) -> None:
     """The same for operators that never round, so that their results must be exact."""
     computes(operators, **{name: call.within(EXACT) for name, call in variants.items()})
 
@@ -127,7 +127,7 @@ def why_empty(cell: Cell) -> str:
     return _EXCUSES.get(cell.operator, "No recipe covers this operator version and type.")
 
 
-def all_variants() -> Iterator[tuple[str, str, Call]]:
+def all_variants() -> Iterator[tuple[str, str, Given]]:
     """The operator, name and call of every variant."""
     _load_recipes()
     for operator, variants in _VARIANTS.items():
@@ -135,7 +135,7 @@ def all_variants() -> Iterator[tuple[str, str, Call]]:
             yield operator, name, call
 
 
-def variants_for(cell: Cell) -> dict[str, Call]:
+def variants_for(cell: Cell) -> dict[str, Given]:
     """An operator's newest version gets every variant on every type, and an older one on its most common types.
 
     Each other cell gets its main variant, those made for its type alone, and one more, which keeps the suite quick.
@@ -159,7 +159,7 @@ def _common_types(schema: Schema) -> tuple[DType, ...]:
 
 
 @functools.cache
-def _for_version(schema: Schema, operator: str, version: int) -> list[tuple[str, Call]]:
+def _for_version(schema: Schema, operator: str, version: int) -> list[tuple[str, Given]]:
     _load_recipes()
     return [(name, call) for name, call in _VARIANTS.get(operator, ()) if call.fits_version(schema, version)]
 

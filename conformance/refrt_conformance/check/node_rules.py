@@ -85,7 +85,7 @@ class _Breach(NamedTuple):
 
 
 @dataclass(frozen=True)
-class _Call:
+class _Inspected:
     node: ir.Node
     kernel: Kernel
     inputs: dict[str, Array]
@@ -109,14 +109,14 @@ def breaches(node: ir.Node, kernel: Kernel, inputs: Sequence[Value]) -> Iterator
     if node.domain not in LATEST_OPSETS:
         return
     named = {kernel.signature.input(i).name: x for i, x in enumerate(inputs) if isinstance(x, np.ndarray)}
-    call = _Call(node, kernel, named, inputs)
+    call = _Inspected(node, kernel, named, inputs)
     rules = (_opset, _negative_axis, _choices, _ranks, _OWN_RULES.get(node.op_type))
     for rule in filter(None, rules if kernel.signature.standard else rules[:1]):
         for breach in rule(call):
             yield Finding.at(node, breach.severity, Kind.SPEC, breach.deed, breach.remedy)
 
 
-def _opset(call: _Call) -> Iterator[_Breach]:
+def _opset(call: _Inspected) -> Iterator[_Breach]:
     history, opset = _history(call.node.domain, call.name), call.node.version or 1
     current = [is_deprecated for version, is_deprecated in history if version <= opset]
     later = next((version for version, is_deprecated in history if version > opset and not is_deprecated), None)
@@ -139,7 +139,7 @@ def _history(domain: str, name: str) -> list[tuple[int, bool]]:
 _schemas = functools.cache(defs.get_all_schemas_with_history)
 
 
-def _negative_axis(call: _Call) -> Iterator[_Breach]:
+def _negative_axis(call: _Inspected) -> Iterator[_Breach]:
     if not call.node.domain and (call.node.version or 1) < 11 and call.name not in _EVER_FROM_THE_BACK:
         given = [call.attribute(name) for name in _AXIS_ATTRIBUTES] + [call.inputs.get("axes")]
         if negative := [axis for axes in given if axes is not None for axis in np.ravel(axes) if axis < 0]:
@@ -147,7 +147,7 @@ def _negative_axis(call: _Call) -> Iterator[_Breach]:
             yield _Breach(f"has the axis {negative[0]}, but axes can be negative only from opset 11", remedy)
 
 
-def _choices(call: _Call) -> Iterator[_Breach]:
+def _choices(call: _Inspected) -> Iterator[_Breach]:
     for name in call.node.attributes:
         versions = _CHOICES.get((call.name, name))
         if versions and call.version not in (allowed := versions.get(call.attribute(name), [call.version])):
@@ -157,7 +157,7 @@ def _choices(call: _Call) -> Iterator[_Breach]:
             yield _Breach(f"has the {name} {quoted(call.attribute(name))}, which its opset does not list", remedy)
 
 
-def _ranks(call: _Call) -> Iterator[_Breach]:
+def _ranks(call: _Inspected) -> Iterator[_Breach]:
     for name, x in call.inputs.items():
         given = f"has an input {quoted(name)} of shape {list(x.shape)}"
         if not x.size and name in (*_SCALARS.get(call.name, ()), "split"):
@@ -172,7 +172,7 @@ def _ranks(call: _Call) -> Iterator[_Breach]:
             yield _Breach(f"{given}, which must have rank 1", "Give it the shape [n], as with a Reshape to [-1].")
 
 
-def _concat(call: _Call) -> Iterator[_Breach]:
+def _concat(call: _Inspected) -> Iterator[_Breach]:
     axis = 1 if call.attribute("axis") is None else call.attribute("axis")
     shapes = [list(x.shape) for x in call.values if x is not None and -x.ndim <= axis < x.ndim]
     if not all(shape[axis] for shape in shapes) and len({tuple(np.delete(shape, axis)) for shape in shapes}) > 1:
@@ -180,13 +180,13 @@ def _concat(call: _Call) -> Iterator[_Breach]:
         yield _Breach(f"joins an empty input whose other sizes differ, in {' and '.join(map(str, shapes))}", remedy)
 
 
-def _grid_sample(call: _Call) -> Iterator[_Breach]:
+def _grid_sample(call: _Inspected) -> Iterator[_Breach]:
     if call.version < 20 and (ranks := {x.ndim for x in call.inputs.values()} - {4}):
         remedy = 'Export the model for opset 20 or later, where the modes are "linear" and "cubic".'
         yield _Breach(f"samples a tensor of rank {min(ranks)}, but takes only rank 4 before opset 20", remedy)
 
 
-def _loop(call: _Call) -> Iterator[_Breach]:
+def _loop(call: _Inspected) -> Iterator[_Breach]:
     """The spec's text calls them scalars, and its schema allows a list of one."""
     roles = ("iteration number", "condition")
     for role, value in zip(roles, graphs.subgraphs(call.node)["body"].inputs, strict=False):
@@ -195,18 +195,18 @@ def _loop(call: _Call) -> Iterator[_Breach]:
             yield _Breach(deed, "Declare it as a scalar.")
 
 
-def _mean_variance(call: _Call) -> Iterator[_Breach]:
+def _mean_variance(call: _Inspected) -> Iterator[_Breach]:
     if "X" in call.inputs and "axes" not in call.node.attributes and (rank := call.inputs["X"].ndim) < 4:
         yield _Breach(f"has the default axes 0, 2 and 3, but its input has rank {rank}", 'Set its attribute "axes".')
 
 
-def _mod(call: _Call) -> Iterator[_Breach]:
+def _mod(call: _Inspected) -> Iterator[_Breach]:
     if call.version < 28 and not call.attribute("fmod") and any(x.dtype in dtypes.FLOATS for x in call.inputs.values()):
         remedy = "Export the model for opset 28 or later, or write it as a - b * Floor(a / b)."
         yield _Breach("takes floats with fmod=0, which is allowed only from opset 28", remedy)
 
 
-def _quantization(call: _Call) -> Iterator[_Breach]:
+def _quantization(call: _Inspected) -> Iterator[_Breach]:
     parameters = {name: x for name, x in call.inputs.items() if name != "x" and x.ndim}
     if call.version < 13 and any(x.size != 1 for x in parameters.values()):
         remedy = "Export the model for opset 13 or later."
@@ -221,29 +221,29 @@ def _quantization(call: _Call) -> Iterator[_Breach]:
             )
 
 
-def _reduce(call: _Call) -> Iterator[_Breach]:
+def _reduce(call: _Inspected) -> Iterator[_Breach]:
     axes = call.inputs.get("axes", call.attribute("axes"))
     if "data" in call.inputs and not call.inputs["data"].ndim and axes is not None and np.size(axes):
         yield _Breach("names an axis of a scalar, which has none", "Omit the axes.")
 
 
-def _roi_align(call: _Call) -> Iterator[_Breach]:
+def _roi_align(call: _Inspected) -> Iterator[_Breach]:
     if not call.attribute("mode").islower():
         yield _Breach(f"has the mode {quoted(call.attribute('mode'))}, in capitals", 'Write "avg" or "max".')
 
 
-def _split(call: _Call) -> Iterator[_Breach]:
+def _split(call: _Inspected) -> Iterator[_Breach]:
     if call.version >= 18 and len(call.node.inputs) < 2 and call.attribute("num_outputs") is None:
         remedy = f'Set its attribute "num_outputs" to {len(call.node.outputs)}.'
         yield _Breach('has neither "split" nor "num_outputs", but needs one from opset 18', remedy)
 
 
-def _stft(call: _Call) -> Iterator[_Breach]:
+def _stft(call: _Inspected) -> Iterator[_Breach]:
     if "signal" in call.inputs and call.inputs["signal"].ndim == 2:
         yield _Breach("has a signal of rank 2, which must have rank 3", "Unsqueeze it to [batch, length, 1].")
 
 
-_OWN_RULES: dict[str, Callable[[_Call], Iterator[_Breach]]] = {
+_OWN_RULES: dict[str, Callable[[_Inspected], Iterator[_Breach]]] = {
     "Concat": _concat,
     "GridSample": _grid_sample,
     "Loop": _loop,

@@ -16,7 +16,7 @@ from refrt.values.arrays import Array
 from refrt_conformance.compare.departures import Measure
 from refrt_conformance.compare.nearness import Catalogue
 from refrt_conformance.compare.scopes import lies_within, source_line
-from refrt_conformance.compare.trace import Call, Read, Result, Trace
+from refrt_conformance.compare.trace import ModuleCall, Read, Result, Trace
 from refrt_conformance.comparison import widened
 from refrt_conformance.distance import relative_error
 
@@ -30,13 +30,13 @@ _PROPORTIONAL = 1 - 1e-7
 
 @dataclass(frozen=True)
 class Blame:
-    call: Call
+    call: ModuleCall
     line: str | None
     node: ir.Node | None
     """Where the model begins to compute something else."""
     read: Read | None
     """The module's look at data that the model is likely to have kept one answer of."""
-    folded_with: Call | None = None
+    folded_with: ModuleCall | None = None
 
 
 def blame(
@@ -142,7 +142,7 @@ class _Scene:
         """The calls that have handed on what was still right, innermost first. The model may do more within them."""
         self._intruders = [scopes[node] for node in readers if node in scopes and scopes[node] not in expected]
 
-    def guilty(self) -> Call:
+    def guilty(self) -> ModuleCall:
         scopes = {self._scopes.get(node) for node in self._readers}
         is_followed = self._call.path in scopes
         overshot = [call for call in self._returners if any(lies_within(path, call.path) for path in self._intruders)]
@@ -158,12 +158,12 @@ class _Scene:
                 return next(call for call in self._active if lies_within(path, call.path))
         return self._call
 
-    def read_of(self, call: Call) -> Read | None:
+    def read_of(self, call: ModuleCall) -> Read | None:
         """Its last one before the departure."""
         reads = [read for read in self._trace.reads if read.call is call and read.time <= self._time]
         return reads[-1] if reads else None
 
-    def node_of(self, call: Call) -> ir.Node | None:
+    def node_of(self, call: ModuleCall) -> ir.Node | None:
         inside = [node for node in self._readers if lies_within(self._scopes.get(node, call.path), call.path)]
         return next((node for node in inside if self._scopes.get(node) == call.path), inside[0] if inside else None)
 

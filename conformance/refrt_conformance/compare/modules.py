@@ -32,7 +32,7 @@ from refrt_conformance.compare.nearness import Catalogue, Match
 from refrt_conformance.compare.runs import literal_values
 from refrt_conformance.compare.scopes import described_program, scopes_of, source_line
 from refrt_conformance.compare.spots import is_blank
-from refrt_conformance.compare.trace import Call, Result, Trace
+from refrt_conformance.compare.trace import ModuleCall, Result, Trace
 from refrt_conformance.compare.variations import variations
 from refrt_conformance.results import one_line
 
@@ -319,5 +319,5 @@ def _accusation(found: Blame, trace: Trace, words: str) -> Iterator[str]:
         yield f"The model computes something else from {graphs.describe_node(found.node)} on{origin}."
 
 
-def _described(call: Call) -> str:
+def _described(call: ModuleCall) -> str:
     return f"{quoted(call.path)} ({call.kind})" if call.path else f"the outermost ({call.kind}), in its own forward"

@@ -20,7 +20,7 @@ from refrt.errors import InvalidInputError
 from refrt.values import dtypes
 from refrt.values.arrays import Array
 from refrt_conformance.compare.scopes import is_torch_itself
-from refrt_conformance.compare.trace import Call, Read, Result, Trace
+from refrt_conformance.compare.trace import ModuleCall, Read, Result, Trace
 
 _READS = frozenset(
     {"__array__", "__bool__", "__contains__", "__float__", "__index__", "__int__"}
@@ -161,7 +161,7 @@ class _Watch(TorchFunctionMode):  # type: ignore[misc]
     def __init__(self) -> None:
         super().__init__()
         self._trace, self._is_busy = Trace(), False
-        self._active: list[Call] = []
+        self._active: list[ModuleCall] = []
         self._counts = collections.Counter[str]()
         self._known = WeakIdKeyDictionary()
         """For each tensor, its latest result and the version that it had then."""
@@ -170,7 +170,7 @@ class _Watch(TorchFunctionMode):  # type: ignore[misc]
 
     def follow(self, module: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Trace:
         code = getattr(inspect.unwrap(module.forward), "__code__", None)
-        whole = Call("", type(module).__name__, line=code and f"{code.co_filename}:{code.co_firstlineno}")
+        whole = ModuleCall("", type(module).__name__, line=code and f"{code.co_filename}:{code.co_firstlineno}")
         self._active.append(whole)
         self._varying.update(self._note(x, "input", []) for x in _tensors((args, kwargs)))
         with torch.compiler.set_stance("force_eager"), self:  # torch.cond would compile the hooks.
@@ -182,7 +182,7 @@ class _Watch(TorchFunctionMode):  # type: ignore[misc]
 
     def enter(self, path: str, module: Any, args: Any) -> None:
         self._counts[path] += 1
-        self._active.append(Call(path, type(module).__name__, self._active[-1], self._counts[path], _line()))
+        self._active.append(ModuleCall(path, type(module).__name__, self._active[-1], self._counts[path], _line()))
 
     def leave(self, module: Any, args: Any, returned: Any) -> None:
         with self._unwatched():

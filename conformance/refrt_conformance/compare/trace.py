@@ -7,21 +7,21 @@ from refrt.values.arrays import Array
 
 
 @dataclass(eq=False)
-class Call:
+class ModuleCall:
     """Of a module."""
 
     path: str
     """As `named_modules` gives it. That of the whole is empty."""
     kind: str
     """The name of its class."""
-    parent: "Call | None" = None
+    parent: "ModuleCall | None" = None
     number: int = 1
     """Which call of this module it is."""
     line: str | None = None
     """Where it was called, or for the whole where its `forward` is, as "file:line"."""
     results: list["Result"] = field(default_factory=list)
 
-    def and_callers(self) -> Iterator["Call"]:
+    def and_callers(self) -> Iterator["ModuleCall"]:
         yield self
         if self.parent is not None:
             yield from self.parent.and_callers()
@@ -32,7 +32,7 @@ class Result:
     """A tensor, as it was just after an operation made or changed it."""
 
     array: Array
-    call: Call
+    call: ModuleCall
     operation: str
     sources: list["Result"] = field(default_factory=list)
     line: str | None = None
@@ -42,7 +42,7 @@ class Result:
 class Read:
     """Python has looked at data, as an `if` or `.item()` does. Tracing keeps only the answer that it got."""
 
-    call: Call
+    call: ModuleCall
     line: str | None
     answer: str
     time: int
@@ -51,7 +51,7 @@ class Read:
 
 @dataclass
 class Trace:
-    calls: list[Call] = field(default_factory=list)
+    calls: list[ModuleCall] = field(default_factory=list)
     """In the order in which they end, so that the whole is last."""
     results: list[Result] = field(default_factory=list)
     """In their order: the inputs, all that depends on them, and what modules return."""

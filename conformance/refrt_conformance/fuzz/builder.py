@@ -20,7 +20,7 @@ from refrt.values.dtypes import DType
 from refrt_conformance.arbiter.program import Program, literally
 from refrt_conformance.arbiter.trial import Trial
 from refrt_conformance.comparison import widened
-from refrt_conformance.fuzz.terms import Misfit, Size, Term, is_fixed, require
+from refrt_conformance.fuzz.terms import FuzzTerm, Misfit, Size, is_fixed, require
 from refrt_conformance.randomness import with_inner_nodes
 
 T = TypeVar("T")
@@ -44,10 +44,10 @@ class Builder:
         self._specials, self._empties = self.chance(0.2), self.chance(0.08)
         self._symbols = [tuple(self.count() for _ in range(self.sets)) for _ in range(3)]
         self._nodes: list[onnx.NodeProto] = []
-        self._inputs: list[Term] = []
-        self._constants: list[Term] = []
-        self._computed: list[Term] = []
-        self._offered: list[Term] = []
+        self._inputs: list[FuzzTerm] = []
+        self._constants: list[FuzzTerm] = []
+        self._computed: list[FuzzTerm] = []
+        self._offered: list[FuzzTerm] = []
         """The results of whole recipes, which later ones prefer to the values within a recipe."""
         self._serials = itertools.count()
 
@@ -65,12 +65,12 @@ class Builder:
         require(low <= high)
         return self.random.randint(low, high)
 
-    def axis(self, x: Term) -> int:
+    def axis(self, x: FuzzTerm) -> int:
         """Any axis, counted from either end. The last is the likeliest, as in real models."""
         axis = x.rank - 1 if x.rank and self.chance(0.35) else self.between(0, x.rank - 1)
         return axis - x.rank * self.chance(0.5)
 
-    def axes(self, x: Term) -> list[int]:
+    def axes(self, x: FuzzTerm) -> list[int]:
         count = self.between(1, x.rank)
         axes = range(x.rank - count, x.rank) if self.chance(0.5) else self.random.sample(range(x.rank), count)
         return [axis - x.rank * self.chance(0.5) for axis in axes]
@@ -116,7 +116,7 @@ class Builder:
     def _style(self) -> str:
         return self.choice(["normal"] * 8 + ["ties", "ties", "wide", "offset"])
 
-    def input(self, shape: Sequence[int | Size], dtype: npt.DTypeLike | None = None, style: str = "") -> Term:
+    def input(self, shape: Sequence[int | Size], dtype: npt.DTypeLike | None = None, style: str = "") -> FuzzTerm:
         """With a style, the values are finite."""
         kind, sizes = np.dtype(dtype or self.float_type), [self.as_size(size) for size in shape]
         chosen = style or self._style()
@@ -127,24 +127,24 @@ class Builder:
                     array.flat[self.between(0, array.size - 1)] = self.choice(_SPECIALS)
         return self.given(arrays)
 
-    def given(self, arrays: Sequence[Array]) -> Term:
-        self._inputs.append(Term(f"x{len(self._inputs)}", tuple(arrays)))
+    def given(self, arrays: Sequence[Array]) -> FuzzTerm:
+        self._inputs.append(FuzzTerm(f"x{len(self._inputs)}", tuple(arrays)))
         return self._inputs[-1]
 
-    def constant(self, value: Any, dtype: npt.DTypeLike = np.int64) -> Term:
-        self._constants.append(Term(f"c{len(self._constants)}", (np.array(value, dtype),) * self.sets))
+    def constant(self, value: Any, dtype: npt.DTypeLike = np.int64) -> FuzzTerm:
+        self._constants.append(FuzzTerm(f"c{len(self._constants)}", (np.array(value, dtype),) * self.sets))
         return self._constants[-1]
 
     def weights(
         self, shape: Sequence[int | Size], dtype: DType, style: str = "normal", scale: float = 1, fed: float = 0.15
-    ) -> Term:
+    ) -> FuzzTerm:
         """A constant; or an input, now and then, and whenever its shape varies."""
         sizes = [self.as_size(size) for size in shape]
         if self.chance(fed) or not all(map(is_fixed, sizes)):
             return self.given([self._values([s[i] for s in sizes], dtype, style, scale) for i in range(self.sets)])
         return self.constant(self._values([size[0] for size in sizes], dtype, style, scale), dtype)
 
-    def indices(self, shape: Sequence[int | Size], bound: Size, dtype: npt.DTypeLike = np.int64) -> Term:
+    def indices(self, shape: Sequence[int | Size], bound: Size, dtype: npt.DTypeLike = np.int64) -> FuzzTerm:
         """Valid indices into an axis of size `bound`, some of them negative."""
         sizes, low = [self.as_size(size) for size in shape], -1 if self.chance(0.5) else 0
         require(min(bound) > 0 and _max_elements(sizes) <= _MAX_ELEMENTS)
@@ -153,7 +153,7 @@ class Builder:
         drawn = [self._numbers.integers(low * n, n, [s[i] for s in sizes]) for i, n in enumerate(bound)]
         return self.given([np.array(values, dtype) for values in drawn])
 
-    def existing(self, fits: Callable[[Term], object]) -> Term | None:
+    def existing(self, fits: Callable[[FuzzTerm], object]) -> FuzzTerm | None:
         """A recent value is the likeliest, which makes chains. Any may be taken, which gives values several readers."""
         numeric = [term for term in self._computed if term.dtype != dtypes.STRING]
         found = [term for term in (*self._offered, *numeric[-1:]) if fits(term)]
@@ -162,7 +162,9 @@ class Builder:
             return self.choice(found) if found else None
         return (found[-1] if self.chance(0.7) else self.choice(found)) if found else None
 
-    def pick(self, ranks: Sequence[int] = range(6), floats: bool = True, fits: Callable[[Term], object] = bool) -> Term:
+    def pick(
+        self, ranks: Sequence[int] = range(6), floats: bool = True, fits: Callable[[FuzzTerm], object] = bool
+    ) -> FuzzTerm:
         found = self.existing(lambda x: x.rank in ranks and (x.is_float or not floats) and fits(x))
         if found is not None:
             return found
@@ -174,10 +176,10 @@ class Builder:
         self._offered.append(new)
         return new
 
-    def node(self, operator: str, *inputs: Term | None, **attributes: Any) -> Term:
+    def node(self, operator: str, *inputs: FuzzTerm | None, **attributes: Any) -> FuzzTerm:
         return self.nodes(operator, 1, *inputs, **attributes)[0]
 
-    def nodes(self, operator: str, count: int, *inputs: Term | None, **attributes: Any) -> list[Term]:
+    def nodes(self, operator: str, count: int, *inputs: FuzzTerm | None, **attributes: Any) -> list[FuzzTerm]:
         """Attributes that are None are left out."""
         require(onnx.defs.has(operator, self.opset))
         given = {name: value for name, value in attributes.items() if value is not None}
@@ -191,7 +193,7 @@ class Builder:
             raise Misfit from error
         return self._append(operator, inputs, results, given)
 
-    def control(self, operator: str, inputs: Sequence[Term], count: int = 1, **attributes: Any) -> list[Term]:
+    def control(self, operator: str, inputs: Sequence[FuzzTerm], count: int = 1, **attributes: Any) -> list[FuzzTerm]:
         """A node with subgraphs. It runs as a model of its own, fed with the values that they read."""
         names = [f"y{position}" for position in range(count)]
         node = helper.make_node(operator, [x.name for x in inputs], names, **attributes)
@@ -207,9 +209,9 @@ class Builder:
         return self._append(operator, inputs, results, attributes)
 
     def _append(
-        self, operator: str, inputs: Sequence[Term | None], results: list[list[Any]], attributes: dict[str, Any]
-    ) -> list[Term]:
-        terms = [Term(self.new_name(), arrays) for arrays in zip(*results, strict=True)]
+        self, operator: str, inputs: Sequence[FuzzTerm | None], results: list[list[Any]], attributes: dict[str, Any]
+    ) -> list[FuzzTerm]:
+        terms = [FuzzTerm(self.new_name(), arrays) for arrays in zip(*results, strict=True)]
         tensors = [term for term in terms if isinstance(term.arrays[0], np.ndarray)]
         require(all(_is_tame(array) and array.ndim == term.rank for term in tensors for array in term.arrays))
         stored: dict[str, Any] = {
@@ -223,16 +225,18 @@ class Builder:
     def new_name(self) -> str:
         return f"v{next(self._serials)}"
 
-    def with_lists(self, operator: str, x: Term, name: str, values: Sequence[int] | None, **attributes: Any) -> Term:
+    def with_lists(
+        self, operator: str, x: FuzzTerm, name: str, values: Sequence[int] | None, **attributes: Any
+    ) -> FuzzTerm:
         """For an operator whose list of integers moved from an attribute to its second input."""
         if name in onnx.defs.get_schema(operator, self.opset).attributes:
             return self.node(operator, x, **{name: values}, **attributes)
         return self.node(operator, x, None if values is None else self.constant(values), **attributes)
 
-    def cast(self, x: Term, dtype: npt.DTypeLike) -> Term:
+    def cast(self, x: FuzzTerm, dtype: npt.DTypeLike) -> FuzzTerm:
         return self.node("Cast", x, to=dtypes.to_code(np.dtype(dtype)))
 
-    def offer(self, term: Term) -> None:
+    def offer(self, term: FuzzTerm) -> None:
         self._offered.append(term)
 
     @contextlib.contextmanager
@@ -275,13 +279,13 @@ class _Body:
         self._builder, self._nodes = builder, nodes
         self._parameters: list[onnx.ValueInfoProto] = []
 
-    def parameter(self, *arrays: Array, sized: bool = True) -> Term:
+    def parameter(self, *arrays: Array, sized: bool = True) -> FuzzTerm:
         """Its first value in each data set, or one for all."""
-        term = Term(self._builder.new_name(), arrays * (self._builder.sets // len(arrays)))
+        term = FuzzTerm(self._builder.new_name(), arrays * (self._builder.sets // len(arrays)))
         self._parameters.append(term.declared(sized))
         return term
 
-    def returning(self, *results: Term) -> onnx.GraphProto:
+    def returning(self, *results: FuzzTerm) -> onnx.GraphProto:
         # A subgraph may not give a value from around it as its own, or one value twice.
         outputs = [self._builder.node("Identity", term).declared(sized=False) for term in results]
         return helper.make_graph(self._nodes(), "body", self._parameters, outputs)

@@ -3,13 +3,13 @@
 from refrt.values import dtypes
 from refrt_conformance.fuzz.builder import Builder
 from refrt_conformance.fuzz.elementwise import epilogue
-from refrt_conformance.fuzz.terms import Term, require
+from refrt_conformance.fuzz.terms import FuzzTerm, require
 
 _MAX_ITEMS = 12
 _WORDS = ("", "a", "b", "ab", "two words", "größe", "7")
 
 
-def sequence(b: Builder) -> Term:
+def sequence(b: Builder) -> FuzzTerm:
     """A tensor is taken apart or gathered into a sequence, which is edited, and then read."""
     x = b.pick(range(1, 5), floats=False, fits=lambda x: min(map(min, x.shape)) > 0)
     axis = b.axis(x)
@@ -31,17 +31,17 @@ def sequence(b: Builder) -> Term:
     return epilogue(b, b.node("ConcatFromSequence", items, axis=axis, new_axis=1 if b.chance(0.2) else None))
 
 
-def _alike(b: Builder, x: Term) -> Term:
+def _alike(b: Builder, x: FuzzTerm) -> FuzzTerm:
     """A value of x's type and shape. It may be x itself, which a runtime must then not free or overwrite."""
     return b.existing(lambda y: (y.dtype, y.shape) == (x.dtype, x.shape)) or b.weights(x.shape, x.dtype, fed=0.5)
 
 
-def _position(b: Builder, items: Term) -> Term:
+def _position(b: Builder, items: FuzzTerm) -> FuzzTerm:
     length = min(map(len, items.arrays))
     return b.constant(b.between(-length, length - 1))
 
 
-def text(b: Builder) -> Term:
+def text(b: Builder) -> FuzzTerm:
     """Numbers choose among words. Those are joined and moved, and come back as a mask or stay as an output."""
     x = b.pick(range(1, 4), floats=False)
     words = b.constant(b.random.sample(_WORDS, 4), dtypes.STRING)
@@ -60,5 +60,5 @@ def text(b: Builder) -> Term:
     return b.node("Where", b.node("Equal", chosen, _word(b)), x, b.weights([], x.dtype))
 
 
-def _word(b: Builder) -> Term:
+def _word(b: Builder) -> FuzzTerm:
     return b.constant(b.choice(_WORDS), dtypes.STRING)

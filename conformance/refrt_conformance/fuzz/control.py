@@ -8,12 +8,12 @@ from refrt.values import dtypes
 from refrt_conformance.fuzz import elementwise, movement, products, rows
 from refrt_conformance.fuzz.builder import Builder
 from refrt_conformance.fuzz.elementwise import epilogue, partner
-from refrt_conformance.fuzz.terms import Term, require
+from refrt_conformance.fuzz.terms import FuzzTerm, require
 
 _MAX_STEPS = 6
 
 
-def branch(b: Builder) -> Term:
+def branch(b: Builder) -> FuzzTerm:
     """The two branches agree in type and rank, and not always in shape."""
     with b.body() as first:
         y = b.choice(_WITHIN_BRANCHES)(b)
@@ -26,7 +26,7 @@ def branch(b: Builder) -> Term:
     return b.control("If", [_decision(b)], then_branch=then_branch, else_branch=else_branch)[0]
 
 
-def _decision(b: Builder) -> Term:
+def _decision(b: Builder) -> FuzzTerm:
     """A constant, which lets an optimizer inline a branch; an input; or a test of a size."""
     if b.chance(0.2):
         return b.constant(b.chance(0.5), bool)
@@ -36,7 +36,7 @@ def _decision(b: Builder) -> Term:
     return b.node("Greater", size, b.constant([b.choice([1, 4, 16])]))
 
 
-def loop(b: Builder) -> Term:
+def loop(b: Builder) -> FuzzTerm:
     """It carries a value that keeps its shape or grows, may stop early, and may stack a value from each step."""
     start, grows = b.pick(range(1, 5)), b.chance(0.25)
     with b.body() as body:
@@ -54,12 +54,12 @@ def loop(b: Builder) -> Term:
     return b.choice(b.control("Loop", [count, b.constant(True, bool), start], 1 + len(stacked), body=graph))
 
 
-def scan(b: Builder) -> Term:
+def scan(b: Builder) -> FuzzTerm:
     x = b.pick(range(1, 5), fits=lambda x: min(map(min, x.shape)) > 0)
     axis = b.axis(x)
     require(max(x.shape[axis]) <= 4 * _MAX_STEPS)
     slices = [np.asarray(array.take(0, axis)) for array in x.arrays]
-    start = b.weights(Term("", tuple(slices)).shape, x.dtype, fed=0.5)
+    start = b.weights(FuzzTerm("", tuple(slices)).shape, x.dtype, fed=0.5)
     with b.body() as body:
         state, item = body.parameter(*start.arrays), body.parameter(*slices)
         following = _stepped(b, state, item)
@@ -77,7 +77,7 @@ def scan(b: Builder) -> Term:
     return b.choice(results)
 
 
-def _stepped(b: Builder, state: Term, news: Term | None) -> Term:
+def _stepped(b: Builder, state: FuzzTerm, news: FuzzTerm | None) -> FuzzTerm:
     """The next state, of the same shape. It is bounded, so that no number of steps makes it overflow."""
     y = b.node("Add", state, news or partner(b, state, widen=False))
     if state.rank and state.dtype != dtypes.FLOAT16 and b.chance(0.3):
@@ -88,7 +88,7 @@ def _stepped(b: Builder, state: Term, news: Term | None) -> Term:
     return y
 
 
-_WITHIN_BRANCHES: tuple[Callable[[Builder], Term], ...] = (
+_WITHIN_BRANCHES: tuple[Callable[[Builder], FuzzTerm], ...] = (
     *(elementwise.chain, elementwise.chain, products.matmul, rows.reduction, rows.written_norm),
     *(movement.reshape, movement.slice_, movement.from_sizes, branch, loop),
 )

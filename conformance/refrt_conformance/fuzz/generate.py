@@ -8,10 +8,10 @@ from refrt_conformance.arbiter.validity import is_valid
 from refrt_conformance.backends.base import as_proto
 from refrt_conformance.fuzz import containers, control, elementwise, movement, others, products, rows, windows
 from refrt_conformance.fuzz.builder import Builder
-from refrt_conformance.fuzz.terms import Term
+from refrt_conformance.fuzz.terms import FuzzTerm
 
 # Each recipe with its weight.
-RECIPES: dict[Callable[[Builder], Term], int] = {
+RECIPES: dict[Callable[[Builder], FuzzTerm], int] = {
     elementwise.chain: 16,
     rows.reduction: 7,
     rows.softmax: 4,

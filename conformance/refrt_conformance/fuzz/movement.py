@@ -8,16 +8,16 @@ import numpy as np
 from refrt.values import dtypes
 from refrt_conformance.fuzz.builder import Builder
 from refrt_conformance.fuzz.elementwise import broadcast_shape, either_order
-from refrt_conformance.fuzz.terms import Size, Term, is_fixed, require
+from refrt_conformance.fuzz.terms import FuzzTerm, Size, is_fixed, require
 
 _FAR = (1 << 63) - 1
 
 
-def _any(b: Builder, least_rank: int = 1) -> Term:
+def _any(b: Builder, least_rank: int = 1) -> FuzzTerm:
     return b.pick(range(least_rank, 6), floats=False)
 
 
-def size_of(b: Builder, x: Term, axis: int) -> Term:
+def size_of(b: Builder, x: FuzzTerm, axis: int) -> FuzzTerm:
     """One size of x as a vector of one element, in any of the ways that exporters ask for it."""
     require(-x.rank <= axis < x.rank)
     axis %= x.rank
@@ -31,7 +31,7 @@ def size_of(b: Builder, x: Term, axis: int) -> Term:
     return b.with_lists("Unsqueeze", b.node("Gather", shape, b.constant(axis), axis=0), "axes", [0])
 
 
-def reshape_to(b: Builder, x: Term, kept: Sequence[int], rest: Sequence[int]) -> Term:
+def reshape_to(b: Builder, x: FuzzTerm, kept: Sequence[int], rest: Sequence[int]) -> FuzzTerm:
     """x with the sizes of its `kept` axes first, and then `rest`."""
     if list(kept) == list(range(len(kept))) and b.chance(0.5):
         return b.node("Reshape", x, b.constant([0] * len(kept) + list(rest)))
@@ -41,14 +41,14 @@ def reshape_to(b: Builder, x: Term, kept: Sequence[int], rest: Sequence[int]) ->
     )
 
 
-def transpose(b: Builder) -> Term:
+def transpose(b: Builder) -> FuzzTerm:
     x = _any(b)
     for _ in range(b.choice([1, 1, 2])):
         x = b.node("Transpose", x, perm=None if b.chance(0.1) else b.random.sample(range(x.rank), x.rank))
     return x
 
 
-def reshape(b: Builder) -> Term:
+def reshape(b: Builder) -> FuzzTerm:
     x = _any(b, 0)
     match b.between(0, 6):
         case 0:
@@ -80,7 +80,7 @@ def _factors(b: Builder, total: int) -> list[int]:
     return [*parts, total]
 
 
-def slice_(b: Builder) -> Term:
+def slice_(b: Builder) -> FuzzTerm:
     x = _any(b)
     axes = b.axes(x)[:2]
     if b.chance(0.2):  # Halves, as rotary embeddings take them.
@@ -101,11 +101,11 @@ def _range(b: Builder, size: int) -> tuple[int, int, int]:
     return start, b.choice([end, end - size, _FAR if step > 0 else -_FAR]), step
 
 
-def concat(b: Builder) -> Term:
+def concat(b: Builder) -> FuzzTerm:
     x = _any(b)
     axis = b.axis(x)
 
-    def others(y: Term) -> list[Size]:
+    def others(y: FuzzTerm) -> list[Size]:
         return [size for position, size in enumerate(y.shape) if position != axis % x.rank]
 
     parts = [x]
@@ -118,7 +118,7 @@ def concat(b: Builder) -> Term:
     return b.node("Concat", *parts, axis=axis)
 
 
-def split(b: Builder) -> Term:
+def split(b: Builder) -> FuzzTerm:
     x, count = _any(b), b.between(2, 3)
     axis = b.axis(x)
     if b.chance(0.5):
@@ -134,7 +134,7 @@ def split(b: Builder) -> Term:
     return b.node("Mul", parts[0], parts[1]) if parts[0].shape == parts[1].shape and b.chance(0.5) else b.choice(parts)
 
 
-def gather(b: Builder) -> Term:
+def gather(b: Builder) -> FuzzTerm:
     index_type = b.choice([np.int64, np.int64, np.int32])
     if b.chance(0.25):
         table = b.weights([b.between(1, 50), b.count()], b.float_type, fed=0)
@@ -150,7 +150,7 @@ def gather(b: Builder) -> Term:
     return b.node("GatherElements", x, b.indices(shape, x.shape[axis], index_type), axis=axis)
 
 
-def stretch(b: Builder) -> Term:
+def stretch(b: Builder) -> FuzzTerm:
     x = _any(b, 0)
     if x.rank and b.chance(0.3):
         return b.node("Tile", x, b.constant([b.choice([1, 1, 2, 3]) for _ in range(x.rank)]))
@@ -160,7 +160,7 @@ def stretch(b: Builder) -> Term:
     return b.node("Expand", x, target)
 
 
-def pad(b: Builder) -> Term:
+def pad(b: Builder) -> FuzzTerm:
     x = _any(b)
     if x.rank >= 2 and b.chance(0.25):
         return b.node("Trilu", x, b.constant(b.between(-2, 2)) if b.chance(0.6) else None, upper=b.choice([0, 1]))
@@ -172,7 +172,7 @@ def pad(b: Builder) -> Term:
     return b.node("Pad", x, b.constant(pads), value, mode=mode)
 
 
-def from_sizes(b: Builder) -> Term:
+def from_sizes(b: Builder) -> FuzzTerm:
     """Values that are made from a tensor's sizes: positions, masks, fills and scales."""
     x = b.pick(range(1, 6))
     length = b.with_lists("Squeeze", size_of(b, x, -1), "axes", [0])
@@ -197,7 +197,7 @@ def from_sizes(b: Builder) -> Term:
     return either_order(b, b.choice(["Add", "Mul"]), x, made)
 
 
-def select(b: Builder) -> Term:
+def select(b: Builder) -> FuzzTerm:
     """Operators whose result depends on the order or the number of values; they also cut a fused region in two."""
     x = b.pick(range(1, 5), floats=False, fits=lambda x: x.dtype != dtypes.BOOL and x.is_finite)
     axis = b.axis(x)

@@ -4,13 +4,13 @@ import numpy as np
 
 from refrt_conformance.fuzz.builder import Builder
 from refrt_conformance.fuzz.elementwise import scalar
-from refrt_conformance.fuzz.terms import Term, require
+from refrt_conformance.fuzz.terms import FuzzTerm, require
 
 _GATES = {"RNN": 1, "GRU": 3, "LSTM": 4}
 _ANY_REAL = ("Asinh", "Celu", "Cosh", "Sinh", "Shrink")
 
 
-def recurrent(b: Builder) -> Term:
+def recurrent(b: Builder) -> FuzzTerm:
     x, operator = b.pick([3], fits=lambda x: x.is_finite and min(map(min, x.shape)) > 0), b.choice(list(_GATES))
     direction, layout = b.choice([None, "reverse", "bidirectional"]), int(b.opset >= 14 and b.chance(0.15))
     steps, batch = x.shape[:2][:: -1 if layout else 1]
@@ -18,7 +18,7 @@ def recurrent(b: Builder) -> Term:
     ways, hidden = 1 + (direction == "bidirectional"), b.choice([1, 3, 4, 8, 16, 17, 32, 40])
     rows = _GATES[operator] * hidden
 
-    def optional(*shape: int | tuple[int, ...], chance: float = 0.5) -> Term | None:
+    def optional(*shape: int | tuple[int, ...], chance: float = 0.5) -> FuzzTerm | None:
         return b.weights(shape, x.dtype, scale=0.5) if b.chance(chance) else None
 
     state = (batch, ways, hidden) if layout else (ways, batch, hidden)
@@ -44,14 +44,14 @@ def recurrent(b: Builder) -> Term:
     )[0]
 
 
-def _distinct(b: Builder, x: Term, axis: int) -> Term:
+def _distinct(b: Builder, x: FuzzTerm, axis: int) -> FuzzTerm:
     """Indices along an axis, none of them twice, so that the order of writes cannot matter."""
     count = b.between(1, min(x.shape[axis]))
     drawn = [np.array(b.random.sample(range(size), count), np.int64) for size in x.shape[axis]]
     return b.given(drawn) if b.chance(0.6) else b.constant(drawn[int(np.argmin(x.shape[axis]))])
 
 
-def scatter(b: Builder) -> Term:
+def scatter(b: Builder) -> FuzzTerm:
     x = b.pick(range(1, 5), floats=False)
     reduction = b.choice([None, None, "add", "mul", "max", "min"][: 2 if b.opset < 16 else 4 if b.opset < 18 else 6])
     if b.chance(0.5):
@@ -64,7 +64,7 @@ def scatter(b: Builder) -> Term:
     return b.node("ScatterElements", x, indices, updates, axis=axis, reduction=reduction)
 
 
-def lookup(b: Builder) -> Term:
+def lookup(b: Builder) -> FuzzTerm:
     if b.chance(0.3):
         depth = b.between(1, 20)
         indices = b.indices(b.any_shape(b.between(1, 2)), b.as_size(depth))
@@ -77,7 +77,7 @@ def lookup(b: Builder) -> Term:
     return b.node("GatherND", x, b.node("Concat", *columns, axis=-1), batch_dims=batch or None)
 
 
-def rare_elementwise(b: Builder) -> Term:
+def rare_elementwise(b: Builder) -> FuzzTerm:
     x = b.pick()
     if b.chance(0.5):
         return b.node(b.choice(_ANY_REAL), x)

@@ -6,10 +6,10 @@ from refrt.values import dtypes
 from refrt_conformance.fuzz.builder import Builder
 from refrt_conformance.fuzz.elementwise import broadcast_shape, either_order, epilogue, scalar
 from refrt_conformance.fuzz.movement import reshape_to
-from refrt_conformance.fuzz.terms import Size, Term, require
+from refrt_conformance.fuzz.terms import FuzzTerm, Size, require
 
 
-def _factor(b: Builder, shape: list[Size], like: Term, terms: Size) -> Term:
+def _factor(b: Builder, shape: list[Size], like: FuzzTerm, terms: Size) -> FuzzTerm:
     """The other operand of a product over `terms` elements. It is sometimes stored transposed."""
     if b.chance(0.3) and (found := b.existing(lambda y: y.dtype == like.dtype and y.shape == shape)):
         return found
@@ -25,7 +25,7 @@ def _factor(b: Builder, shape: list[Size], like: Term, terms: Size) -> Term:
     return b.node("Transpose", stored, perm=order)
 
 
-def matmul(b: Builder) -> Term:
+def matmul(b: Builder) -> FuzzTerm:
     x = b.pick(range(1, 5), floats=b.chance(0.93))
     outer = b.size() if b.chance(0.2) else b.as_size(b.count())
     batch = [b.as_size(1) if b.chance(0.3) else size for size in x.shape[:-2]][b.between(0, max(x.rank - 2, 0)) :]
@@ -39,7 +39,7 @@ def matmul(b: Builder) -> Term:
     return epilogue(b, y)
 
 
-def gemm(b: Builder) -> Term:
+def gemm(b: Builder) -> FuzzTerm:
     x, flip_a, flip_b = b.pick([2]), b.chance(0.3), b.chance(0.5)
     rows, inner = x.shape[::-1] if flip_a else x.shape
     columns, one = b.as_size(b.count()), b.as_size(1)
@@ -50,7 +50,7 @@ def gemm(b: Builder) -> Term:
     return epilogue(b, b.node("Gemm", x, weights, bias, transA=int(flip_a), transB=int(flip_b), alpha=alpha, beta=beta))
 
 
-def einsum(b: Builder) -> Term:
+def einsum(b: Builder) -> FuzzTerm:
     x = b.pick(range(1, 5))
     sizes = dict(zip("abcd", x.shape, strict=False)) | {"n": b.size()}
     left, right = list(sizes)[:-1], b.random.sample(list(sizes), b.between(1, min(len(sizes), 3)))
@@ -60,7 +60,7 @@ def einsum(b: Builder) -> Term:
     return b.node("Einsum", x, other, equation=f"{''.join(left)},{''.join(right)}->{''.join(kept)}")
 
 
-def attention(b: Builder) -> Term:
+def attention(b: Builder) -> FuzzTerm:
     q, k, v = _projected_heads(b) if b.chance(0.4) else _given_heads(b)
     if b.opset >= 23 and q.rank == 4 and b.chance(0.4):
         mask = b.input([q.shape[2], k.shape[2]], q.dtype, "normal") if b.chance(0.4) else None
@@ -88,7 +88,7 @@ def attention(b: Builder) -> Term:
     return y
 
 
-def _given_heads(b: Builder) -> tuple[Term, Term, Term]:
+def _given_heads(b: Builder) -> tuple[FuzzTerm, FuzzTerm, FuzzTerm]:
     q = b.pick([2, 3, 4, 4])
     batch = [b.as_size(1) if b.chance(0.15) else size for size in q.shape[:-2]]
     length = q.shape[-2] if b.chance(0.5) else b.size()
@@ -97,11 +97,11 @@ def _given_heads(b: Builder) -> tuple[Term, Term, Term]:
     return q, k, b.input([*batch, length, width], q.dtype)
 
 
-def _projected_heads(b: Builder) -> tuple[Term, Term, Term]:
+def _projected_heads(b: Builder) -> tuple[FuzzTerm, FuzzTerm, FuzzTerm]:
     x, heads, width = b.pick([3]), b.between(1, 4), b.choice([2, 3, 8, 16, 20, 32, 64])
     features = x.fixed(-1)
 
-    def project() -> Term:
+    def project() -> FuzzTerm:
         y = b.node("MatMul", x, b.weights([features, heads * width], x.dtype, scale=(features or 1) ** -0.5, fed=0))
         y = either_order(b, "Add", y, b.weights([heads * width], x.dtype, fed=0)) if b.chance(0.7) else y
         return b.node("Transpose", reshape_to(b, y, [0, 1], [heads, width]), perm=[0, 2, 1, 3])
@@ -109,7 +109,7 @@ def _projected_heads(b: Builder) -> tuple[Term, Term, Term]:
     return project(), project(), project()
 
 
-def _masked(b: Builder, scores: Term) -> Term:
+def _masked(b: Builder, scores: FuzzTerm) -> FuzzTerm:
     lowest = b.choice([-np.inf, -1e4, -1e4, -1e8 if scores.dtype.itemsize > 2 else -100])
     shape = broadcast_shape(b, scores, widen=b.chance(0.2))
     match b.between(0, 4):
@@ -123,20 +123,20 @@ def _masked(b: Builder, scores: Term) -> Term:
     return scores
 
 
-def _quantization(b: Builder, x: Term, axis: int | None = None) -> tuple[Term, Term]:
+def _quantization(b: Builder, x: FuzzTerm, axis: int | None = None) -> tuple[FuzzTerm, FuzzTerm]:
     kind, shape = np.dtype(b.choice(["uint8", "int8"])), [] if axis is None else [x.fixed(axis)]
     scale = b.weights(shape, dtypes.FLOAT32, "positive", b.choice([0.02, 0.05, 1]), fed=0)
     return scale, b.weights(shape, kind, fed=0) if b.chance(0.6) else b.constant(np.zeros(shape), kind)
 
 
-def fake_quantized(b: Builder, x: Term) -> Term:
+def fake_quantized(b: Builder, x: FuzzTerm) -> FuzzTerm:
     require(x.dtype == dtypes.FLOAT32 and x.is_finite)
     axis = b.axis(x) if b.opset >= 13 and x.rank and b.chance(0.2) else None
     parameters = _quantization(b, x, axis)
     return b.node("DequantizeLinear", b.node("QuantizeLinear", x, *parameters, axis=axis), *parameters, axis=axis)
 
 
-def _quantized_weights(b: Builder, shape: list[int], axis: int) -> tuple[Term, Term, Term]:
+def _quantized_weights(b: Builder, shape: list[int], axis: int) -> tuple[FuzzTerm, FuzzTerm, FuzzTerm]:
     """Bytes, with one scale and zero point, or one for each position on `axis`. Most are symmetric, as tools write."""
     kind = np.dtype(b.choice(["int8", "int8", "uint8"]))
     sizes = [shape[axis]] if b.opset >= 13 and b.chance(0.5) else []
@@ -145,14 +145,14 @@ def _quantized_weights(b: Builder, shape: list[int], axis: int) -> tuple[Term, T
     return b.weights(shape, kind, fed=0.1), b.weights(sizes, dtypes.FLOAT32, "positive", 0.004, fed=0), zero
 
 
-def dequantized_weights(b: Builder, shape: list[int], channel_axis: int) -> Term:
+def dequantized_weights(b: Builder, shape: list[int], channel_axis: int) -> FuzzTerm:
     """Now and then the scales lie along another axis, from which they cannot be moved past the sum."""
     axis = channel_axis if b.chance(0.85) else b.between(0, len(shape) - 1)
     levels, scale, zero = _quantized_weights(b, shape, axis)
     return b.node("DequantizeLinear", levels, scale, zero, axis=axis if scale.rank else None)
 
 
-def _dequantized_product(b: Builder, x: Term) -> Term:
+def _dequantized_product(b: Builder, x: FuzzTerm) -> FuzzTerm:
     inner, columns, flipped = x.fixed(-1), b.count(), b.chance(0.4)
     weights = dequantized_weights(b, [columns, inner], 0) if flipped else dequantized_weights(b, [inner, columns], 1)
     if x.rank == 2 and b.chance(0.6):
@@ -160,7 +160,7 @@ def _dequantized_product(b: Builder, x: Term) -> Term:
     return b.node("MatMul", x, b.node("Transpose", weights) if flipped else weights)
 
 
-def quantized(b: Builder) -> Term:
+def quantized(b: Builder) -> FuzzTerm:
     x = b.pick(range(2, 5), fits=lambda x: x.dtype == dtypes.FLOAT32 and x.is_finite)
     if b.chance(0.25):
         return fake_quantized(b, fake_quantized(b, x) if b.chance(0.3) else x)

@@ -5,17 +5,19 @@ from collections.abc import Sequence
 from refrt.values import dtypes
 from refrt_conformance.fuzz.builder import Builder
 from refrt_conformance.fuzz.elementwise import either_order, partner, scalar
-from refrt_conformance.fuzz.terms import Term, require
+from refrt_conformance.fuzz.terms import FuzzTerm, require
 
 _ANY_TYPE = ("ReduceSum", "ReduceSum", "ReduceMax", "ReduceMin", "ReduceL1", "ReduceSumSquare")
 _FLOATS_ONLY = ("ReduceMean", "ReduceMean", "ReduceMean", "ReduceL2", "ReduceLogSumExp", "ReduceProd")
 
 
-def _reduce(b: Builder, operator: str, x: Term, axes: Sequence[int] | None, keepdims: int | None = None) -> Term:
+def _reduce(
+    b: Builder, operator: str, x: FuzzTerm, axes: Sequence[int] | None, keepdims: int | None = None
+) -> FuzzTerm:
     return b.with_lists(operator, x, "axes", axes, keepdims=keepdims)
 
 
-def reduction(b: Builder) -> Term:
+def reduction(b: Builder) -> FuzzTerm:
     x = b.pick(range(1, 6), floats=False)
     if b.chance(0.15):
         last = b.choice([None, None, 1]) if b.opset >= 12 else None
@@ -30,7 +32,7 @@ def reduction(b: Builder) -> Term:
     return either_order(b, b.choice(["Sub", "Mul", "Add"]), x, y) if b.chance(0.35) else y
 
 
-def softmax(b: Builder) -> Term:
+def softmax(b: Builder) -> FuzzTerm:
     x = b.pick(range(1, 6))
     if b.chance(0.6):
         return b.node(b.choice(["Softmax", "Softmax", "LogSoftmax"]), x, axis=None if b.chance(0.2) else b.axis(x))
@@ -41,11 +43,11 @@ def softmax(b: Builder) -> Term:
     return b.node("Div", powers, total) if b.chance(0.8) else b.node("Sub", shifted, b.node("Log", total))
 
 
-def _mostly(b: Builder, x: Term, axes: Sequence[int]) -> Sequence[int]:
+def _mostly(b: Builder, x: FuzzTerm, axes: Sequence[int]) -> Sequence[int]:
     return axes if b.chance(0.88) else b.axes(x)
 
 
-def written_norm(b: Builder) -> Term:
+def written_norm(b: Builder) -> FuzzTerm:
     """Layer norm or RMS norm as exporters write it. Each part is sometimes something else."""
     x = b.pick(range(1, 6))
     x = b.node("Add", x, partner(b, x)) if b.chance(0.3) else x
@@ -66,7 +68,7 @@ def written_norm(b: Builder) -> Term:
     return y
 
 
-def norm(b: Builder) -> Term:
+def norm(b: Builder) -> FuzzTerm:
     x, epsilon = b.pick(range(2, 6)), b.choice([None, 1e-3, 0.5])
     match b.between(0, 6):
         case 0:
@@ -90,10 +92,10 @@ def norm(b: Builder) -> Term:
     return b.nodes("LayerNormalization", count, x, scale, bias, axis=axis, epsilon=epsilon)[0]
 
 
-def batch_norm(b: Builder, x: Term) -> Term:
+def batch_norm(b: Builder, x: FuzzTerm) -> FuzzTerm:
     variance = b.weights(x.shape[1:2], x.dtype, "positive", fed=0.03)
     return b.node("BatchNormalization", x, *_channel_weights(b, x, 3), variance, epsilon=b.choice([None, 1e-3, 0.5]))
 
 
-def _channel_weights(b: Builder, x: Term, count: int) -> list[Term]:
+def _channel_weights(b: Builder, x: FuzzTerm, count: int) -> list[FuzzTerm]:
     return [b.weights(x.shape[1:2], x.dtype, fed=0.03) for _ in range(count)]

@@ -25,7 +25,7 @@ class Misfit(Exception):
 
 
 @dataclass(frozen=True, eq=False)
-class Term:
+class FuzzTerm:
     """A value of the graph, and what it is in each data set."""
 
     name: str

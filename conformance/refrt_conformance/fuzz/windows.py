@@ -8,13 +8,13 @@ from refrt_conformance.fuzz.builder import Builder
 from refrt_conformance.fuzz.elementwise import either_order, epilogue
 from refrt_conformance.fuzz.products import dequantized_weights, fake_quantized
 from refrt_conformance.fuzz.rows import batch_norm
-from refrt_conformance.fuzz.terms import Term, is_fixed, require
+from refrt_conformance.fuzz.terms import FuzzTerm, is_fixed, require
 
 _CHANNELS = (1, 2, 3, 3, 4, 6, 8, 12, 16, 16, 17, 24, 32, 33, 48, 64, 72, 128)
 
 
-def _image(b: Builder) -> Term:
-    def fits(x: Term) -> bool:
+def _image(b: Builder) -> FuzzTerm:
+    def fits(x: FuzzTerm) -> bool:
         return x.is_float and 3 <= x.rank <= 5 and is_fixed(x.shape[1]) and min(map(min, x.shape[1:])) > 0
 
     if b.chance(0.75) and (found := b.existing(fits)):
@@ -28,7 +28,7 @@ def _image(b: Builder) -> Term:
     return b.input([shape[0], b.choice(_CHANNELS), *shape[1:]])
 
 
-def _window(b: Builder, x: Term, kernel: list[int], dilated: bool = True) -> dict[str, Any]:
+def _window(b: Builder, x: FuzzTerm, kernel: list[int], dilated: bool = True) -> dict[str, Any]:
     """Strides, dilations and padding under which each window holds an element."""
     rank = x.rank - 2
     strides = None if b.chance(0.55) else [b.between(1, 3) for _ in kernel] if b.chance(0.5) else [2] * rank
@@ -43,13 +43,13 @@ def _window(b: Builder, x: Term, kernel: list[int], dilated: bool = True) -> dic
     return {"strides": strides, "dilations": dilations, **({"auto_pad": "VALID"} if valid else {"pads": pads})}
 
 
-def _kernel(b: Builder, x: Term) -> list[int]:
+def _kernel(b: Builder, x: FuzzTerm) -> list[int]:
     if b.chance(0.7):
         return [b.choice([1, 1, 2, 3, 3, 3, 3, 5, 7][: 9 if x.rank < 5 else 5])] * (x.rank - 2)
     return [b.between(1, 4) for _ in range(x.rank - 2)]
 
 
-def _padded(b: Builder, x: Term) -> Term:
+def _padded(b: Builder, x: FuzzTerm) -> FuzzTerm:
     """Optimizers fold such a node into the window that follows it."""
     begins, ends = ([0, 0, *(b.between(0, 2) for _ in range(x.rank - 2))] for _ in range(2))
     value = b.constant(b.choice([0, 1.5]), x.dtype) if b.chance(0.3) else None
@@ -64,7 +64,7 @@ def _grouping(b: Builder, channels: int) -> tuple[int, int]:
     return groups, b.choice([1, 1, 2]) if groups == channels else b.between(1, 9)
 
 
-def convolution(b: Builder) -> Term:
+def convolution(b: Builder) -> FuzzTerm:
     x = _image(b)
     source = _padded(b, x) if b.chance(0.1) else x
     is_quantized = x.dtype == dtypes.FLOAT32 and b.chance(0.2)
@@ -89,7 +89,7 @@ def convolution(b: Builder) -> Term:
     return epilogue(b, either_order(b, "Add", y, x) if y.shape == x.shape and b.chance(0.6) else y)
 
 
-def transposed_convolution(b: Builder) -> Term:
+def transposed_convolution(b: Builder) -> FuzzTerm:
     x = _image(b)
     channels, kernel = x.fixed(1), _kernel(b, x)
     groups, each = _grouping(b, channels)
@@ -103,7 +103,7 @@ def transposed_convolution(b: Builder) -> Term:
     return epilogue(b, y)
 
 
-def pool(b: Builder) -> Term:
+def pool(b: Builder) -> FuzzTerm:
     x = _image(b)
     if b.chance(0.2):
         return b.node(b.choice(["GlobalAveragePool", "GlobalAveragePool", "GlobalMaxPool"]), x)
@@ -118,7 +118,7 @@ def pool(b: Builder) -> Term:
     return b.nodes(operator, outputs, x, kernel_shape=kernel, **window)[0]
 
 
-def resample(b: Builder) -> Term:
+def resample(b: Builder) -> FuzzTerm:
     x = _image(b)
     if x.rank == 4 and b.chance(0.3):
         if b.chance(0.5):

@@ -8,10 +8,10 @@ import onnx_ir as ir
 
 from refrt.errors import UnsupportedError
 from refrt.passes.gradient.rules import Site
-from refrt.passes.gradient.terms import Term
+from refrt.passes.gradient.terms import GradientTerm
 
 
-def _clamped(x: Term, low: Term | float | None, high: Term | float | None) -> Any:
+def _clamped(x: GradientTerm, low: GradientTerm | float | None, high: GradientTerm | float | None) -> Any:
     """At a bound, the gradient goes to `x`."""
     b = x.builder
     x = x if low is None else b.Where(b.Less(x, low), low, x)
@@ -32,34 +32,34 @@ def _gemm(s: Site) -> Any:
     return product + s.input(2) * s.attribute("beta") if s.has(2) else product
 
 
-def _mean_to(x: Term, shape: Term) -> Term:
+def _mean_to(x: GradientTerm, shape: GradientTerm) -> GradientTerm:
     total = x.builder.sum_to(x, shape)
     return total / x.builder.like(x.size / total.size, x)
 
 
-def _standardized(s: Site, shape: Term, *, centered: bool = True) -> Term:
+def _standardized(s: Site, shape: GradientTerm, *, centered: bool = True) -> GradientTerm:
     """The input over its deviation. `shape` is that of the statistics."""
     x = s.x - _mean_to(s.x, shape) if centered else s.x
-    deviation: Term = s.b.Sqrt(_mean_to(x * x, shape) + s.attribute("epsilon"))
+    deviation: GradientTerm = s.b.Sqrt(_mean_to(x * x, shape) + s.attribute("epsilon"))
     return x / deviation
 
 
-def _leading(s: Site, axis: int) -> Term:
+def _leading(s: Site, axis: int) -> GradientTerm:
     """The input's shape with ones from `axis` on."""
     return s.b.join(s.x.shape[:axis], s.b.ones(s.x.shape[axis:].shape))
 
 
-def _per_channel(s: Site, position: int) -> Term:
+def _per_channel(s: Site, position: int) -> GradientTerm:
     return s.input(position).reshape(s.b.join([-1], s.b.ones(s.x.rank - 2)))
 
 
-def _layer_normalization(s: Site) -> Term:
+def _layer_normalization(s: Site) -> GradientTerm:
     centered = s.node.op_type == "LayerNormalization"
     y = _standardized(s, _leading(s, s.attribute("axis")), centered=centered) * s.input(1)
     return y + s.input(2) if s.has(2) else y
 
 
-def _batch_normalization(s: Site) -> Term:
+def _batch_normalization(s: Site) -> GradientTerm:
     scale = _per_channel(s, 1)
     if s.attribute("training_mode") or len(s.node.outputs) > 1:
         standard = _standardized(s, scale.shape)
@@ -81,7 +81,7 @@ def _average_pool(s: Site) -> Any:
     return (sums / counts).reshape(b.join(s.x.shape[:2], sums.shape[2:]))
 
 
-def _negative_log_likelihood(s: Site, log_probabilities: Term) -> Any:
+def _negative_log_likelihood(s: Site, log_probabilities: GradientTerm) -> Any:
     b, labels = s.b, s.b.Cast(s.input(1), to=ir.DataType.INT64)
     ignore_index = s.attribute("ignore_index")
     ignored = b.Less(labels, labels) if ignore_index is None else b.Equal(labels, ignore_index)

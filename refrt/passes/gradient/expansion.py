@@ -14,7 +14,7 @@ from refrt.model import graphs
 from refrt.model.names import Names
 from refrt.passes.gradient.composites import COMPOSITES
 from refrt.passes.gradient.rules import PIECEWISE_CONSTANT, RULES, Edge, Site
-from refrt.passes.gradient.terms import Builder, Term
+from refrt.passes.gradient.terms import Builder, GradientTerm
 from refrt.values import dtypes
 
 DIFFERENTIABLE = frozenset({*RULES, *COMPOSITES, *PIECEWISE_CONSTANT})
@@ -25,7 +25,7 @@ _ATTRIBUTES = ("xs", "zs", "y")
 _CYCLE = "the target of a Gradient node depends on that node's own result."
 
 _Scope = ChainMap[str, ir.Value]
-_Gradients = dict[ir.Value, Term]
+_Gradients = dict[ir.Value, GradientTerm]
 
 
 def expand_gradients(model: ir.Model) -> None:
@@ -85,10 +85,10 @@ class _Problem:
             for output, x in zip(self._node.outputs, self._variables, strict=False)
             if output.name
         }
-        target = Term(b, substitutes.get(self._target, self._target))
+        target = GradientTerm(b, substitutes.get(self._target, self._target))
         gradients = {target.value: b.filled(1.0, target)}
         _backpropagate(b, forward, wanted.values(), gradients)
-        results = [b.Identity(gradients.get(x) or b.filled(0.0, Term(b, x))).value for x in wanted.values()]
+        results = [b.Identity(gradients.get(x) or b.filled(0.0, GradientTerm(b, x))).value for x in wanted.values()]
         self._install(b, dict(zip(wanted, results, strict=True)))
 
     def _substituted(self, b: Builder) -> tuple[list[ir.Node], dict[ir.Value, ir.Value]]:
@@ -97,7 +97,7 @@ class _Problem:
         for variable, given in zip(self._variables, self._node.inputs, strict=True):
             if given is not None and given is not variable:
                 # Its own value, because one input may stand for two variables.
-                substitutes[variable] = stand_in = b.Identity(Term(b, given)).value
+                substitutes[variable] = stand_in = b.Identity(GradientTerm(b, given)).value
                 stand_in.shape = variable.shape and ir.Shape([None] * len(variable.shape))
         forward = []
         for node in self.forward:
@@ -106,7 +106,9 @@ class _Problem:
                 continue
             if graphs.subgraphs(node):
                 raise _no_derivative(node, "it holds a subgraph.")
-            outputs = b.repeat(node, [None if x is None else Term(b, substitutes.get(x, x)) for x in node.inputs])
+            outputs = b.repeat(
+                node, [None if x is None else GradientTerm(b, substitutes.get(x, x)) for x in node.inputs]
+            )
             forward.append(b.nodes[-1])
             pairs = zip(node.outputs, outputs, strict=True)
             substitutes |= {old: new.value for old, new in pairs if old not in self._variables}
@@ -154,7 +156,9 @@ def _backpropagate(b: Builder, nodes: Sequence[ir.Node], sources: Iterable[ir.Va
             raise InvalidModelError(f"{graphs.describe_node(node)} is malformed, and has no derivative.") from error
 
 
-def _primitive_step(site: Site, known: Mapping[int, Term], active: set[ir.Value]) -> Iterator[tuple[ir.Value, Term]]:
+def _primitive_step(
+    site: Site, known: Mapping[int, GradientTerm], active: set[ir.Value]
+) -> Iterator[tuple[ir.Value, GradientTerm]]:
     rule = RULES[site.node.op_type]
     for output, g in known.items():
         for position, value in enumerate(site.node.inputs):
@@ -162,7 +166,9 @@ def _primitive_step(site: Site, known: Mapping[int, Term], active: set[ir.Value]
                 yield value, rule.gradient(Edge(site.b, site.node, position, output, g))
 
 
-def _composite_step(site: Site, known: Mapping[int, Term], active: set[ir.Value]) -> Iterator[tuple[ir.Value, Term]]:
+def _composite_step(
+    site: Site, known: Mapping[int, GradientTerm], active: set[ir.Value]
+) -> Iterator[tuple[ir.Value, GradientTerm]]:
     start = len(site.b.nodes)
     result = COMPOSITES[site.node.op_type](site)
     outputs = result if isinstance(result, tuple) else (result,)
@@ -174,7 +180,7 @@ def _composite_step(site: Site, known: Mapping[int, Term], active: set[ir.Value]
     return ((x, gradients[x]) for x in sources if x in gradients)
 
 
-def _accumulate(gradients: _Gradients, value: ir.Value, gradient: Term) -> None:
+def _accumulate(gradients: _Gradients, value: ir.Value, gradient: GradientTerm) -> None:
     gradients[value] = gradients[value] + gradient if value in gradients else gradient
 
 

@@ -9,7 +9,7 @@ import onnx_ir as ir
 
 from refrt.errors import UnsupportedError
 from refrt.ops.signature import resolve
-from refrt.passes.gradient.terms import Builder, Term
+from refrt.passes.gradient.terms import Builder, GradientTerm
 
 _EVERY = range(2**31)
 
@@ -35,17 +35,17 @@ class Site:
     def has(self, position: int) -> bool:
         return position < len(self.node.inputs) and self.node.inputs[position] is not None
 
-    def input(self, position: int) -> Term:
+    def input(self, position: int) -> GradientTerm:
         value = self.node.inputs[position]
         assert value is not None
-        return Term(self.b, value)
+        return GradientTerm(self.b, value)
 
     @property
-    def inputs(self) -> list[Term | None]:
-        return [None if value is None else Term(self.b, value) for value in self.node.inputs]
+    def inputs(self) -> list[GradientTerm | None]:
+        return [None if value is None else GradientTerm(self.b, value) for value in self.node.inputs]
 
     @property
-    def x(self) -> Term:
+    def x(self) -> GradientTerm:
         return self.input(0)
 
     def attribute(self, name: str) -> Any:
@@ -62,17 +62,17 @@ class Edge(Site):
 
     position: int
     output: int
-    g: Term
+    g: GradientTerm
 
     @property
-    def y(self) -> Term:
-        return Term(self.b, self.node.outputs[self.output])
+    def y(self) -> GradientTerm:
+        return GradientTerm(self.b, self.node.outputs[self.output])
 
     @property
-    def wrt(self) -> Term:
+    def wrt(self) -> GradientTerm:
         return self.input(self.position)
 
-    def unbroadcast(self, gradient: Term) -> Term:
+    def unbroadcast(self, gradient: GradientTerm) -> GradientTerm:
         return self.b.sum_to(gradient, self.wrt.shape)
 
 
@@ -95,7 +95,7 @@ def _rule(*op_types: str, inputs: Container[int] = (0,), outputs: Container[int]
     return register
 
 
-def _where_positive(e: Edge, otherwise: Term | float) -> Any:
+def _where_positive(e: Edge, otherwise: GradientTerm | float) -> Any:
     return e.b.Where(e.b.Greater(e.x, 0.0), e.g, otherwise)
 
 
@@ -127,27 +127,27 @@ RULES.update({op_type: _Rule(function) for op_type, function in _ELEMENTWISE.ite
 
 
 @_rule("Add", "Sum", inputs=_EVERY)
-def _add(e: Edge) -> Term:
+def _add(e: Edge) -> GradientTerm:
     return e.unbroadcast(e.g)
 
 
 @_rule("Sub", inputs=_EVERY)
-def _sub(e: Edge) -> Term:
+def _sub(e: Edge) -> GradientTerm:
     return e.unbroadcast(-e.g if e.position else e.g)
 
 
 @_rule("Mul", inputs=_EVERY)
-def _mul(e: Edge) -> Term:
+def _mul(e: Edge) -> GradientTerm:
     return e.unbroadcast(e.g * e.input(1 - e.position))
 
 
 @_rule("Div", inputs=_EVERY)
-def _div(e: Edge) -> Term:
+def _div(e: Edge) -> GradientTerm:
     return e.unbroadcast((-e.g * e.y if e.position else e.g) / e.input(1))
 
 
 @_rule("Pow", inputs=_EVERY)
-def _pow(e: Edge) -> Term:
+def _pow(e: Edge) -> GradientTerm:
     b, exponent = e.b, e.b.like(e.input(1), e.x)
     # Both guards keep 0 * inf out of the gradient at a base of 0.
     if e.position:
@@ -156,19 +156,19 @@ def _pow(e: Edge) -> Term:
 
 
 @_rule("Max", "Min", inputs=_EVERY)
-def _extreme(e: Edge) -> Term:
+def _extreme(e: Edge) -> GradientTerm:
     """Equal inputs share the gradient."""
     chosen = [e.b.like(e.b.Equal(x, e.y), e.g) for x in e.inputs]
     return e.unbroadcast(e.g * chosen[e.position] / e.b.Sum(*chosen))
 
 
 @_rule("Where", inputs=(1, 2))
-def _where(e: Edge) -> Term:
+def _where(e: Edge) -> GradientTerm:
     return e.unbroadcast(e.b.Where(e.x, *((e.g, 0.0) if e.position == 1 else (0.0, e.g))))
 
 
 @_rule("Cast", "CastLike")
-def _cast(e: Edge) -> Term:
+def _cast(e: Edge) -> GradientTerm:
     return e.b.like(e.g, e.x)
 
 
@@ -178,14 +178,14 @@ def _dropout(e: Edge) -> Any:
         return e.g
     # The mask must come from this very node: another would draw other numbers.
     e.node.resize_outputs(2)
-    mask = Term(e.b, e.node.outputs[1])
+    mask = GradientTerm(e.b, e.node.outputs[1])
     mask.value.name = mask.value.name or e.b.fresh_name()
     ratio = e.b.like(e.input(1) if e.has(1) else 0.5, e.g)
     return e.b.Where(e.input(2), e.b.Where(mask, e.g / (1.0 - ratio), 0.0), e.g)
 
 
 @_rule("MatMul", inputs=_EVERY)
-def _matmul(e: Edge) -> Term:
+def _matmul(e: Edge) -> GradientTerm:
     b, left, right = e.b, e.x, e.input(1)
     left_is_matrix, right_is_matrix = (b.Where(b.Equal(x.rank, 1), 0, 1) for x in (left, right))
     left = left.reshape(b.join([1], left.shape)[left_is_matrix:])
@@ -196,7 +196,7 @@ def _matmul(e: Edge) -> Term:
     return b.sum_to(gradient, operand.shape).reshape(e.wrt.shape)
 
 
-def _transposed(x: Term) -> Any:
+def _transposed(x: GradientTerm) -> Any:
     """With the last two axes swapped."""
     b, shape = x.builder, x.shape
     stack = b.Transpose(x.reshape(b.join([-1], shape[-2:])), perm=[0, 2, 1])
@@ -213,7 +213,7 @@ def _softmax(e: Edge) -> Any:
     return (g - b.Exp(y) * b.with_axes("ReduceSum", g, [axis])).reshape(e.x.shape)
 
 
-def _with_reduced_axes(e: Edge, reduced: Term) -> Term:
+def _with_reduced_axes(e: Edge, reduced: GradientTerm) -> GradientTerm:
     """`reduced`, shaped so that it broadcasts against the reduction's input."""
     axes = e.input(1) if e.has(1) else e.attribute("axes")
     return reduced if e.attribute("keepdims") == 1 or not axes else e.b.with_axes("Unsqueeze", reduced, axes)
@@ -246,7 +246,7 @@ def _reduce_prod(e: Edge) -> Any:
     return b.Where(no_other_zero, _with_reduced_axes(e, e.g) * product / factors, 0.0)
 
 
-_REDUCTION_SLOPES: dict[str, Callable[[Builder, Term, Term], Any]] = {
+_REDUCTION_SLOPES: dict[str, Callable[[Builder, GradientTerm, GradientTerm], Any]] = {
     "ReduceL1": lambda b, x, y: b.Sign(x),
     "ReduceL2": lambda b, x, y: x / b.Where(b.Equal(y, 0.0), 1.0, y),
     "ReduceLogSum": lambda b, x, y: b.Expand(b.Exp(-y), x.shape),
@@ -266,12 +266,12 @@ def _cumsum(e: Edge) -> Any:
 
 
 @_rule("Reshape", "Flatten", "Squeeze", "Unsqueeze")
-def _reshape(e: Edge) -> Term:
+def _reshape(e: Edge) -> GradientTerm:
     return e.g.reshape(e.x.shape)
 
 
 @_rule("Expand")
-def _expand(e: Edge) -> Term:
+def _expand(e: Edge) -> GradientTerm:
     return e.unbroadcast(e.g)
 
 
@@ -289,7 +289,7 @@ def _concat(e: Edge) -> Any:
     return e.b.Slice(e.g, start, start + own, axis)
 
 
-def _sources(e: Edge) -> Term:
+def _sources(e: Edge) -> GradientTerm:
     """For an operator that only moves data: where each element of the output was, from 1, or 0 if it is padding."""
     numbers = e.b.Range(1, e.x.size + 1, 1).reshape(e.x.shape)
     others = e.inputs[1:]
@@ -300,12 +300,12 @@ def _sources(e: Edge) -> Term:
 
 @_rule("DepthToSpace", "Gather", "GatherElements", "GatherND", "Slice", "SpaceToDepth", "Tile", "Trilu")
 @_rule("Split", outputs=_EVERY)
-def _moved(e: Edge) -> Term:
+def _moved(e: Edge) -> GradientTerm:
     return e.b.scatter_sum(e.g, _sources(e), e.x.size + 1)[1:].reshape(e.x.shape)
 
 
 @_rule("Pad", inputs=(0, 2))
-def _pad(e: Edge) -> Term:
+def _pad(e: Edge) -> GradientTerm:
     return e.unbroadcast(e.b.Where(e.b.Equal(_sources(e), 0), e.g, 0.0)) if e.position else _moved(e)
 
 
@@ -320,7 +320,7 @@ def _scatter_elements(e: Edge) -> Any:
 
 
 @_rule("MaxPool")
-def _max_pool(e: Edge) -> Term:
+def _max_pool(e: Edge) -> GradientTerm:
     sources = e.b.node("MaxPool", [e.x], {**e.node.attributes, "storage_order": 0}, 2)[1]
     return e.b.scatter_sum(e.g, sources, e.x.size).reshape(e.x.shape)
 
@@ -354,7 +354,7 @@ class _Window:
         self.pads = list(site.attribute("pads") or [0] * 2 * self.rank)
         self.attributes = {"strides": self._strides, "dilations": self._dilations, "group": self._group}
 
-    def _padding(self, x: Term, w: Term, g: Term) -> tuple[Term, Term]:
+    def _padding(self, x: GradientTerm, w: GradientTerm, g: GradientTerm) -> tuple[GradientTerm, GradientTerm]:
         b = self._b
         if not self._auto_pad.startswith("SAME"):
             return b.term(self.pads[: self.rank]), b.term(self.pads[self.rank :])
@@ -363,13 +363,13 @@ class _Window:
         less, more = total / 2, total - total / 2
         return (less, more) if self._auto_pad == "SAME_UPPER" else (more, less)
 
-    def input_gradient(self, x: Term, w: Term, g: Term) -> Any:
+    def input_gradient(self, x: GradientTerm, w: GradientTerm, g: GradientTerm) -> Any:
         b, (before, _) = self._b, self._padding(x, w, g)
         # The last windows may stop up to a stride short of the input's end.
         whole = b.Pad(b.ConvTranspose(g, w, **self.attributes), [0] * (self.rank + 4) + self._strides)
         return b.Slice(whole, before, before + x.shape[2:], self._axes)
 
-    def weight_gradient(self, x: Term, w: Term, g: Term) -> Any:
+    def weight_gradient(self, x: GradientTerm, w: GradientTerm, g: GradientTerm) -> Any:
         """A convolution of the input by the gradient, in which batch and channels swap roles."""
         b, (before, after) = self._b, self._padding(x, w, g)
         padded = b.Pad(x, b.join([0, 0], before, [0, 0], after))

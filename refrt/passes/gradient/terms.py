@@ -11,7 +11,7 @@ from refrt.errors import UnsupportedError, quoted
 from refrt.model import structure
 from refrt.model.names import Names
 
-_Operand: TypeAlias = "Term | float | Sequence[int] | None"
+_Operand: TypeAlias = "GradientTerm | float | Sequence[int] | None"
 
 _END = 2**62  # A slice bound beyond any axis.
 _MAX_RANK_BEFORE_OPSET_13 = 12
@@ -42,9 +42,9 @@ class Builder:
 
     def node(
         self, op_type: str, inputs: Sequence[_Operand], attributes: dict[str, Any], outputs: int = 1, domain: str = ""
-    ) -> list["Term"]:
+    ) -> list["GradientTerm"]:
         structure.check_node_count(next(self._counter))
-        terms = [x for x in inputs if isinstance(x, Term)]
+        terms = [x for x in inputs if isinstance(x, GradientTerm)]
         values = [
             None if x is None else (self.like(x, terms[-1]) if isinstance(x, float) else self.term(x)).value
             for x in inputs
@@ -54,47 +54,51 @@ class Builder:
         for value in node.outputs:
             value.name = self.fresh_name()
         self.nodes.append(node)
-        return [Term(self, value) for value in node.outputs]
+        return [GradientTerm(self, value) for value in node.outputs]
 
-    def repeat(self, node: ir.Node, inputs: Sequence[_Operand]) -> list["Term"]:
+    def repeat(self, node: ir.Node, inputs: Sequence[_Operand]) -> list["GradientTerm"]:
         """`node` again, on other inputs."""
         outputs = self.node(node.op_type, inputs, dict(node.attributes), len(node.outputs), node.domain)
         self.nodes[-1].version, self.nodes[-1].overload = node.version, node.overload
         return outputs
 
-    def term(self, x: object, dtype: Any = np.int64) -> "Term":
-        if isinstance(x, Term):
+    def term(self, x: object, dtype: Any = np.int64) -> "GradientTerm":
+        if isinstance(x, GradientTerm):
             return x
         tensor = ir.tensor(np.array(x, dtype), name=self.fresh_name())
         value = ir.val(tensor.name, const_value=tensor)
         self.initializers.append(value)
-        return Term(self, value)
+        return GradientTerm(self, value)
 
-    def like(self, x: "Term | float", other: "Term") -> "Term":
+    def like(self, x: "GradientTerm | float", other: "GradientTerm") -> "GradientTerm":
         """`x` in the element type of `other`."""
         x = self.term(x, np.float64)
-        cast: Term = self.CastLike(x, other) if self.opset >= 15 else self.Cast(x, to=_element_type(other.value))
+        cast: GradientTerm = (
+            self.CastLike(x, other) if self.opset >= 15 else self.Cast(x, to=_element_type(other.value))
+        )
         return cast
 
-    def filled(self, number: float, other: "Term") -> "Term":
-        filled: Term = self.Expand(self.like(number, other), other.shape)
+    def filled(self, number: float, other: "GradientTerm") -> "GradientTerm":
+        filled: GradientTerm = self.Expand(self.like(number, other), other.shape)
         return filled
 
-    def ones(self, count: "Term") -> "Term":
+    def ones(self, count: "GradientTerm") -> "GradientTerm":
         """A shape of `count` ones."""
-        ones: Term = self.Expand([1], count)
+        ones: GradientTerm = self.Expand([1], count)
         return ones
 
-    def join(self, *shapes: _Operand) -> "Term":
+    def join(self, *shapes: _Operand) -> "GradientTerm":
         return self.node("Concat", shapes, {"axis": 0})[0]
 
-    def with_axes(self, op_type: str, x: "Term", axes: "Term | Sequence[int]", **attributes: Any) -> "Term":
+    def with_axes(
+        self, op_type: str, x: "GradientTerm", axes: "GradientTerm | Sequence[int]", **attributes: Any
+    ) -> "GradientTerm":
         """ReduceSum or Unsqueeze, whose axes became an input in opset 13."""
         if self.opset >= 13:
             return self.node(op_type, [x, axes], attributes)[0]
         return self.node(op_type, [x], {"axes": axes, **attributes})[0]
 
-    def sum_to(self, x: "Term", shape: "Term") -> "Term":
+    def sum_to(self, x: "GradientTerm", shape: "GradientTerm") -> "GradientTerm":
         """Undo broadcasting from `shape`."""
         if self.opset >= 13:
             aligned = self.join(self.ones(x.rank - self.Shape(shape)), shape)
@@ -106,7 +110,7 @@ class Builder:
         split = self.Concat(self.Where(self.Equal(want, 1), have, 1), want, axis=1).reshape([-1])
         return self.with_axes("ReduceSum", x.reshape(split), list(range(0, 2 * rank, 2))).reshape(shape)
 
-    def scatter_sum(self, values: "Term", positions: "Term", size: "Term") -> "Term":
+    def scatter_sum(self, values: "GradientTerm", positions: "GradientTerm", size: "GradientTerm") -> "GradientTerm":
         """A vector of `size` elements, each the sum of the values at its position."""
         values, positions = values.reshape([-1]), positions.reshape([-1])
         zeros = self.Expand(self.like(0.0, values), size.reshape([1]))
@@ -122,55 +126,55 @@ class Builder:
 
 
 @dataclass(frozen=True)
-class Term:
+class GradientTerm:
     """A value of the graph, on which Python's operators write nodes."""
 
     builder: Builder
     value: ir.Value
 
-    def _apply(self, op_type: str, *inputs: _Operand) -> "Term":
+    def _apply(self, op_type: str, *inputs: _Operand) -> "GradientTerm":
         return self.builder.node(op_type, inputs, {})[0]
 
-    def __add__(self, other: _Operand) -> "Term":
+    def __add__(self, other: _Operand) -> "GradientTerm":
         return self._apply("Add", self, other)
 
-    def __sub__(self, other: _Operand) -> "Term":
+    def __sub__(self, other: _Operand) -> "GradientTerm":
         return self._apply("Sub", self, other)
 
-    def __rsub__(self, other: _Operand) -> "Term":
+    def __rsub__(self, other: _Operand) -> "GradientTerm":
         return self._apply("Sub", other, self)
 
-    def __mul__(self, other: _Operand) -> "Term":
+    def __mul__(self, other: _Operand) -> "GradientTerm":
         return self._apply("Mul", self, other)
 
-    def __truediv__(self, other: _Operand) -> "Term":
+    def __truediv__(self, other: _Operand) -> "GradientTerm":
         return self._apply("Div", self, other)
 
-    def __neg__(self) -> "Term":
+    def __neg__(self) -> "GradientTerm":
         return self._apply("Neg", self)
 
-    def __matmul__(self, other: _Operand) -> "Term":
+    def __matmul__(self, other: _Operand) -> "GradientTerm":
         return self._apply("MatMul", self, other)
 
-    def __getitem__(self, span: slice) -> "Term":
+    def __getitem__(self, span: slice) -> "GradientTerm":
         """A slice of a vector. A bound is an int or a term of shape [1]."""
         bounds = (0 if span.start is None else span.start, _END if span.stop is None else span.stop)
         return self._apply("Slice", self, *([b] if isinstance(b, int) else b for b in bounds))
 
     @property
-    def shape(self) -> "Term":
+    def shape(self) -> "GradientTerm":
         return self._apply("Shape", self)
 
     @property
-    def rank(self) -> "Term":
+    def rank(self) -> "GradientTerm":
         """Of shape [1]."""
         return self.shape.shape
 
     @property
-    def size(self) -> "Term":
+    def size(self) -> "GradientTerm":
         return self._apply("Size", self)
 
-    def reshape(self, shape: _Operand) -> "Term":
+    def reshape(self, shape: _Operand) -> "GradientTerm":
         return self.builder.node("Reshape", [self, shape], {"allowzero": 1} if self.builder.opset >= 14 else {})[0]
 
 

@@ -37,7 +37,7 @@ class Request:
     as_tensors: bool = False
 
 
-class Call:
+class PlannedCall:
     """A request, matched to a plan: `executor` runs on `inputs`, and `finish` takes its results."""
 
     def __init__(self, request: Request, interface: Interface, plans: PlanCache) -> None:

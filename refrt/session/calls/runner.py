@@ -11,7 +11,7 @@ from refrt import _forks
 from refrt.errors import InvalidInputError, listed
 from refrt.providers.context import RunContext
 from refrt.session.calls.binding import DeviceIoBinding, bound_buffers
-from refrt.session.calls.call import Call, Request
+from refrt.session.calls.call import PlannedCall, Request
 from refrt.session.calls.feeds import Interface, checked_list
 from refrt.session.calls.results import hand_over
 from refrt.session.cancellation import Check
@@ -94,7 +94,7 @@ class SessionRunner:
         if isinstance(outputs, Mapping) and not isinstance(feeds, Mapping):
             raise InvalidInputError(
                 "a refrt session takes the feeds first, then the names of the outputs, and returns a dict.\n"
-                "Call session.run(feeds). For onnxruntime's run(None, feeds), use refrt.compat.InferenceSession."
+                "PlannedCall session.run(feeds). For onnxruntime's run(None, feeds), use refrt.compat.InferenceSession."
             )
         if not isinstance(feeds, Mapping | None):
             raise InvalidInputError(
@@ -157,11 +157,11 @@ class SessionRunner:
         following = {name: np.array(results[source]) for name, source in self.carried.items()}
         return {name: results[name] for name in request.names if name in results}, following
 
-    def prepare(self, request: Request) -> Call:
+    def prepare(self, request: Request) -> PlannedCall:
         with phase(request.profile, "check feeds"):
-            return Call(request, self._interface, self.plans)
+            return PlannedCall(request, self._interface, self.plans)
 
-    def execute(self, call: Call, executor: Executor) -> tuple[list[Value], dict[str, list[Value]]]:
+    def execute(self, call: PlannedCall, executor: Executor) -> tuple[list[Value], dict[str, list[Value]]]:
         """The plan's results, and the values fetched from within bodies."""
         request, context, budget = call.request, RunContext(), self.plans.resources.settings.budget
         context.check = request.check
@@ -174,11 +174,11 @@ class SessionRunner:
         finally:
             observer.close()
 
-    def finish(self, call: Call, results: list[Value], fetched: dict[str, list[Value]]) -> dict[str, Any]:
+    def finish(self, call: PlannedCall, results: list[Value], fetched: dict[str, list[Value]]) -> dict[str, Any]:
         with phase(call.request.profile, "hand over"):
             return call.finish(results, fetched)
 
-    def _remember(self, call: Call) -> None:
+    def _remember(self, call: PlannedCall) -> None:
         """Make a route, if the run took its feeds as they were and needed no observer."""
         request, planned, settings = call.request, call.planned, self.plans.resources.settings
         if planned.inner_values or settings.budget.limit is not None or settings.semantics.double:

@@ -9,7 +9,7 @@ from refrt import _forks
 from refrt.errors import UnsupportedError, quoted
 from refrt.model import graphs
 from refrt.session.calls.binding import DeviceIoBinding
-from refrt.session.calls.call import Call, Request
+from refrt.session.calls.call import PlannedCall, Request
 from refrt.session.calls.runner import SessionRunner
 from refrt.session.cancellation import CancellationToken, make_check
 from refrt.session.capture.relaunch import Relaunch
@@ -125,7 +125,7 @@ class CapturedRun:
                 self._relaunch = Relaunch(call, self._stages, results)
             return owned
 
-    def _staged(self, call: Call) -> Executor:
+    def _staged(self, call: PlannedCall) -> Executor:
         """The call's executor, with a stage around each step."""
         self._launches = self.launches
         self._invalidations = self.invalidations + sum(stage.recording is not None for stage in self._stages)
@@ -142,7 +142,7 @@ class CapturedRun:
         steps = [s.step if s.step.partition is None else dataclasses.replace(s.step, program=s) for s in self._stages]
         return call.executor.with_plan(dataclasses.replace(plan, steps=tuple(steps)))
 
-    def _mark_growth(self, call: Call, results: Sequence[Value]) -> None:
+    def _mark_growth(self, call: PlannedCall, results: Sequence[Value]) -> None:
         """Steps that read a binding which the run lengthens, or a value of its length, never see one shape twice."""
         slots = {name: slot for slot, name in enumerate(call.planned.input_names)}
         values = dict(zip(call.planned.output_names, results, strict=True))

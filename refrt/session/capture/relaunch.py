@@ -7,7 +7,7 @@ import numpy as np
 
 from refrt.providers.context import RunContext
 from refrt.session.calls.bound_buffer import commit
-from refrt.session.calls.call import Call
+from refrt.session.calls.call import PlannedCall
 from refrt.session.capture.stage import Stage
 from refrt.session.execution.executor import has_run_hooks
 from refrt.values.arrays import Value
@@ -17,7 +17,7 @@ from refrt.values.device import HOST
 class Relaunch:
     """Repeats one finished call, for as long as its feeds keep their shapes and no binding changes."""
 
-    def __init__(self, call: Call, stages: Sequence[Stage], results: Sequence[Value]) -> None:
+    def __init__(self, call: PlannedCall, stages: Sequence[Stage], results: Sequence[Value]) -> None:
         names = call.planned.input_names
         values = dict(zip(call.planned.output_names, results, strict=True))
         self._stages = stages
@@ -30,7 +30,7 @@ class Relaunch:
         self._copied = {b: values[name] for name, b in call.bound_outputs.items() if not b.holds(values[name])}
 
     @staticmethod
-    def serves(call: Call, stages: Sequence[Stage]) -> bool:
+    def serves(call: PlannedCall, stages: Sequence[Stage]) -> bool:
         produced = {slot for stage in stages for slot in stage.step.outputs}
         for stage in stages:
             provider = stage.step.provider

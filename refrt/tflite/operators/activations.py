@@ -6,7 +6,7 @@ from collections.abc import Callable
 import numpy as np
 
 from refrt.tflite import lookup_tables, quantized
-from refrt.tflite.call import RANGES, Call, activate
+from refrt.tflite.call import RANGES, TfliteCall, activate
 from refrt.tflite.graph import Term
 from refrt.tflite.lookup_tables import look_up
 from refrt.tflite.operand import Operand, aligned, channels_first, expect, laid_out
@@ -34,23 +34,23 @@ _DIRECT = {
 }
 
 
-def _apply(call: Call, x: Operand, function: Callable[[Term], Term]) -> Operand:
+def _apply(call: TfliteCall, x: Operand, function: Callable[[Term], Term]) -> Operand:
     x = real(x)
     return call.finish(x.holding(function(x.stored)))
 
 
-def _is_int16(call: Call, x: Operand) -> bool:
+def _is_int16(call: TfliteCall, x: Operand) -> bool:
     return x.is_quantized and x.dtype == call.dtype == np.int16
 
 
-def _tabulated(call: Call, x: Operand, function: Callable[[Array], Array]) -> Operand:
+def _tabulated(call: TfliteCall, x: Operand, function: Callable[[Array], Array]) -> Operand:
     low, high = (x.scale * (level - x.zero_point) for level in (-32768, 32767))
     table = lookup_tables.interpolated(function, low, high, float(call.quantization.scale) * 65535)
     return x.holding(look_up(table, x.stored))
 
 
 @lowers(*_DIRECT)
-def direct(call: Call, x: Operand) -> Operand:
+def direct(call: TfliteCall, x: Operand) -> Operand:
     if _is_int16(call, x) and call.name in ("LOGISTIC", "TANH"):
         return x.holding(look_up(lookup_tables.sigmoid_or_tanh(x.scale, tanh=call.name == "TANH"), x.stored))
     if _is_int16(call, x) and call.name in ("EXP", "LOG"):
@@ -59,24 +59,24 @@ def direct(call: Call, x: Operand) -> Operand:
 
 
 @lowers(*RANGES)
-def clamp(call: Call, x: Operand) -> Operand:
+def clamp(call: TfliteCall, x: Operand) -> Operand:
     return _apply(call, x, lambda t: activate(t, call.name))
 
 
 @lowers("RSQRT")
-def rsqrt(call: Call, x: Operand) -> Operand:
+def rsqrt(call: TfliteCall, x: Operand) -> Operand:
     if _is_int16(call, x):
         return _tabulated(call, x, lambda t: 1 / np.sqrt(np.maximum(t, 0)))
     return _apply(call, x, lambda t: t.op("Sqrt").op("Reciprocal"))
 
 
 @lowers("SQUARE")
-def square(call: Call, x: Operand) -> Operand:
+def square(call: TfliteCall, x: Operand) -> Operand:
     return _apply(call, x, lambda t: t * t)
 
 
 @lowers("GELU")
-def gelu(call: Call, x: Operand) -> Operand:
+def gelu(call: TfliteCall, x: Operand) -> Operand:
     def gate(t: Array) -> Array:
         if call.options.approximate:
             return np.asarray(np.tanh(math.sqrt(2 / math.pi) * (t + 0.044715 * t**3)))
@@ -88,18 +88,18 @@ def gelu(call: Call, x: Operand) -> Operand:
 
 
 @lowers("LEAKY_RELU")
-def leaky_relu(call: Call, x: Operand) -> Operand:
+def leaky_relu(call: TfliteCall, x: Operand) -> Operand:
     return _apply(call, x, lambda t: t.op("LeakyRelu", alpha=float(call.options.alpha)))
 
 
 @lowers("PRELU")
-def prelu(call: Call, x: Operand, alpha: Operand) -> Operand:
+def prelu(call: TfliteCall, x: Operand, alpha: Operand) -> Operand:
     layout, (values, slope) = aligned(real(x), real(alpha))
     return call.finish(Operand(values.op("PRelu", slope), layout))
 
 
 @lowers("SOFTMAX")
-def softmax(call: Call, x: Operand) -> Operand:
+def softmax(call: TfliteCall, x: Operand) -> Operand:
     beta, axis = float(call.options.beta), x.axis(-1)
     if _is_int16(call, x):
         return x.holding(_softmax_int16(x.stored.cast(np.int64), x.scale * beta, axis))
@@ -121,17 +121,17 @@ def _softmax_int16(x: Term, scale: float, axis: int) -> Term:
 
 
 @lowers("LOG_SOFTMAX")
-def log_softmax(call: Call, x: Operand) -> Operand:
+def log_softmax(call: TfliteCall, x: Operand) -> Operand:
     return _apply(call, x, lambda t: t.op("LogSoftmax", axis=x.axis(-1)))
 
 
 @lowers("L2_NORMALIZATION")
-def l2_normalization(call: Call, x: Operand) -> Operand:
+def l2_normalization(call: TfliteCall, x: Operand) -> Operand:
     return _apply(call, x, lambda t: t / t.op("ReduceL2", [x.axis(-1)]).op("Max", 1e-6))
 
 
 @lowers("LOCAL_RESPONSE_NORMALIZATION")
-def local_response_normalization(call: Call, x: Operand) -> Operand:
+def local_response_normalization(call: TfliteCall, x: Operand) -> Operand:
     options, layout = call.options, channels_first(4)
     expect(options.radius >= 0, f"its radius is {options.radius}.")
     size = 2 * options.radius + 1

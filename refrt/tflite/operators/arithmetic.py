@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from refrt.tflite.call import Call
+from refrt.tflite.call import TfliteCall
 from refrt.tflite.graph import Term
 from refrt.tflite.operand import Operand, aligned
 from refrt.tflite.operators.registry import lowers, present
@@ -27,17 +27,17 @@ _DIRECT = {
 }
 
 
-def _combine(call: Call, a: Operand, b: Operand, function: Callable[[Term, Term], Term]) -> Operand:
+def _combine(call: TfliteCall, a: Operand, b: Operand, function: Callable[[Term, Term], Term]) -> Operand:
     layout, terms = aligned(real(a), real(b))
     return call.finish(Operand(function(*terms), layout))
 
 
 @lowers(*_DIRECT)
-def direct(call: Call, a: Operand, b: Operand) -> Operand:
+def direct(call: TfliteCall, a: Operand, b: Operand) -> Operand:
     return _combine(call, a, b, lambda x, y: x.op(_DIRECT[call.name], y))
 
 
-def _in_fixed_point(call: Call, a: Operand, b: Operand) -> bool:
+def _in_fixed_point(call: TfliteCall, a: Operand, b: Operand) -> bool:
     return call.program.reference_rounding and a.is_quantized and b.is_quantized
 
 
@@ -46,7 +46,7 @@ def _steps(x: Operand) -> Operand:
 
 
 @lowers("ADD", "SUB")
-def add_or_sub(call: Call, a: Operand, b: Operand) -> Operand:
+def add_or_sub(call: TfliteCall, a: Operand, b: Operand) -> Operand:
     function = Term.__add__ if call.name == "ADD" else Term.__sub__
     if not _in_fixed_point(call, a, b):
         return _combine(call, a, b, function)
@@ -58,7 +58,7 @@ def add_or_sub(call: Call, a: Operand, b: Operand) -> Operand:
 
 
 @lowers("MUL", takes_complex=True)
-def mul(call: Call, a: Operand, b: Operand) -> Operand:
+def mul(call: TfliteCall, a: Operand, b: Operand) -> Operand:
     if _in_fixed_point(call, a, b):
         layout, (x, y) = aligned(_steps(a), _steps(b))
         factor = np.float32(a.scale) * np.float32(b.scale) / call.quantization.scale
@@ -69,12 +69,12 @@ def mul(call: Call, a: Operand, b: Operand) -> Operand:
 
 
 @lowers("NOT_EQUAL")
-def not_equal(call: Call, a: Operand, b: Operand) -> Operand:
+def not_equal(call: TfliteCall, a: Operand, b: Operand) -> Operand:
     return _combine(call, a, b, lambda x, y: x.op("Equal", y).op("Not"))
 
 
 @lowers("SQUARED_DIFFERENCE")
-def squared_difference(call: Call, a: Operand, b: Operand) -> Operand:
+def squared_difference(call: TfliteCall, a: Operand, b: Operand) -> Operand:
     return _combine(call, a, b, lambda x, y: (x - y) * (x - y))
 
 
@@ -109,25 +109,25 @@ _COMPOSED = {"FLOOR_DIV": _floor_div, "FLOOR_MOD": _floor_mod, "ATAN2": _atan2}
 
 
 @lowers(*_COMPOSED)
-def composed(call: Call, a: Operand, b: Operand) -> Operand:
+def composed(call: TfliteCall, a: Operand, b: Operand) -> Operand:
     return _combine(call, a, b, _COMPOSED[call.name])
 
 
 @lowers("BITWISE_XOR", "RIGHT_SHIFT")
-def on_bits(call: Call, a: Operand, b: Operand) -> Operand:
+def on_bits(call: TfliteCall, a: Operand, b: Operand) -> Operand:
     """These act on the stored integers, whatever scale they have."""
     layout, (x, y) = aligned(a, b)
     return Operand(x.op("BitwiseXor", y) if call.name == "BITWISE_XOR" else _right_shift(x, y), layout)
 
 
 @lowers("ADD_N")
-def add_n(call: Call, first: Operand, *others: Operand | None) -> Operand:
+def add_n(call: TfliteCall, first: Operand, *others: Operand | None) -> Operand:
     layout, terms = aligned(*map(real, present([first, *others])))
     return call.finish(Operand(functools.reduce(Term.__add__, terms), layout))
 
 
 @lowers("SELECT", "SELECT_V2")
-def select(call: Call, condition: Operand, a: Operand, b: Operand) -> Operand:
+def select(call: TfliteCall, condition: Operand, a: Operand, b: Operand) -> Operand:
     if call.name == "SELECT" and condition.rank == 1:  # It chooses whole rows.
         condition = Operand(condition.term.unsqueeze(*range(1, a.rank)))
     layout, (chosen, x, y) = aligned(condition, a, b)

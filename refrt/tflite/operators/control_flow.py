@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from refrt.errors import InvalidModelError, UnsupportedError
-from refrt.tflite.call import Call
+from refrt.tflite.call import TfliteCall
 from refrt.tflite.graph import Body, Term
 from refrt.tflite.inference import Shape
 from refrt.tflite.operand import Operand, common_shape, expect
@@ -14,19 +14,19 @@ from refrt.values import dtypes
 
 
 @lowers("STABLEHLO_COMPOSITE", takes_complex=True)
-def composite(call: Call, *inputs: Operand | None) -> list[Operand]:
+def composite(call: TfliteCall, *inputs: Operand | None) -> list[Operand]:
     """Its subgraph defines it. Its name and attributes only let a runtime substitute a kernel of its own."""
     return call.program.run(call.options.subgraph, present(inputs))
 
 
 @lowers("CALL_ONCE")
-def call_once(call: Call) -> list[Result]:
+def call_once(call: TfliteCall) -> list[Result]:
     call.program.initialize(call.options.subgraph)
     return []
 
 
 @lowers("VAR_HANDLE")
-def var_handle(call: Call) -> Operand:
+def var_handle(call: TfliteCall) -> Operand:
     name = "/".join(filter(None, (call.options.container, call.options.shared_name)))
     return Operand(call.graph.constant(0), resource=f"variable/{name}")
 
@@ -38,12 +38,12 @@ def _variable(handle: Operand) -> str:
 
 
 @lowers("READ_VARIABLE")
-def read_variable(call: Call, handle: Operand) -> Term:
+def read_variable(call: TfliteCall, handle: Operand) -> Term:
     return call.program.read(_variable(handle))
 
 
 @lowers("ASSIGN_VARIABLE")
-def assign_variable(call: Call, handle: Operand, value: Operand) -> list[Result]:
+def assign_variable(call: TfliteCall, handle: Operand, value: Operand) -> list[Result]:
     call.program.variables[_variable(handle)] = value.term
     return []
 
@@ -72,7 +72,7 @@ def _expect_same_handles(first: Sequence[Operand], second: Sequence[Operand]) ->
 
 
 @lowers("IF")
-def if_then_else(call: Call, condition: Operand, *inputs: Operand | None) -> list[Operand]:
+def if_then_else(call: TfliteCall, condition: Operand, *inputs: Operand | None) -> list[Operand]:
     program, arguments, chosen = call.program, present(inputs), _truth([condition])
     subgraphs = call.options.then_subgraph, call.options.else_subgraph
     if chosen.constant is not None:
@@ -100,7 +100,7 @@ def if_then_else(call: Call, condition: Operand, *inputs: Operand | None) -> lis
 
 
 @lowers("WHILE")
-def while_loop(call: Call, *inputs: Operand | None) -> list[Operand]:
+def while_loop(call: TfliteCall, *inputs: Operand | None) -> list[Operand]:
     """The body is lowered again until it assigns only variables that the loop carries, and keeps the shapes assumed."""
     program, values = call.program, present(inputs)
     proceed = _truth(program.run(call.options.condition_subgraph, values))
@@ -126,7 +126,11 @@ def while_loop(call: Call, *inputs: Operand | None) -> list[Operand]:
 
 
 def _iteration(
-    call: Call, values: Sequence[Operand], carried: Sequence[str], first: Sequence[Term], shapes: Sequence[Shape | None]
+    call: TfliteCall,
+    values: Sequence[Operand],
+    carried: Sequence[str],
+    first: Sequence[Term],
+    shapes: Sequence[Shape | None],
 ) -> Body:
     """The body, and then the condition for the next round."""
     program, types = call.program, [(term.dtype, shape) for term, shape in zip(first, shapes, strict=True)]

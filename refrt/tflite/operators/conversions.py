@@ -3,7 +3,7 @@
 import numpy as np
 
 from refrt.tflite import quantized
-from refrt.tflite.call import Call
+from refrt.tflite.call import TfliteCall
 from refrt.tflite.inference import MAX_LIST_LENGTH
 from refrt.tflite.operand import Operand, expect
 from refrt.tflite.operators.registry import lowers
@@ -11,7 +11,7 @@ from refrt.tflite.quantized import real, round_away
 
 
 @lowers("CAST", takes_complex=True)
-def cast(call: Call, x: Operand) -> Operand:
+def cast(call: TfliteCall, x: Operand) -> Operand:
     if call.dtype.kind != "c":
         return x.holding(x.stored.cast(call.dtype))
     part = x.term.cast(np.finfo(call.dtype).dtype)
@@ -20,13 +20,13 @@ def cast(call: Call, x: Operand) -> Operand:
 
 
 @lowers("DENSIFY")
-def densify(call: Call, x: Operand) -> Operand:
+def densify(call: TfliteCall, x: Operand) -> Operand:
     """Sparse constants are dense once they are read."""
     return x
 
 
 @lowers("DEQUANTIZE")
-def dequantize(call: Call, x: Operand) -> Operand:
+def dequantize(call: TfliteCall, x: Operand) -> Operand:
     expect(x.is_quantized or x.dtype.kind not in "iu", "its input has no scale.")
     are_weights = x.stored.constant is not None and x.stored.constant.size > MAX_LIST_LENGTH
     if x.is_quantized and are_weights and call.dtype == np.float32 and not call.graph.folder.folds_weights:
@@ -36,7 +36,7 @@ def dequantize(call: Call, x: Operand) -> Operand:
 
 
 @lowers("QUANTIZE")
-def quantize(call: Call, x: Operand) -> Operand:
+def quantize(call: TfliteCall, x: Operand) -> Operand:
     """Ties are common here, as with pixels centred on 127.5, so they must round as in TFLite."""
     target = call.outputs[0].quantization if call.outputs else None
     if target is not None and target.axis is not None:
@@ -51,7 +51,7 @@ def quantize(call: Call, x: Operand) -> Operand:
 
 
 @lowers("FAKE_QUANT")
-def fake_quant(call: Call, x: Operand) -> Operand:
+def fake_quant(call: TfliteCall, x: Operand) -> Operand:
     options = call.options
     expect(2 <= options.bits <= 16 and options.low < options.high, "its range or its number of bits is impossible.")
     steps = (1 << options.bits) - 1 - options.narrow_range

@@ -3,7 +3,7 @@
 import numpy as np
 
 from refrt.errors import InvalidModelError, UnsupportedError
-from refrt.tflite.call import Call
+from refrt.tflite.call import TfliteCall
 from refrt.tflite.flatbuffer import flexbuffer_numbers
 from refrt.tflite.graph import Term
 from refrt.tflite.operand import Operand, expect
@@ -31,7 +31,7 @@ def _filled(rows: Term, count: Term) -> Term:
 
 @lowers("NON_MAX_SUPPRESSION_V4", "NON_MAX_SUPPRESSION_V5")
 def non_max_suppression(
-    call: Call,
+    call: TfliteCall,
     boxes: Operand,
     scores: Operand,
     most: Operand,
@@ -48,7 +48,7 @@ def non_max_suppression(
 
 
 @lowers("TFLite_Detection_PostProcess")
-def detection_postprocess(call: Call, encodings: Operand, predictions: Operand, anchors: Operand) -> list[Term]:
+def detection_postprocess(call: TfliteCall, encodings: Operand, predictions: Operand, anchors: Operand) -> list[Term]:
     """Boxes, classes and scores of the best detections, and their number."""
     options = {"use_regular_nms": 0, "detections_per_class": 100} | flexbuffer_numbers(call.operator.custom_options)
     if missing := [name for name in _REQUIRED if name not in options]:

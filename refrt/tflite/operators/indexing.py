@@ -3,14 +3,14 @@
 import numpy as np
 
 from refrt.tflite import quantized
-from refrt.tflite.call import Call
+from refrt.tflite.call import TfliteCall
 from refrt.tflite.graph import Term
 from refrt.tflite.operand import Operand, checked_axis, expect, laid_out
 from refrt.tflite.operators.registry import Result, lowers
 
 
 @lowers("GATHER", moves=True)
-def gather(call: Call, x: Operand, indices: Operand) -> Result:
+def gather(call: TfliteCall, x: Operand, indices: Operand) -> Result:
     axis, positions = checked_axis(call.options.axis, x.rank), indices.term
     positions = positions if positions.dtype == np.int32 else positions.cast(np.int64)
     batch = call.options.batch_dims + (indices.rank if call.options.batch_dims < 0 else 0)
@@ -29,12 +29,12 @@ def gather(call: Call, x: Operand, indices: Operand) -> Result:
 
 
 @lowers("GATHER_ND", moves=True)
-def gather_nd(call: Call, x: Operand, indices: Operand) -> Term:
+def gather_nd(call: TfliteCall, x: Operand, indices: Operand) -> Term:
     return x.term.op("GatherND", indices.term.cast(np.int64))
 
 
 @lowers("EMBEDDING_LOOKUP")
-def embedding_lookup(call: Call, indices: Operand, table: Operand) -> Term:
+def embedding_lookup(call: TfliteCall, indices: Operand, table: Operand) -> Term:
     table = table.source or table
     if table.quantization is None or call.dtype == table.dtype:
         return table.term.op("Gather", indices.term).cast(call.dtype)
@@ -42,7 +42,7 @@ def embedding_lookup(call: Call, indices: Operand, table: Operand) -> Term:
 
 
 @lowers("ONE_HOT")
-def one_hot(call: Call, indices: Operand, depth: Operand, on: Operand, off: Operand) -> Term:
+def one_hot(call: TfliteCall, indices: Operand, depth: Operand, on: Operand, off: Operand) -> Term:
     """Unlike in ONNX's OneHot, a negative index matches nothing."""
     axis = checked_axis(call.options.axis, indices.rank + 1)
     classes = call.graph.arange(depth.term.cast(np.int64)).unsqueeze(*range(1, indices.rank + 1 - axis))
@@ -50,32 +50,32 @@ def one_hot(call: Call, indices: Operand, depth: Operand, on: Operand, off: Oper
 
 
 @lowers("WHERE")
-def where(call: Call, condition: Operand) -> Term:
+def where(call: TfliteCall, condition: Operand) -> Term:
     found = condition.term.cast(np.bool_).op("NonZero").refined((condition.rank, None))
     return found.op("Transpose", perm=[1, 0])
 
 
 @lowers("BUCKETIZE")
-def bucketize(call: Call, x: Operand) -> Operand:
+def bucketize(call: TfliteCall, x: Operand) -> Operand:
     passed = x.stored.cast(np.float64).unsqueeze(-1).op("GreaterOrEqual", call.options.boundaries.astype(np.float64))
     return x.holding(passed.cast(np.int32).op("ReduceSum", [-1], keepdims=0))
 
 
 @lowers("SCATTER_ND")
-def scatter_nd(call: Call, indices: Operand, updates: Operand, shape: Operand) -> Term:
+def scatter_nd(call: TfliteCall, indices: Operand, updates: Operand, shape: Operand) -> Term:
     zeros = call.graph.full(shape.term.cast(np.int64), 0, updates.dtype)
     return zeros.op("ScatterND", indices.term.cast(np.int64), updates.term, reduction="add")
 
 
 @lowers("SPARSE_TO_DENSE")
-def sparse_to_dense(call: Call, indices: Operand, shape: Operand, values: Operand, default: Operand) -> Term:
+def sparse_to_dense(call: TfliteCall, indices: Operand, shape: Operand, values: Operand, default: Operand) -> Term:
     positions = indices.term.cast(np.int64)
     positions = positions if indices.rank == 2 else positions.reshape(-1, 1)
     background = default.term.reshape().op("Expand", shape.term.cast(np.int64))
     return background.op("ScatterND", positions, values.term.op("Expand", positions.size(0)))
 
 
-def _segments(call: Call, x: Operand, ids: Term, count: Term, reduction: str) -> Term:
+def _segments(call: TfliteCall, x: Operand, ids: Term, count: Term, reduction: str) -> Term:
     extent = np.finfo(x.dtype) if x.dtype.kind == "f" else np.iinfo(x.dtype)
     neutral = {"add": 0, "mul": 1, "max": extent.min, "min": extent.max}[reduction]
     # Rows with a negative id are dropped: they go to one more segment, which is cut off.
@@ -86,7 +86,7 @@ def _segments(call: Call, x: Operand, ids: Term, count: Term, reduction: str) ->
 
 
 @lowers("SEGMENT_SUM")
-def segment_sum(call: Call, x: Operand, ids: Operand) -> Term:
+def segment_sum(call: TfliteCall, x: Operand, ids: Operand) -> Term:
     wide = ids.term.cast(np.int64)
     return _segments(call, x, wide, wide.op("ReduceMax").op("Max", -1) + 1, "add")
 
@@ -95,7 +95,7 @@ _REDUCTIONS = {"SUM": "add", "PROD": "mul", "MAX": "max", "MIN": "min"}
 
 
 @lowers(*(f"UNSORTED_SEGMENT_{name}" for name in _REDUCTIONS))
-def unsorted_segments(call: Call, x: Operand, ids: Operand, count: Operand) -> Term:
+def unsorted_segments(call: TfliteCall, x: Operand, ids: Operand, count: Operand) -> Term:
     reduction = _REDUCTIONS[call.name.rpartition("_")[2]]
     return _segments(call, x, ids.term.cast(np.int64), count.term.cast(np.int64).reshape(1), reduction)
 
@@ -105,12 +105,12 @@ def _on_diagonal(rows: Term, columns: Term) -> Term:
 
 
 @lowers("MATRIX_DIAG")
-def matrix_diag(call: Call, diagonal: Operand) -> Term:
+def matrix_diag(call: TfliteCall, diagonal: Operand) -> Term:
     return _on_diagonal(diagonal.size(-1), diagonal.size(-1)).where(diagonal.term.unsqueeze(-1), 0)
 
 
 @lowers("MATRIX_SET_DIAG")
-def matrix_set_diag(call: Call, x: Operand, diagonal: Operand) -> Term:
+def matrix_set_diag(call: TfliteCall, x: Operand, diagonal: Operand) -> Term:
     rows = x.size(-2)
     by_row = diagonal.term.op("Gather", call.graph.arange(rows).op("Min", diagonal.size(-1) - 1), axis=-1)
     return _on_diagonal(rows, x.size(-1)).where(by_row.unsqueeze(-1), x.term)

@@ -12,7 +12,7 @@ import numpy as np
 
 from refrt.errors import InvalidModelError, UnsupportedError
 from refrt.tflite import lookup_tables, quantized
-from refrt.tflite.call import Call, activate
+from refrt.tflite.call import TfliteCall, activate
 from refrt.tflite.graph import Term
 from refrt.tflite.lookup_tables import look_up
 from refrt.tflite.operand import Operand, expect
@@ -33,7 +33,7 @@ class _Gate:
 class _Cell:
     """Built from an LSTM's 17 weights and 4 normalization weights, in the order of its inputs."""
 
-    def __init__(self, call: Call, weights: Sequence[Operand | None], norms: Sequence[Operand | None]) -> None:
+    def __init__(self, call: TfliteCall, weights: Sequence[Operand | None], norms: Sequence[Operand | None]) -> None:
         self.call, self.options = call, call.options
         weights = [None if w is None or 0 in w.shape else w for w in weights]  # Early files give absent ones no size.
         peepholes = [weights[8], weights[9], None, weights[10]]
@@ -101,7 +101,11 @@ class IntegerCell(_Cell):
     """int8 weights and activations, int16 gates and cell. Every rounding is TFLite's, since state amplifies them."""
 
     def __init__(
-        self, call: Call, weights: Sequence[Operand | None], norms: Sequence[Operand | None], state: Sequence[Operand]
+        self,
+        call: TfliteCall,
+        weights: Sequence[Operand | None],
+        norms: Sequence[Operand | None],
+        state: Sequence[Operand],
     ) -> None:
         super().__init__(call, weights, norms)
         self._hidden, cell = state

@@ -6,7 +6,7 @@ import numpy as np
 
 from refrt.errors import InvalidModelError, UnsupportedError
 from refrt.tflite import quantized
-from refrt.tflite.call import Call
+from refrt.tflite.call import TfliteCall
 from refrt.tflite.graph import Term
 from refrt.tflite.operand import Operand, expect
 from refrt.tflite.operators.registry import lowers
@@ -63,7 +63,7 @@ def sum_scale(x: Operand, w: Operand, axis: int) -> Array:
     return np.asarray(x.scale * weight_parameters(w, axis)[0].astype(np.float64))
 
 
-def finish_sums(call: Call, sums: Operand, scale: Array, bias: Operand | None) -> Operand:
+def finish_sums(call: TfliteCall, sums: Operand, scale: Array, bias: Operand | None) -> Operand:
     """The output for integer sums of a given scale, to which the bias has been added."""
     if sums.dtype == np.int32 and not call.program.reference_rounding:
         return call.finish(sums.holding(sums.stored.cast(np.float32) * np.asarray(scale, np.float32)))
@@ -77,7 +77,7 @@ def finish_sums(call: Call, sums: Operand, scale: Array, bias: Operand | None) -
     return call.finish_steps(sums.holding(steps))
 
 
-def _product(call: Call, x: Operand, w: Operand, bias: Operand | None) -> Operand:
+def _product(call: TfliteCall, x: Operand, w: Operand, bias: Operand | None) -> Operand:
     if not x.is_quantized:
         y = float_product(x.term, w, asymmetric=call.options.asymmetric)
         return call.finish(Operand(y if bias is None else y + bias.term.cast(y.dtype)))
@@ -90,7 +90,7 @@ def _product(call: Call, x: Operand, w: Operand, bias: Operand | None) -> Operan
 
 
 @lowers("FULLY_CONNECTED")
-def fully_connected(call: Call, x: Operand, w: Operand, bias: Operand | None = None) -> Operand:
+def fully_connected(call: TfliteCall, x: Operand, w: Operand, bias: Operand | None = None) -> Operand:
     if call.options.weights_format or len(call.options.quantization_spec):
         raise UnsupportedError("its weights are shuffled or packed for one processor.")
     expect(w.rank == 2, f"its weights have rank {w.rank}, not 2.")
@@ -102,7 +102,7 @@ def fully_connected(call: Call, x: Operand, w: Operand, bias: Operand | None = N
 
 
 @lowers("BATCH_MATMUL")
-def batch_matmul(call: Call, a: Operand, b: Operand) -> Operand:
+def batch_matmul(call: TfliteCall, a: Operand, b: Operand) -> Operand:
     def matrices(x: Operand, adjoint: bool) -> Operand:
         expect(x.rank >= 2, "its operands must have at least two axes.")
         if x.dtype == np.int8 and x.quantization is None:

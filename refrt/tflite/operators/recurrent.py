@@ -6,7 +6,7 @@ import numpy as np
 
 from refrt.errors import UnsupportedError
 from refrt.tflite import quantized
-from refrt.tflite.call import Call, activate
+from refrt.tflite.call import TfliteCall, activate
 from refrt.tflite.graph import Term
 from refrt.tflite.operand import Operand, expect
 from refrt.tflite.operators.lstm_cells import FloatCell, IntegerCell
@@ -16,7 +16,7 @@ from refrt.tflite.operators.registry import Result, lowers, present
 _Inputs = Sequence[Operand | None]
 
 
-def _time_axis(call: Call, x: Operand) -> int:
+def _time_axis(call: TfliteCall, x: Operand) -> int:
     expect(x.rank == 3, f"its input has rank {x.rank}, not 3.")
     return 0 if getattr(call.options, "time_major", True) else 1
 
@@ -27,7 +27,7 @@ def _sequence(x: Operand) -> Operand:
 
 
 def _run_lstm(
-    call: Call, inputs: _Inputs, x: Operand, weights: int, state: int, norms: _Inputs, *, reverse: bool = False
+    call: TfliteCall, inputs: _Inputs, x: Operand, weights: int, state: int, norms: _Inputs, *, reverse: bool = False
 ) -> Term:
     """`weights` and `state` are the positions among `inputs` at which those begin."""
     held, parameters = present(inputs[state : state + 2]), inputs[weights : weights + 17]
@@ -41,7 +41,7 @@ def _run_lstm(
 
 
 @lowers("LSTM", "UNIDIRECTIONAL_SEQUENCE_LSTM")
-def lstm(call: Call, x: Operand, *others: Operand | None) -> Term:
+def lstm(call: TfliteCall, x: Operand, *others: Operand | None) -> Term:
     if getattr(call.options, "kernel_type", 0):
         raise UnsupportedError("its BASIC kernel is not implemented.")
     inputs = [x, *others]
@@ -52,7 +52,7 @@ def lstm(call: Call, x: Operand, *others: Operand | None) -> Term:
     return _run_lstm(call, inputs, x, 1, 18, norms)
 
 
-def _both_ways(call: Call, forward: Term, backward: Term) -> list[Term]:
+def _both_ways(call: TfliteCall, forward: Term, backward: Term) -> list[Term]:
     return [call.graph.concat([forward, backward], -1)] if call.options.merge_outputs else [forward, backward]
 
 
@@ -64,14 +64,14 @@ def _backward_input(x: Operand, auxiliary: _Inputs) -> Operand:
 
 
 @lowers("BIDIRECTIONAL_SEQUENCE_LSTM")
-def bidirectional_lstm(call: Call, x: Operand, *others: Operand | None) -> list[Term]:
+def bidirectional_lstm(call: TfliteCall, x: Operand, *others: Operand | None) -> list[Term]:
     inputs, norms = [x, *others], [None] * 4
     expect(len(inputs) == 48, f"it has {len(inputs)} inputs, not 48.")
     backward = _run_lstm(call, inputs, _backward_input(x, inputs[39:]), 18, 37, norms, reverse=True)
     return _both_ways(call, _run_lstm(call, inputs, x, 1, 35, norms), backward)
 
 
-def _run_rnn(call: Call, x: Operand, parameters: _Inputs, state: int, *, reverse: bool = False) -> Term:
+def _run_rnn(call: TfliteCall, x: Operand, parameters: _Inputs, state: int, *, reverse: bool = False) -> Term:
     weights, recurrent, bias, hidden = present(parameters)
 
     def product(rows: Term, w: Operand) -> Term:
@@ -87,24 +87,24 @@ def _run_rnn(call: Call, x: Operand, parameters: _Inputs, state: int, *, reverse
 
 
 @lowers("RNN")
-def rnn(call: Call, x: Operand, *parameters: Operand | None) -> Term:
+def rnn(call: TfliteCall, x: Operand, *parameters: Operand | None) -> Term:
     return _run_rnn(call, _sequence(x), parameters, 4).squeeze(0)
 
 
 @lowers("UNIDIRECTIONAL_SEQUENCE_RNN")
-def sequence_rnn(call: Call, x: Operand, *parameters: Operand | None) -> Term:
+def sequence_rnn(call: TfliteCall, x: Operand, *parameters: Operand | None) -> Term:
     return _run_rnn(call, x, parameters, 4)
 
 
 @lowers("BIDIRECTIONAL_SEQUENCE_RNN")
-def bidirectional_rnn(call: Call, x: Operand, *others: Operand | None) -> list[Term]:
+def bidirectional_rnn(call: TfliteCall, x: Operand, *others: Operand | None) -> list[Term]:
     expect(len(others) == 11, f"it has {len(others) + 1} inputs, not 12.")
     backward = _run_rnn(call, _backward_input(x, others[8:]), others[4:8], 8, reverse=True)
     return _both_ways(call, _run_rnn(call, x, others[:4], 4), backward)
 
 
 @lowers("SVDF")
-def svdf(call: Call, x: Operand, features: Operand, times: Operand, *others: Operand | None) -> Result:
+def svdf(call: TfliteCall, x: Operand, features: Operand, times: Operand, *others: Operand | None) -> Result:
     """Each filter remembers its last few responses and weighs them by age. `rank` filters add up to one unit."""
     expect(len(others) == 2 and call.options.rank >= 1, "it needs five inputs and a positive rank.")
     bias, (state,) = others[0], present(others[1:])

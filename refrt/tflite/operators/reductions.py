@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from refrt.tflite import quantized
-from refrt.tflite.call import Call
+from refrt.tflite.call import TfliteCall
 from refrt.tflite.graph import Term
 from refrt.tflite.operand import Operand, checked_axis
 from refrt.tflite.operators.registry import Result, lowers
@@ -23,7 +23,7 @@ _REDUCTIONS = {
 
 
 @lowers(*_REDUCTIONS)
-def reduce(call: Call, x: Operand, axes: Operand) -> Operand:
+def reduce(call: TfliteCall, x: Operand, axes: Operand) -> Operand:
     levels, x, op_type, keep = x, real(x), _REDUCTIONS[call.name], int(call.options.keep_dims)
     if axes.stored.constant is None:
         chosen = axes.term.cast(np.int64).reshape(-1)
@@ -54,14 +54,14 @@ def _divided(total: Term, count: int, factor: float) -> Term:
 
 
 @lowers("ARG_MAX", "ARG_MIN")
-def arg_extreme(call: Call, x: Operand, axis: Operand) -> Operand:
+def arg_extreme(call: TfliteCall, x: Operand, axis: Operand) -> Operand:
     reduced = checked_axis(axis.integer("axis"), x.rank)
     y = x.stored.op("ArgMax" if call.name == "ARG_MAX" else "ArgMin", axis=x.axis(reduced), keepdims=0)
     return x.without(y.cast(call.dtype), [reduced])
 
 
 @lowers("CUMSUM")
-def cumsum(call: Call, x: Operand, axis: Operand) -> Operand:
+def cumsum(call: TfliteCall, x: Operand, axis: Operand) -> Operand:
     held = np.array(x.axis(axis.integer("axis")), np.int64)
     return x.holding(
         x.stored.op("CumSum", held, exclusive=int(call.options.exclusive), reverse=int(call.options.reverse))
@@ -69,12 +69,12 @@ def cumsum(call: Call, x: Operand, axis: Operand) -> Operand:
 
 
 @lowers("TOPK_V2")
-def top_k(call: Call, x: Operand, k: Operand) -> list[Result]:
+def top_k(call: TfliteCall, x: Operand, k: Operand) -> list[Result]:
     values, indices = call.graph.ops("TopK", 2, x.stored, k.term.cast(np.int64).reshape(1), axis=x.axis(-1))
     return [x.holding(values), x.holding(indices.cast(call.output_dtype(1)))]
 
 
 @lowers("UNIQUE")
-def unique(call: Call, x: Operand) -> list[Term]:
+def unique(call: TfliteCall, x: Operand) -> list[Term]:
     values, _, positions = call.graph.ops("Unique", 3, x.term, sorted=0)
     return [values.refined((None,)), positions.refined(x.shape).cast(call.output_dtype(1))]

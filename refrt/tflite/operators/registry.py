@@ -11,7 +11,7 @@ from typing import TypeAlias, TypeVar
 from refrt import _forks
 from refrt.errors import InvalidModelError
 from refrt.tflite import operators
-from refrt.tflite.call import Call
+from refrt.tflite.call import TfliteCall
 from refrt.tflite.graph import Term
 from refrt.tflite.operand import Operand
 
@@ -33,7 +33,7 @@ class Lowering:
         fixed = [p for p in parameters if p.kind is not p.VAR_POSITIONAL]
         return sum(p.default is p.empty for p in fixed), len(fixed) if fixed == parameters else math.inf
 
-    def __call__(self, call: Call, inputs: Sequence[Operand | None]) -> list[Operand]:
+    def __call__(self, call: TfliteCall, inputs: Sequence[Operand | None]) -> list[Operand]:
         least, most = self._arity
         if len(inputs) > most or len(inputs) < least or any(x is None for x in inputs[:least]):
             given = sum(x is not None for x in inputs)

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from refrt.tflite.call import Call
+from refrt.tflite.call import TfliteCall
 from refrt.tflite.graph import Term
 from refrt.tflite.operand import Operand, channels_first, expect, laid_out
 from refrt.tflite.operators.registry import lowers
@@ -25,7 +25,7 @@ def _resized(x: Operand, sizes: list[Term], **attributes: str) -> Operand:
 
 
 @lowers("RESIZE_BILINEAR")
-def resize_bilinear(call: Call, x: Operand, size: Operand) -> Operand:
+def resize_bilinear(call: TfliteCall, x: Operand, size: Operand) -> Operand:
     options, sizes = call.options, _target(x, size)
     expect(not (options.align_corners and options.half_pixel_centers), "it aligns both corners and centres.")
     if [n.integer() or -1 for n in sizes] == list(x.shape[1:3]):
@@ -37,7 +37,7 @@ def resize_bilinear(call: Call, x: Operand, size: Operand) -> Operand:
     return y.holding((y.stored + 0.5 if x.dtype.kind == "u" else y.stored).cast(x.dtype))
 
 
-def _bilinear_in_ten_bits(call: Call, x: Operand, sizes: list[Term]) -> Operand:
+def _bilinear_in_ten_bits(call: TfliteCall, x: Operand, sizes: list[Term]) -> Operand:
     """For signed integers TFLite steps through the image in 1/1024 of a pixel, and its positions drift accordingly."""
     y = x.stored.cast(np.int32 if x.dtype == np.int8 else np.int64)
     for axis, count in zip((x.axis(1), x.axis(2)), sizes, strict=True):
@@ -53,7 +53,7 @@ def _bilinear_in_ten_bits(call: Call, x: Operand, sizes: list[Term]) -> Operand:
 
 
 @lowers("RESIZE_NEAREST_NEIGHBOR")
-def resize_nearest_neighbor(call: Call, x: Operand, size: Operand) -> Operand:
+def resize_nearest_neighbor(call: TfliteCall, x: Operand, size: Operand) -> Operand:
     options, sizes = call.options, _target(x, size)
     factors = [(n.integer() or 0) / (length or -1) for n, length in zip(sizes, x.shape[1:3], strict=True)]
     if not options.align_corners and x.dtype in (np.float32, np.int8, np.uint8) and set(factors) <= {1, 2, 4, 8, 16}:

@@ -7,25 +7,25 @@ import numpy as np
 
 from refrt.errors import UnsupportedError
 from refrt.tflite import quantized
-from refrt.tflite.call import Call
+from refrt.tflite.call import TfliteCall
 from refrt.tflite.graph import Term
 from refrt.tflite.operand import Operand, aligned, channels_first, checked_axis, expect, laid_out
 from refrt.tflite.operators.registry import Result, lowers, present
 
 
 @lowers("SHAPE", takes_complex=True)
-def shape_of(call: Call, x: Operand) -> Term:
+def shape_of(call: TfliteCall, x: Operand) -> Term:
     sizes = x.stored.op("Shape") if x.stored.known_shape is None else call.graph.vector(*x.sizes())
     return sizes.cast(call.dtype)
 
 
 @lowers("RANK", takes_complex=True)
-def rank_of(call: Call, x: Operand) -> Term:
+def rank_of(call: TfliteCall, x: Operand) -> Term:
     return call.graph.constant(x.rank, call.dtype)
 
 
 @lowers("RESHAPE", moves=True)
-def reshape(call: Call, x: Operand, shape: Operand | None = None) -> Term:
+def reshape(call: TfliteCall, x: Operand, shape: Operand | None = None) -> Term:
     sizes: Sequence[Term | int]
     if shape is not None and shape.rank == 1:
         if shape.shape[0] is None:
@@ -41,14 +41,14 @@ def reshape(call: Call, x: Operand, shape: Operand | None = None) -> Term:
 
 
 @lowers("SQUEEZE", moves=True)
-def squeeze(call: Call, x: Operand) -> Operand:
+def squeeze(call: TfliteCall, x: Operand) -> Operand:
     axes = sorted({checked_axis(axis, x.rank) for axis in call.options.axes.tolist()})
     axes = axes or [axis for axis, size in enumerate(x.shape) if size == 1]
     return x.without(x.stored.squeeze(*map(x.axis, axes)), axes)
 
 
 @lowers("EXPAND_DIMS", moves=True)
-def expand_dims(call: Call, x: Operand, axis: Operand) -> Operand:
+def expand_dims(call: TfliteCall, x: Operand, axis: Operand) -> Operand:
     return _expanded(x, checked_axis(axis.integer("axis"), x.rank + 1))
 
 
@@ -61,13 +61,13 @@ def _expanded(x: Operand, axis: int) -> Operand:
 
 
 @lowers("TRANSPOSE", moves=True)
-def transpose(call: Call, x: Operand, permutation: Operand) -> Operand:
+def transpose(call: TfliteCall, x: Operand, permutation: Operand) -> Operand:
     axes = [checked_axis(axis, x.rank) for axis in permutation.integers("permutation")]
     expect(sorted(axes) == list(range(x.rank)), f"{axes} is no permutation of {x.rank} axes.")
     return x.permuted(axes)
 
 
-def _requantized(call: Call, x: Operand) -> Operand:
+def _requantized(call: TfliteCall, x: Operand) -> Operand:
     if not (x.is_quantized and call.is_quantized):
         return x
     target = call.quantization
@@ -78,7 +78,7 @@ def _requantized(call: Call, x: Operand) -> Operand:
     return x.holding(quantized.saturate(steps + int(target.zero_point), call.dtype))
 
 
-def _join(call: Call, parts: Sequence[Operand], axis: int) -> Operand:
+def _join(call: TfliteCall, parts: Sequence[Operand], axis: int) -> Operand:
     expect(len({x.rank for x in parts}) == 1, "its inputs differ in rank.")
     layout = aligned(*parts)[0] or range(parts[0].rank)
     held = layout.index(checked_axis(axis, len(layout)))
@@ -86,52 +86,52 @@ def _join(call: Call, parts: Sequence[Operand], axis: int) -> Operand:
 
 
 @lowers("CONCATENATION", moves=True)
-def concatenation(call: Call, first: Operand, *others: Operand | None) -> Operand:
+def concatenation(call: TfliteCall, first: Operand, *others: Operand | None) -> Operand:
     y = _join(call, [_requantized(call, x) for x in present([first, *others])], call.options.axis)
     return call.finish_levels(y) if call.is_quantized else call.finish(y)
 
 
 @lowers("PACK", moves=True)
-def pack(call: Call, first: Operand, *others: Operand | None) -> Operand:
+def pack(call: TfliteCall, first: Operand, *others: Operand | None) -> Operand:
     axis = checked_axis(call.options.axis, first.rank + 1)
     return _join(call, [_expanded(_requantized(call, x), axis) for x in present([first, *others])], axis)
 
 
 @lowers("TILE", moves=True)
-def tile(call: Call, x: Operand, multiples: Operand) -> Operand:
+def tile(call: TfliteCall, x: Operand, multiples: Operand) -> Operand:
     return x.holding(x.stored.op("Tile", call.graph.vector(*x.by_axis(multiples.term.entries()))))
 
 
 @lowers("BROADCAST_TO", moves=True)
-def broadcast_to(call: Call, x: Operand, shape: Operand) -> Term:
+def broadcast_to(call: TfliteCall, x: Operand, shape: Operand) -> Term:
     return x.term.op("Expand", shape.term.cast(np.int64))
 
 
 @lowers("BROADCAST_ARGS")
-def broadcast_args(call: Call, a: Operand, b: Operand) -> Term:
+def broadcast_args(call: TfliteCall, a: Operand, b: Operand) -> Term:
     lists = [a.term.entries(), b.term.entries()]
     first, second = (call.graph.vector(*[1] * (max(map(len, lists)) - len(sizes)), *sizes) for sizes in lists)
     return first.op("Equal", 1).where(second, first).cast(call.dtype)
 
 
 @lowers("FILL")
-def fill(call: Call, shape: Operand, value: Operand) -> Term:
+def fill(call: TfliteCall, shape: Operand, value: Operand) -> Term:
     return value.term.reshape().op("Expand", shape.term.cast(np.int64))
 
 
 @lowers("ZEROS_LIKE")
-def zeros_like(call: Call, x: Operand) -> Operand:
+def zeros_like(call: TfliteCall, x: Operand) -> Operand:
     return x.holding(call.graph.full(call.graph.vector(*x.stored.sizes()), 0, x.dtype).refined(x.stored.shape))
 
 
 @lowers("RANGE")
-def range_of(call: Call, start: Operand, limit: Operand, delta: Operand) -> Term:
+def range_of(call: TfliteCall, start: Operand, limit: Operand, delta: Operand) -> Term:
     expect(delta.stored.constant is None or delta.stored.constant.all(), "its step is 0.")
     return call.graph.op("Range", *(x.term.reshape() for x in (start, limit, delta))).refined((None,))
 
 
 @lowers("RANDOM_UNIFORM", "RANDOM_STANDARD_NORMAL")
-def random(call: Call, shape: Operand) -> Term:
+def random(call: TfliteCall, shape: Operand) -> Term:
     seeds = call.options.seed, call.options.seed2
     attributes = {"seed": float(hash(seeds) % (1 << 24))} if any(seeds) else {}
     template = call.graph.full(shape.term.cast(np.int64), 0, call.dtype)
@@ -139,7 +139,7 @@ def random(call: Call, shape: Operand) -> Term:
 
 
 @lowers("DEPTH_TO_SPACE", "SPACE_TO_DEPTH")
-def move_blocks(call: Call, x: Operand) -> Result:
+def move_blocks(call: TfliteCall, x: Operand) -> Result:
     block, to_space = call.options.block_size, call.name == "DEPTH_TO_SPACE"
     expect(x.rank == 4 and 1 <= block < 1 << 16, f"it has blocks of {block} for a tensor of rank {x.rank}.")
     if x.order == channels_first(4) and x.dtype in (np.float32, np.int8, np.uint8):
@@ -170,12 +170,12 @@ def _padded(x: Operand, pairs: Sequence[tuple[Term, Term]], value: Term | None =
 
 
 @lowers("PAD", "PADV2")
-def pad(call: Call, x: Operand, paddings: Operand, value: Operand | None = None) -> Operand:
+def pad(call: TfliteCall, x: Operand, paddings: Operand, value: Operand | None = None) -> Operand:
     return _padded(x, _pairs(paddings, x.rank), None if value is None else value.term.reshape())
 
 
 @lowers("MIRROR_PAD")
-def mirror_pad(call: Call, x: Operand, paddings: Operand) -> Operand:
+def mirror_pad(call: TfliteCall, x: Operand, paddings: Operand) -> Operand:
     pairs = _pairs(paddings, x.rank)
     if not call.options.symmetric:
         return _padded(x, pairs, mode="reflect")
@@ -197,7 +197,7 @@ def _block_shape(x: Operand, blocks: Operand) -> list[int]:
 
 
 @lowers("SPACE_TO_BATCH_ND")
-def space_to_batch(call: Call, x: Operand, blocks: Operand, paddings: Operand) -> Term:
+def space_to_batch(call: TfliteCall, x: Operand, blocks: Operand, paddings: Operand) -> Term:
     block = _block_shape(x, blocks)
     count, none = len(block), (call.graph.vector(0), call.graph.vector(0))
     padded = _padded(x, [none, *_pairs(paddings, count), *[none] * (x.rank - 1 - count)]).term
@@ -209,7 +209,7 @@ def space_to_batch(call: Call, x: Operand, blocks: Operand, paddings: Operand) -
 
 
 @lowers("BATCH_TO_SPACE_ND")
-def batch_to_space(call: Call, x: Operand, blocks: Operand, crops: Operand) -> Term:
+def batch_to_space(call: TfliteCall, x: Operand, blocks: Operand, crops: Operand) -> Term:
     block = _block_shape(x, blocks)
     count, (batch, *sizes) = len(block), x.sizes()
     batch /= math.prod(block)

@@ -3,14 +3,14 @@
 import numpy as np
 
 from refrt.errors import InvalidModelError
-from refrt.tflite.call import Call
+from refrt.tflite.call import TfliteCall
 from refrt.tflite.graph import Term
 from refrt.tflite.operand import Operand, expect
 from refrt.tflite.operators.registry import lowers
 
 
 @lowers("RFFT2D")
-def rfft_2d(call: Call, x: Operand, lengths: Operand) -> Operand:
+def rfft_2d(call: TfliteCall, x: Operand, lengths: Operand) -> Operand:
     sizes = lengths.integers("lengths")
     expect(x.rank >= 2 and len(sizes) == 2 and min(sizes) >= 1, f"it has the lengths {sizes[:4]} for rank {x.rank}.")
     rows, columns = sizes
@@ -25,7 +25,7 @@ def rfft_2d(call: Call, x: Operand, lengths: Operand) -> Operand:
 
 
 @lowers("REAL", "IMAG", "COMPLEX_ABS", takes_complex=True)
-def part(call: Call, z: Operand) -> Term:
+def part(call: TfliteCall, z: Operand) -> Term:
     if z.imaginary is None:
         raise InvalidModelError(f"its input is {z.dtype}, not complex.")
     if call.name != "COMPLEX_ABS":

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from refrt.tflite.call import Call
+from refrt.tflite.call import TfliteCall
 from refrt.tflite.graph import END, Term
 from refrt.tflite.operand import Operand, checked_axis, expect
 from refrt.tflite.operators.registry import Result, lowers
@@ -21,7 +21,7 @@ def _sliced(x: Operand, ranges: Mapping[int, tuple[Term | int, Term | int, int]]
 
 
 @lowers("SLICE", moves=True)
-def slice_of(call: Call, x: Operand, begin: Operand, size: Operand) -> Operand:
+def slice_of(call: TfliteCall, x: Operand, begin: Operand, size: Operand) -> Operand:
     starts, counts = begin.term.entries(), size.term.entries()
     expect(len(starts) == len(counts) == x.rank, f"it needs a start and a size for each of {x.rank} axes.")
     ranges = {}
@@ -37,7 +37,7 @@ def slice_of(call: Call, x: Operand, begin: Operand, size: Operand) -> Operand:
 
 
 @lowers("STRIDED_SLICE", moves=True)
-def strided_slice(call: Call, x: Operand, begin: Operand, end: Operand, strides: Operand) -> Result:
+def strided_slice(call: TfliteCall, x: Operand, begin: Operand, end: Operand, strides: Operand) -> Result:
     """NumPy's indexing. Each entry is a range, an index, a new axis or an ellipsis, as the masks say."""
     options, steps = call.options, strides.integers("strides")
     entries = list(zip(begin.term.entries(), end.term.entries(), steps, strict=True))
@@ -72,7 +72,7 @@ def strided_slice(call: Call, x: Operand, begin: Operand, end: Operand, strides:
     return y.term.unsqueeze(*added) if added else y
 
 
-def _split(call: Call, x: Operand, axis: int, sizes: Term) -> list[Operand]:
+def _split(call: TfliteCall, x: Operand, axis: int, sizes: Term) -> list[Operand]:
     expect(call.outputs, "it has no output.")
     if len(call.outputs) == 1:
         return [x]
@@ -82,13 +82,13 @@ def _split(call: Call, x: Operand, axis: int, sizes: Term) -> list[Operand]:
 
 
 @lowers("SPLIT", moves=True)
-def split(call: Call, axis: Operand, x: Operand) -> list[Operand]:
+def split(call: TfliteCall, axis: Operand, x: Operand) -> list[Operand]:
     along, count = axis.integer("axis"), len(call.outputs)
     return _split(call, x, along, call.graph.vector(*[x.size(along) / max(count, 1)] * count))
 
 
 @lowers("SPLIT_V", moves=True)
-def split_v(call: Call, x: Operand, sizes: Operand, axis: Operand) -> list[Operand]:
+def split_v(call: TfliteCall, x: Operand, sizes: Operand, axis: Operand) -> list[Operand]:
     along, given = axis.integer("axis"), sizes.term.cast(np.int64)
     if given.constant is None or (given.constant < 0).any():
         given = (given < 0).where(x.size(along) - given.op("Max", 0).op("ReduceSum"), given)
@@ -96,19 +96,19 @@ def split_v(call: Call, x: Operand, sizes: Operand, axis: Operand) -> list[Opera
 
 
 @lowers("UNPACK", moves=True)
-def unpack(call: Call, x: Operand) -> list[Operand]:
+def unpack(call: TfliteCall, x: Operand) -> list[Operand]:
     axis = checked_axis(call.options.axis, x.rank)
     parts = _split(call, x, axis, call.graph.vector(*[1] * len(call.outputs)))
     return [x.without(part.stored.squeeze(x.axis(axis)), [axis]) for part in parts]
 
 
 @lowers("REVERSE_V2", moves=True)
-def reverse(call: Call, x: Operand, axes: Operand) -> Operand:
+def reverse(call: TfliteCall, x: Operand, axes: Operand) -> Operand:
     return _sliced(x, {checked_axis(axis, x.rank): (-1, -END, -1) for axis in axes.integers("axes")})
 
 
 @lowers("REVERSE_SEQUENCE")
-def reverse_sequence(call: Call, x: Operand, lengths: Operand) -> Operand:
+def reverse_sequence(call: TfliteCall, x: Operand, lengths: Operand) -> Operand:
     leading = [checked_axis(axis, x.rank) for axis in (call.options.batch_axis, call.options.sequence_axis)]
     expect(leading[0] != leading[1], "its batch axis is its sequence axis.")
     layout = (*leading, *(axis for axis in x.layout if axis not in leading))
@@ -117,7 +117,7 @@ def reverse_sequence(call: Call, x: Operand, lengths: Operand) -> Operand:
 
 
 @lowers("DYNAMIC_UPDATE_SLICE")
-def dynamic_update_slice(call: Call, x: Operand, update: Operand, starts: Operand) -> Operand:
+def dynamic_update_slice(call: TfliteCall, x: Operand, update: Operand, starts: Operand) -> Operand:
     """A start that would put the update beyond an end is moved back. No shape depends on it."""
     expect(update.rank == x.rank, "its update differs from its operand in rank.")
     part, begins = update.arranged(x.layout), x.by_axis(starts.term.entries())

@@ -7,7 +7,7 @@ import numpy as np
 
 from refrt.errors import UnsupportedError
 from refrt.tflite import quantized
-from refrt.tflite.call import Call
+from refrt.tflite.call import TfliteCall
 from refrt.tflite.graph import END, Term
 from refrt.tflite.inference import Shape
 from refrt.tflite.operand import Operand, channels_first, expect, laid_out
@@ -19,7 +19,7 @@ from refrt.values.arrays import Array
 _Attributes = dict[str, Any]
 
 
-def _steps(call: Call, kind: str, rank: int) -> list[int]:
+def _steps(call: TfliteCall, kind: str, rank: int) -> list[int]:
     """Strides or dilations, outermost first."""
     steps = [getattr(call.options, f"{kind}_{axis}", 1) for axis in "dhw"[5 - rank :]]
     expect(min(steps) >= 1, f"its {kind}s are {steps}, but must be positive.")
@@ -31,7 +31,7 @@ def _kernel(sizes: Shape) -> list[int]:
     return [size or 0 for size in sizes]
 
 
-def _window(call: Call, x: Term, sizes: Shape) -> _Attributes:
+def _window(call: TfliteCall, x: Term, sizes: Shape) -> _Attributes:
     kernel, strides, dilations = _kernel(sizes), _steps(call, "stride", x.rank), _steps(call, "dilation", x.rank)
     attributes: _Attributes = {"kernel_shape": kernel, "strides": strides}
     if max(dilations) > 1:
@@ -56,7 +56,7 @@ def _check_filters(w: Operand, bias: Operand | None, rank: int, channel_axis: in
         expect(bias.shape == (filters,), f"its bias has shape {list(bias.shape)}, but there are {filters} filters.")
 
 
-def _convolve(call: Call, x: Operand, w: Operand, bias: Operand | None, group: int) -> Operand:
+def _convolve(call: TfliteCall, x: Operand, w: Operand, bias: Operand | None, group: int) -> Operand:
     """`w` is in ONNX's order: filters, channels, and then the window."""
     layout = channels_first(w.rank)
     image = x.arranged(layout)
@@ -95,7 +95,7 @@ def _int16_sums(image: Term, filters: Term, zero_point: Array, attributes: _Attr
     return high_sums * 256 + low_sums
 
 
-def _biased_output(call: Call, sums: Term, x: Operand, w: Operand, bias: Operand | None) -> Operand:
+def _biased_output(call: TfliteCall, sums: Term, x: Operand, w: Operand, bias: Operand | None) -> Operand:
     if bias is not None:
         sums += _per_channel(bias.term, sums.rank).cast(sums.dtype)
     scale = sum_scale(x, w, 0).reshape(-1, *[1] * (sums.rank - 2))
@@ -103,7 +103,7 @@ def _biased_output(call: Call, sums: Term, x: Operand, w: Operand, bias: Operand
 
 
 @lowers("CONV_2D")
-def conv_2d(call: Call, x: Operand, w: Operand, bias: Operand | None = None) -> Operand:
+def conv_2d(call: TfliteCall, x: Operand, w: Operand, bias: Operand | None = None) -> Operand:
     _check_filters(w, bias, 4)
     channels, per_group = x.shape[-1], w.shape[-1]
     if channels is None or per_group is None:
@@ -114,7 +114,7 @@ def conv_2d(call: Call, x: Operand, w: Operand, bias: Operand | None = None) -> 
 
 
 @lowers("DEPTHWISE_CONV_2D")
-def depthwise_conv_2d(call: Call, x: Operand, w: Operand, bias: Operand | None = None) -> Operand:
+def depthwise_conv_2d(call: TfliteCall, x: Operand, w: Operand, bias: Operand | None = None) -> Operand:
     _check_filters(w, bias, 4, -1)
     filters = w.shape[-1] or 0
     channels = x.shape[-1] or filters // max(call.options.depth_multiplier, 1)
@@ -123,24 +123,24 @@ def depthwise_conv_2d(call: Call, x: Operand, w: Operand, bias: Operand | None =
 
 
 @lowers("CONV_3D")
-def conv_3d(call: Call, x: Operand, w: Operand, bias: Operand | None = None) -> Operand:
+def conv_3d(call: TfliteCall, x: Operand, w: Operand, bias: Operand | None = None) -> Operand:
     _check_filters(w, bias, 5, -1)
     return _convolve(call, x, w.permuted((4, 3, 0, 1, 2)), bias, 1)
 
 
 @lowers("TRANSPOSE_CONV")
-def transpose_conv(call: Call, shape: Operand, w: Operand, x: Operand, bias: Operand | None = None) -> Operand:
+def transpose_conv(call: TfliteCall, shape: Operand, w: Operand, x: Operand, bias: Operand | None = None) -> Operand:
     _check_filters(w, bias, 4)
     return _convolve_transposed(call, shape, w.permuted((0, 3, 1, 2)), x, bias)
 
 
 @lowers("CONV_3D_TRANSPOSE")
-def conv_3d_transpose(call: Call, shape: Operand, w: Operand, x: Operand, bias: Operand | None = None) -> Operand:
+def conv_3d_transpose(call: TfliteCall, shape: Operand, w: Operand, x: Operand, bias: Operand | None = None) -> Operand:
     _check_filters(w, bias, 5, -2)
     return _convolve_transposed(call, shape, w.permuted((3, 4, 0, 1, 2)), x, bias)
 
 
-def _convolve_transposed(call: Call, shape: Operand, w: Operand, x: Operand, bias: Operand | None) -> Operand:
+def _convolve_transposed(call: TfliteCall, shape: Operand, w: Operand, x: Operand, bias: Operand | None) -> Operand:
     """`w` has filters first and channels second."""
     layout, swapped = channels_first(w.rank), (1, 0, *range(2, w.rank))
     sizes = shape.term.entries()[1:-1]
@@ -153,7 +153,7 @@ def _convolve_transposed(call: Call, shape: Operand, w: Operand, x: Operand, bia
     return _biased_output(call, _transposed_integer_sums(call, x, w, sizes), x, w, bias)
 
 
-def _transposed_integer_sums(call: Call, x: Operand, w: Operand, sizes: Sequence[Term]) -> Term:
+def _transposed_integer_sums(call: TfliteCall, x: Operand, w: Operand, sizes: Sequence[Term]) -> Term:
     """ONNX has no integer ConvTranspose, so mirrored filters slide over an image whose pixels are a stride apart."""
     image, zero_point = x.arranged(channels_first(w.rank)), np.array(x.zero_point, x.dtype)
     strides, dilations = _steps(call, "stride", w.rank), _steps(call, "dilation", w.rank)
@@ -174,7 +174,9 @@ def _transposed_integer_sums(call: Call, x: Operand, w: Operand, sizes: Sequence
     return _cropped(sums, _cuts(call, image, kernel, sizes) + np.array([0] * len(gaps) + gaps), sizes)
 
 
-def _cropped_conv_transpose(call: Call, image: Term, filters: Term, bias: Term | None, sizes: Sequence[Term]) -> Term:
+def _cropped_conv_transpose(
+    call: TfliteCall, image: Term, filters: Term, bias: Term | None, sizes: Sequence[Term]
+) -> Term:
     strides, dilations = _steps(call, "stride", image.rank), _steps(call, "dilation", image.rank)
     kernel = _kernel(filters.shape[2:])
     attributes = {"kernel_shape": kernel, "strides": strides, "dilations": dilations}
@@ -185,7 +187,7 @@ def _cropped_conv_transpose(call: Call, image: Term, filters: Term, bias: Term |
     return y if bias is None else y + _per_channel(bias, y.rank)
 
 
-def _cuts(call: Call, image: Term, kernel: Sequence[int], sizes: Sequence[Term]) -> Term:
+def _cuts(call: TfliteCall, image: Term, kernel: Sequence[int], sizes: Sequence[Term]) -> Term:
     """What a full transposed convolution loses at each end, as the padding of the forward convolution dictates."""
     strides, dilations = _steps(call, "stride", image.rank), _steps(call, "dilation", image.rank)
     expect(len(sizes) == len(strides), f"its output shape must have {image.rank} entries.")
@@ -204,7 +206,7 @@ def _cropped(y: Term, cuts: Term, sizes: Sequence[Term]) -> Term:
 
 
 @lowers("AVERAGE_POOL_2D", "MAX_POOL_2D", "L2_POOL_2D")
-def pool_2d(call: Call, x: Operand) -> Operand:
+def pool_2d(call: TfliteCall, x: Operand) -> Operand:
     layout = channels_first(4)
     image = x.arranged(layout)
     attributes = _window(call, image, (call.options.filter_h, call.options.filter_w))

@@ -1,13 +1,13 @@
 """Convolution and its transpose."""
 
-from refrt.webnn.call import Call, Operators
+from refrt.webnn.call import BuilderCall, Operators
 from refrt.webnn.descriptors import Shape
 from refrt.webnn.operators.windows import Ints, Layout, Window, attributes_of, counts_of, windows_of
 from refrt.webnn.recording import MLOperand
 
 
 def _transposed_sizes(
-    call: Call, windows: list[Window], output_padding: Ints, output_sizes: Ints
+    call: BuilderCall, windows: list[Window], output_padding: Ints, output_sizes: Ints
 ) -> tuple[Shape, Shape]:
     """The output's sizes, and how far they exceed the least that this input can come from."""
     least = [(w.size - 1) * w.stride + w.span - w.begin - w.end for w in windows]

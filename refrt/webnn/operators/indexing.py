@@ -3,19 +3,19 @@
 import numpy as np
 import onnx_ir as ir
 
-from refrt.webnn.call import Call, Operators, replaced
+from refrt.webnn.call import BuilderCall, Operators, replaced
 from refrt.webnn.descriptors import Shape
 from refrt.webnn.recording import MLOperand
 
 
-def _clamped(call: Call, indices: MLOperand, sizes: int | Shape) -> ir.Value:
+def _clamped(call: BuilderCall, indices: MLOperand, sizes: int | Shape) -> ir.Value:
     """ONNX refuses an index beyond its axis. `sizes` is that of one axis, or one for each coordinate."""
     bounds = np.array(sizes, np.int64)
     raised = call.node("Max", call.cast(indices, "int64"), np.asarray(-bounds))
     return call.node("Min", raised, np.asarray(bounds - 1))
 
 
-def _element_axis(call: Call, input: MLOperand, indices: MLOperand, axis: int) -> int:
+def _element_axis(call: BuilderCall, input: MLOperand, indices: MLOperand, axis: int) -> int:
     axis = call.axis(axis, len(input.shape))
     same_rank = len(indices.shape) == len(input.shape)
     call.require(same_rank, f"indices is {indices.descriptor}, but must have the rank of input, {len(input.shape)}.")
@@ -23,7 +23,7 @@ def _element_axis(call: Call, input: MLOperand, indices: MLOperand, axis: int) -
     return axis
 
 
-def _slices(call: Call, input: MLOperand, indices: MLOperand) -> tuple[ir.Value, Shape]:
+def _slices(call: BuilderCall, input: MLOperand, indices: MLOperand) -> tuple[ir.Value, Shape]:
     """The coordinates, and the shape of all that they select."""
     depth = indices.shape[-1]
     call.require(depth <= len(input.shape), f"indices holds {depth} coordinates each, but input is {input.descriptor}.")

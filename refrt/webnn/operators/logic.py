@@ -2,18 +2,18 @@
 
 import onnx_ir as ir
 
-from refrt.webnn.call import Call, Operators
+from refrt.webnn.call import BuilderCall, Operators
 from refrt.webnn.descriptors import Shape
 from refrt.webnn.recording import MLOperand, value_of
 
 
-def _as_bool(call: Call, operand: MLOperand) -> ir.Value:
+def _as_bool(call: BuilderCall, operand: MLOperand) -> ir.Value:
     """A comparison's own result where there is one, so that chains of logic need no casts."""
     truth: ir.Value | None = value_of(operand).meta.get("truth")
     return call.cast(operand, "bool") if truth is None else truth
 
 
-def _as_operand(call: Call, truth: ir.Value, shape: Shape) -> MLOperand:
+def _as_operand(call: BuilderCall, truth: ir.Value, shape: Shape) -> MLOperand:
     value = call.cast(truth, "uint8")
     value.meta["truth"] = truth
     return call.result(value, shape, "uint8")

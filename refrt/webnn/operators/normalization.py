@@ -4,14 +4,14 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from refrt.webnn.call import Call, Operators, Source
+from refrt.webnn.call import BuilderCall, Operators, Source
 from refrt.webnn.descriptors import Shape
 from refrt.webnn.operators.windows import Layout
 from refrt.webnn.recording import MLOperand
 
 
 def _affine(
-    call: Call, scale: MLOperand | None, bias: MLOperand | None, shape: Shape, data_type: str
+    call: BuilderCall, scale: MLOperand | None, bias: MLOperand | None, shape: Shape, data_type: str
 ) -> tuple[Source, Source]:
     """The scale and the bias, which ONNX wants even where they change nothing."""
     call.require_shape("scale", shape)

@@ -9,7 +9,7 @@ from typing import TypedDict, Unpack
 import numpy as np
 import onnx_ir as ir
 
-from refrt.webnn.call import Call, Operators
+from refrt.webnn.call import BuilderCall, Operators
 from refrt.webnn.descriptors import MAX_DIMENSION, Shape
 from refrt.webnn.operators.windows import Ints, Layout, Window, attributes_of, counts_of, windows_of
 from refrt.webnn.recording import MLOperand
@@ -27,7 +27,7 @@ class _PoolOptions(TypedDict, total=False):
     label: str
 
 
-def _output_sizes(call: Call, windows: list[Window], rounding: str, given: Ints) -> Shape:
+def _output_sizes(call: BuilderCall, windows: list[Window], rounding: str, given: Ints) -> Shape:
     ceil = call.choice("output_shape_rounding", rounding, ("floor", "ceil")) == "ceil"
     if given is None:
         return counts_of(call, windows, ceil)
@@ -48,7 +48,7 @@ def _trimmed(window: Window, count: int) -> tuple[Window, int, int]:
     return dataclasses.replace(window, begin=window.begin - first * window.stride, end=max(end, 0)), first, count - stop
 
 
-def _pool(call: Call, op_type: str, x: ir.Value, windows: Sequence[Window], data_type: str) -> ir.Value:
+def _pool(call: BuilderCall, op_type: str, x: ir.Value, windows: Sequence[Window], data_type: str) -> ir.Value:
     if any(window.begin < 0 for window in windows):
         x = call.node("Slice", x, [max(0, -w.begin) for w in windows], [w.size for w in windows], [2, 3])
         windows = [dataclasses.replace(w, size=w.size + min(0, w.begin), begin=max(0, w.begin)) for w in windows]
@@ -59,7 +59,7 @@ def _pool(call: Call, op_type: str, x: ir.Value, windows: Sequence[Window], data
     return call.node(op_type, x, **attributes_of(windows))
 
 
-def _wide_integer_max(call: Call, x: ir.Value, windows: Sequence[Window], data_type: str) -> ir.Value:
+def _wide_integer_max(call: BuilderCall, x: ir.Value, windows: Sequence[Window], data_type: str) -> ir.Value:
     """ONNX's MaxPool takes no such type, so gather each axis's windows and reduce them."""
     lowest = np.array(np.iinfo(data_type).min, data_type)
     x = call.node("Pad", x, attributes_of(windows)["pads"], lowest, [2, 3])
@@ -69,7 +69,7 @@ def _wide_integer_max(call: Call, x: ir.Value, windows: Sequence[Window], data_t
     return x
 
 
-def _scaled(call: Call, size: int, scale: float) -> int:
+def _scaled(call: BuilderCall, size: int, scale: float) -> int:
     factor = float(call.number("a scale", scale, "float32"))
     call.require(0 < factor < math.inf, f"a scale is {scale}, but must be positive and finite.")
     return min(math.floor(size * factor), MAX_DIMENSION + 1)

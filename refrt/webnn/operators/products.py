@@ -1,11 +1,11 @@
 """Matrix products."""
 
-from refrt.webnn.call import Call, Operators
+from refrt.webnn.call import BuilderCall, Operators
 from refrt.webnn.descriptors import Shape
 from refrt.webnn.recording import MLOperand
 
 
-def _product_shape(call: Call, a: Shape, b: Shape) -> Shape:
+def _product_shape(call: BuilderCall, a: Shape, b: Shape) -> Shape:
     call.require(a[-1] == b[-2], f"a, as {list(a)}, has {a[-1]} columns, but b, as {list(b)}, has {b[-2]} rows.")
     return (*call.broadcast(a[:-2], b[:-2]), a[-2], b[-1])
 

@@ -3,11 +3,11 @@
 import numpy as np
 import onnx_ir as ir
 
-from refrt.webnn.call import Call, Operators
+from refrt.webnn.call import BuilderCall, Operators
 from refrt.webnn.recording import MLOperand
 
 
-def _check_blocks(call: Call, input: MLOperand, scale: MLOperand) -> None:
+def _check_blocks(call: BuilderCall, input: MLOperand, scale: MLOperand) -> None:
     call.require_shape("zero_point", scale.shape)
     same_rank = len(scale.shape) == len(input.shape)
     call.require(
@@ -18,7 +18,7 @@ def _check_blocks(call: Call, input: MLOperand, scale: MLOperand) -> None:
 
 
 def _as_one_node(
-    call: Call, op_type: str, input: MLOperand, scale: MLOperand, zero_point: MLOperand
+    call: BuilderCall, op_type: str, input: MLOperand, scale: MLOperand, zero_point: MLOperand
 ) -> ir.Value | None:
     """ONNX's own operator, which serves 8-bit types by tensor, along one axis, or in blocks along one axis."""
     if zero_point.data_type not in ("int8", "uint8"):
@@ -36,7 +36,7 @@ def _as_one_node(
     return None
 
 
-def _in_blocks(call: Call, input: MLOperand, scale: MLOperand, zero_point: MLOperand) -> list[ir.Value]:
+def _in_blocks(call: BuilderCall, input: MLOperand, scale: MLOperand, zero_point: MLOperand) -> list[ir.Value]:
     """The three with each axis cut in two, the blocks and the places within one, so that they broadcast."""
     cut = [part for size, count in zip(input.shape, scale.shape, strict=True) for part in (count, size // count)]
     spaced = [part for count in scale.shape for part in (count, 1)]

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
-from refrt.webnn.call import Call, Operators
+from refrt.webnn.call import BuilderCall, Operators
 from refrt.webnn.descriptors import Shape
 from refrt.webnn.recording import MLOperand, value_of
 
@@ -30,7 +30,7 @@ class _Network:
 
     def __init__(
         self,
-        call: Call,
+        call: BuilderCall,
         kind: _Kind,
         input: MLOperand,
         hidden_size: int,

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
-from refrt.webnn.call import Call
+from refrt.webnn.call import BuilderCall
 from refrt.webnn.descriptors import Shape
 from refrt.webnn.recording import MLOperand
 
@@ -17,11 +17,11 @@ _IMAGE_LAYOUTS = ("nchw", "nhwc")
 class Layout:
     """The way from an operand's order of axes to ONNX's, and back."""
 
-    call: Call
+    call: BuilderCall
     order: Shape
 
     @staticmethod
-    def of(call: Call, name: str, given: str, options: Sequence[str] = _IMAGE_LAYOUTS) -> "Layout":
+    def of(call: BuilderCall, name: str, given: str, options: Sequence[str] = _IMAGE_LAYOUTS) -> "Layout":
         """The first of `options` is ONNX's."""
         return Layout(call, tuple(map(call.choice(name, given, options).index, options[0])))
 
@@ -56,14 +56,16 @@ class Window:
         return 1 + (-(-room // self.stride) if ceil else room // self.stride)
 
 
-def windows_of(call: Call, sizes: Shape, kernel: Shape, padding: Ints, strides: Ints, dilations: Ints) -> list[Window]:
+def windows_of(
+    call: BuilderCall, sizes: Shape, kernel: Shape, padding: Ints, strides: Ints, dilations: Ints
+) -> list[Window]:
     pads = call.integers("padding", padding, 4, default=(0, 0, 0, 0))
     steps = call.integers("strides", strides, 2, least=1, default=(1, 1))
     gaps = call.integers("dilations", dilations, 2, least=1, default=(1, 1))
     return [Window(*axis) for axis in zip(sizes, kernel, steps, gaps, pads[::2], pads[1::2], strict=True)]
 
 
-def counts_of(call: Call, windows: Sequence[Window], ceil: bool = False) -> Shape:
+def counts_of(call: BuilderCall, windows: Sequence[Window], ceil: bool = False) -> Shape:
     counts = tuple(window.count(ceil) for window in windows)
     spans, padded = [w.span for w in windows], [w.begin + w.size + w.end for w in windows]
     call.require(min(counts) > 0, f"the window spans {spans}, but the padded image is only {padded}.")

@@ -10,7 +10,7 @@ from refrt.values import dtypes
 from refrt_conformance.cells.grid import Cell
 from refrt_conformance.cells.recipes.generators import element_type
 from refrt_conformance.cells.sources import anything, optional, sequence, some
-from refrt_conformance.cells.variants import Call, computes, moves
+from refrt_conformance.cells.variants import Given, computes, moves
 
 
 def _graph(text: str) -> Callable[[Cell], onnx.GraphProto]:
@@ -24,15 +24,15 @@ _LONGER = _graph("no () => (float[3] b) { b = Constant <value = float[3] {3, 4, 
 _LISTED = "() => (seq(float[1]) s) { t = Constant <value = float[1] {%d}> ()\n s = SequenceConstruct(t, t) }"
 moves(
     "If",
-    true=Call(True, then_branch=_THEN, else_branch=_ELSE),
-    false=Call([False], then_branch=_THEN, else_branch=_ELSE),
-    other_shape=Call(False, then_branch=_THEN, else_branch=_LONGER).since(11),
-    captured=Call(
+    true=Given(True, then_branch=_THEN, else_branch=_ELSE),
+    false=Given([False], then_branch=_THEN, else_branch=_ELSE),
+    other_shape=Given(False, then_branch=_THEN, else_branch=_LONGER).since(11),
+    captured=Given(
         True,
         then_branch=_graph("yes () => (bool a) { a = Not(x0) }"),
         else_branch=_graph("no () => (bool b) { b = Identity(x0) }"),
     ),
-    sequences=Call(False, then_branch=_graph("yes " + _LISTED % 1), else_branch=_graph("no " + _LISTED % 2)).since(13),
+    sequences=Given(False, then_branch=_graph("yes " + _LISTED % 1), else_branch=_graph("no " + _LISTED % 2)).since(13),
 )
 
 _DOUBLING = _graph(
@@ -60,12 +60,12 @@ _COLLECTING = _graph(
 _ROW, _ONE = some(3).of(np.float32), some(low=1, high=1).of(np.float32)
 computes(
     "Loop",
-    plain=Call(4, True, _ROW, body=_DOUBLING).outputs(3),
-    count_only=Call(3, None, _ROW, body=_DOUBLING).outputs(3),
-    stopped=Call(99, True, _ONE, body=_UNTIL_NINE),
-    condition_only=Call(None, True, _ONE, body=_UNTIL_NINE),
-    never=Call(5, False, _ONE, body=_UNTIL_NINE),
-    sequences=Call(3, True, sequence(some()).of(np.float32), body=_COLLECTING).since(13),
+    plain=Given(4, True, _ROW, body=_DOUBLING).outputs(3),
+    count_only=Given(3, None, _ROW, body=_DOUBLING).outputs(3),
+    stopped=Given(99, True, _ONE, body=_UNTIL_NINE),
+    condition_only=Given(None, True, _ONE, body=_UNTIL_NINE),
+    never=Given(5, False, _ONE, body=_UNTIL_NINE),
+    sequences=Given(3, True, sequence(some()).of(np.float32), body=_COLLECTING).since(13),
 )
 
 _DELAY = _graph("body ($T[2] s, $T[2] x) => ($T[2] t, $T[2] y) { t = Identity(x)\n y = Identity(s) }")
@@ -75,8 +75,8 @@ _ADDABLE = dtypes.FLOAT16, dtypes.FLOAT32, dtypes.FLOAT64, dtypes.INT32, dtypes.
 _STATE, _ROWS = some(2, 2).of(np.float32), some(2, 3, 2).of(np.float32)
 moves(
     "Scan",
-    plain=Call(anything(2), anything(3, 2), body=_DELAY, num_scan_inputs=1).outputs(2).since(9),
-    turned=Call(
+    plain=Given(anything(2), anything(3, 2), body=_DELAY, num_scan_inputs=1).outputs(2).since(9),
+    turned=Given(
         anything(2),
         anything(2, 3),
         body=_DELAY,
@@ -86,41 +86,41 @@ moves(
         scan_output_axes=[1],
         scan_output_directions=[0],
     ).outputs(2),
-    prepended=Call(anything(2), anything(3, 2), body=_DELAY, num_scan_inputs=1, scan_output_directions=[1]).outputs(2),
+    prepended=Given(anything(2), anything(3, 2), body=_DELAY, num_scan_inputs=1, scan_output_directions=[1]).outputs(2),
 )
 computes(
     "Scan",
-    total=Call(some(2), some(5, 2), body=_TOTAL, num_scan_inputs=1).outputs(2).since(9).only(_ADDABLE),
-    batched=Call(None, _STATE, _ROWS, body=_BATCHED, num_scan_inputs=1).outputs(2).until(8),
-    lengths=Call([3, 3], _STATE, _ROWS, body=_BATCHED, num_scan_inputs=1, directions=[1]).outputs(2),
+    total=Given(some(2), some(5, 2), body=_TOTAL, num_scan_inputs=1).outputs(2).since(9).only(_ADDABLE),
+    batched=Given(None, _STATE, _ROWS, body=_BATCHED, num_scan_inputs=1).outputs(2).until(8),
+    lengths=Given([3, 3], _STATE, _ROWS, body=_BATCHED, num_scan_inputs=1, directions=[1]).outputs(2),
 )
 
 _ITEMS = sequence(anything(2, 3), anything(1, 3), anything(4, 3))
 _ALIKE = sequence(anything(2, 3), anything(2, 3))
-moves("SequenceEmpty", plain=Call(dtype=element_type), default_type=Call().only([dtypes.FLOAT32]))
-moves("SequenceConstruct", plain=Call(anything(2, 3), anything(1, 3)), single=Call(anything()))
-moves("SequenceLength", plain=Call(_ITEMS), empty=Call(sequence()))
-moves("SequenceAt", plain=Call(_ITEMS, 1), negative=Call(_ITEMS, -3))
-moves("SequenceErase", plain=Call(_ITEMS, 1), last=Call(_ITEMS), negative=Call(_ITEMS, -3))
+moves("SequenceEmpty", plain=Given(dtype=element_type), default_type=Given().only([dtypes.FLOAT32]))
+moves("SequenceConstruct", plain=Given(anything(2, 3), anything(1, 3)), single=Given(anything()))
+moves("SequenceLength", plain=Given(_ITEMS), empty=Given(sequence()))
+moves("SequenceAt", plain=Given(_ITEMS, 1), negative=Given(_ITEMS, -3))
+moves("SequenceErase", plain=Given(_ITEMS, 1), last=Given(_ITEMS), negative=Given(_ITEMS, -3))
 moves(
     "SequenceInsert",
-    plain=Call(_ITEMS, anything(5, 3), 1),
-    last=Call(_ITEMS, anything(5, 3)),
-    negative=Call(_ITEMS, anything(5, 3), -1),
-    into_empty=Call(sequence(), anything(2), 0),
+    plain=Given(_ITEMS, anything(5, 3), 1),
+    last=Given(_ITEMS, anything(5, 3)),
+    negative=Given(_ITEMS, anything(5, 3), -1),
+    into_empty=Given(sequence(), anything(2), 0),
 )
 moves(
     "SplitToSequence",
-    plain=Call(anything(3, 5), [2, 3], axis=1),
-    chunks=Call(anything(5, 2), 2),
-    rows=Call(anything(3, 2)),
-    squeezed=Call(anything(2, 3), axis=-1, keepdims=0),
+    plain=Given(anything(3, 5), [2, 3], axis=1),
+    chunks=Given(anything(5, 2), 2),
+    rows=Given(anything(3, 2)),
+    squeezed=Given(anything(2, 3), axis=-1, keepdims=0),
 )
-moves("ConcatFromSequence", plain=Call(_ITEMS, axis=0), stacked=Call(_ALIKE, axis=-1, new_axis=1))
+moves("ConcatFromSequence", plain=Given(_ITEMS, axis=0), stacked=Given(_ALIKE, axis=-1, new_axis=1))
 moves(
     "SequenceMap",
-    plain=Call(_ITEMS, body=_graph("body ($T[n,3] x) => ($T[3,n] y) { y = Transpose(x) }")),
-    several=Call(
+    plain=Given(_ITEMS, body=_graph("body ($T[n,3] x) => ($T[3,n] y) { y = Transpose(x) }")),
+    several=Given(
         _ITEMS,
         anything(1, 3),
         body=_graph(
@@ -130,19 +130,19 @@ moves(
 )
 
 _FULL = {
-    "optional": Call(optional(anything(2, 3))),
-    "optional_sequence": Call(optional(_ITEMS)),
-    "tensor": Call(anything(2, 3)),
-    "sequence": Call(_ITEMS),
+    "optional": Given(optional(anything(2, 3))),
+    "optional_sequence": Given(optional(_ITEMS)),
+    "tensor": Given(anything(2, 3)),
+    "sequence": Given(_ITEMS),
 }
-_NOTHING = Call(optional(anything(), present=False))
+_NOTHING = Given(optional(anything(), present=False))
 moves("Identity", sequence=_FULL["sequence"], optional=_FULL["optional"], optional_sequence=_FULL["optional_sequence"])
 moves("Identity", nothing=_NOTHING)
 moves("OptionalGetElement OptionalHasElement", **_FULL)
-moves("OptionalHasElement", nothing=_NOTHING, no_input=Call().only([dtypes.FLOAT32]))
+moves("OptionalHasElement", nothing=_NOTHING, no_input=Given().only([dtypes.FLOAT32]))
 moves(
     "Optional",
     plain=_FULL["tensor"],
     sequence=_FULL["sequence"],
-    nothing=Call(type=lambda cell: helper.make_tensor_type_proto(element_type(cell), [2])),
+    nothing=Given(type=lambda cell: helper.make_tensor_type_proto(element_type(cell), [2])),
 )

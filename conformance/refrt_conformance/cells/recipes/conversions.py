@@ -24,7 +24,7 @@ from refrt_conformance.cells.sources import (
     some,
     typed,
 )
-from refrt_conformance.cells.variants import Call, computes, moves
+from refrt_conformance.cells.variants import Given, computes, moves
 
 _FLOAT8 = [dtype for dtype in dtypes.ALL if dtype.name.startswith("float8") and dtype != FLOAT8E8M0]
 _WIDE_FLOATS = (dtypes.FLOAT16, dtypes.BFLOAT16, dtypes.FLOAT32, dtypes.FLOAT64)
@@ -58,11 +58,11 @@ def _castable(target: DType) -> Source:
 for _target in (dtype for dtype in dtypes.ALL if dtype.kind != "c"):
     _name, _code = f"to_{dtypes.display_name(_target)}", dtypes.to_code(_target)
     _types = set(dtypes.ALL) - FLOATS if _target == dtypes.STRING else dtypes.ALL
-    _first = Call(_castable(_target), to=dtypes.schema_name(_target).upper()).until(5)
+    _first = Given(_castable(_target), to=dtypes.schema_name(_target).upper()).until(5)
     for _operator, _call in (
         ("Cast", _first),
-        ("Cast", Call(_castable(_target), to=_code).since(6)),
-        ("CastLike", Call(_castable(_target), anything(2).of(_target))),
+        ("Cast", Given(_castable(_target), to=_code).since(6)),
+        ("CastLike", Given(_castable(_target), anything(2).of(_target))),
     ):
         moves(_operator, **{_name: _call.giving(_target).only(_types)})
 
@@ -72,19 +72,19 @@ for _target in _FLOAT8:
     for _name, _saturate in ("saturated", 1), ("unsaturated", 0):
         _name = f"{_name}_{_target.name}"
         _from = dtypes.FLOAT32, dtypes.FLOAT64
-        moves("Cast", **{_name: Call(_OVERFLOWING, to=dtypes.to_code(_target), saturate=_saturate).only(_from)})
-        moves("CastLike", **{_name: Call(_OVERFLOWING, some(1).of(_target), saturate=_saturate).only(_from)})
+        moves("Cast", **{_name: Given(_OVERFLOWING, to=dtypes.to_code(_target), saturate=_saturate).only(_from)})
+        moves("CastLike", **{_name: Given(_OVERFLOWING, some(1).of(_target), saturate=_saturate).only(_from)})
 for _mode in "down", "nearest":
     _name = f"rounded_{_mode}"
-    moves("Cast", **{_name: Call(_SCALES, to=dtypes.to_code(FLOAT8E8M0), round_mode=_mode).only(_WIDE_FLOATS)})
-    moves("CastLike", **{_name: Call(_SCALES, some(1).of(FLOAT8E8M0), round_mode=_mode).only(_WIDE_FLOATS)})
+    moves("Cast", **{_name: Given(_SCALES, to=dtypes.to_code(FLOAT8E8M0), round_mode=_mode).only(_WIDE_FLOATS)})
+    moves("CastLike", **{_name: Given(_SCALES, some(1).of(FLOAT8E8M0), round_mode=_mode).only(_WIDE_FLOATS)})
 moves(
     "Cast",
-    wrapped=Call(anything(19), to=dtypes.to_code(np.dtype(np.int8))).since(13).only(INTEGERS),
-    special=Call([math.inf, -math.inf, math.nan, -0.0], to=dtypes.to_code(dtypes.FLOAT16)).since(6).only(_WIDE_FLOATS),
-    special_words=Call(["INF", "+inf", "-InF", "NaN", "1e-5", "1E8"], to=1).only([dtypes.STRING]),
-    scalar=Call(among([1]), to=1).since(6).only(NUMBERS),
-    empty=Call(anything(0, 2), to=1).since(6),
+    wrapped=Given(anything(19), to=dtypes.to_code(np.dtype(np.int8))).since(13).only(INTEGERS),
+    special=Given([math.inf, -math.inf, math.nan, -0.0], to=dtypes.to_code(dtypes.FLOAT16)).since(6).only(_WIDE_FLOATS),
+    special_words=Given(["INF", "+inf", "-InF", "NaN", "1e-5", "1E8"], to=1).only([dtypes.STRING]),
+    scalar=Given(among([1]), to=1).since(6).only(NUMBERS),
+    empty=Given(anything(0, 2), to=1).since(6),
 )
 
 
@@ -97,9 +97,9 @@ def _unsigned(bits: int) -> DType:
 _PATTERNS = by_type(anything(3, 5), {dtypes.FLOAT64: some(3, 5, low=-40, high=40)})
 moves(
     "BitCast",
-    plain=Call(_PATTERNS, to=lambda cell: dtypes.to_code(_unsigned(dtypes.bit_width(cell.dtype)))),
-    scalar=Call(anything(), to=lambda cell: dtypes.to_code(cell.dtype)),
-    to_float=Call(some(7, low=2**29, high=2**30), to=1).only([dtypes.INT32, np.dtype(np.uint32)]),
+    plain=Given(_PATTERNS, to=lambda cell: dtypes.to_code(_unsigned(dtypes.bit_width(cell.dtype)))),
+    scalar=Given(anything(), to=lambda cell: dtypes.to_code(cell.dtype)),
+    to_float=Given(some(7, low=2**29, high=2**30), to=1).only([dtypes.INT32, np.dtype(np.uint32)]),
 )
 
 # Scales are powers of two, so that the division is exact in any precision, and a tie is a tie everywhere.
@@ -117,53 +117,53 @@ def _zero_points(dtype: DType, *shape: int) -> Source:
 _INT8, _UINT8 = np.dtype(np.int8), np.dtype(np.uint8)
 for _target in dtypes.ALL:
     if _target in NUMBERS and _target.itemsize <= 2 and _target not in (*_WIDE_FLOATS, FLOAT8E8M0):
-        moves("QuantizeLinear", **{f"to_{_target.name}": Call(_STEPS, _scales(), _zero_points(_target))})
+        moves("QuantizeLinear", **{f"to_{_target.name}": Given(_STEPS, _scales(), _zero_points(_target))})
 moves(
     "QuantizeLinear",
-    no_zero_point=Call(_STEPS, _scales()),
-    per_axis=Call(_STEPS, _scales(4), _zero_points(_INT8, 4)).since(13),
-    last_axis=Call(_STEPS, _scales(5), _zero_points(_UINT8, 5), axis=-1),
-    blocked=Call(_STEPS, _scales(2, 4, 3), _zero_points(_INT8, 2, 4, 3), axis=2, block_size=2),
-    output_dtype=Call(_STEPS, _scales(), output_dtype=dtypes.to_code(_INT8)),
-    precision=Call(_STEPS, _scales(), precision=dtypes.to_code(dtypes.FLOAT16)),
-    unsaturated=Call(_STEPS, _scales(), _zero_points(_FLOAT8[0]), saturate=0),
-    empty=Call(some(0, 2), _scales()),
+    no_zero_point=Given(_STEPS, _scales()),
+    per_axis=Given(_STEPS, _scales(4), _zero_points(_INT8, 4)).since(13),
+    last_axis=Given(_STEPS, _scales(5), _zero_points(_UINT8, 5), axis=-1),
+    blocked=Given(_STEPS, _scales(2, 4, 3), _zero_points(_INT8, 2, 4, 3), axis=2, block_size=2),
+    output_dtype=Given(_STEPS, _scales(), output_dtype=dtypes.to_code(_INT8)),
+    precision=Given(_STEPS, _scales(), precision=dtypes.to_code(dtypes.FLOAT16)),
+    unsaturated=Given(_STEPS, _scales(), _zero_points(_FLOAT8[0]), saturate=0),
+    empty=Given(some(0, 2), _scales()),
 )
 
 _CODES = some(2, 4, 5, low=-100, high=100)
 _SHIFTED = INTEGERS - {dtypes.INT32}
 computes(
     "DequantizeLinear",
-    plain=Call(_CODES, positive(), some()).only(_SHIFTED),
-    no_zero_point=Call(_CODES, positive()),
-    per_axis=Call(_CODES, positive(4), some(4)).since(13).only(_SHIFTED),
-    first_axis=Call(_CODES, positive(2), axis=-3),
-    blocked=Call(_CODES, positive(2, 4, 3), some(2, 4, 3), axis=2, block_size=2).only(_SHIFTED),
-    half_scale=Call(_CODES, positive().of(dtypes.FLOAT16)),
-    output_dtype=Call(_CODES, positive(), output_dtype=dtypes.to_code(dtypes.FLOAT16)),
-    exponent_scale=Call(_CODES, positive(2, 2, 5).of(FLOAT8E8M0), block_size=2, output_dtype=1),
-    empty=Call(some(0, 2), positive()),
+    plain=Given(_CODES, positive(), some()).only(_SHIFTED),
+    no_zero_point=Given(_CODES, positive()),
+    per_axis=Given(_CODES, positive(4), some(4)).since(13).only(_SHIFTED),
+    first_axis=Given(_CODES, positive(2), axis=-3),
+    blocked=Given(_CODES, positive(2, 4, 3), some(2, 4, 3), axis=2, block_size=2).only(_SHIFTED),
+    half_scale=Given(_CODES, positive().of(dtypes.FLOAT16)),
+    output_dtype=Given(_CODES, positive(), output_dtype=dtypes.to_code(dtypes.FLOAT16)),
+    exponent_scale=Given(_CODES, positive(2, 2, 5).of(FLOAT8E8M0), block_size=2, output_dtype=1),
+    empty=Given(some(0, 2), positive()),
 )
 computes(
     "DynamicQuantizeLinear",
     **{
-        name: Call(x).outputs(3).within(Tolerance(rtol=1e-6, atol=0))
+        name: Given(x).outputs(3).within(Tolerance(rtol=1e-6, atol=0))
         for name, x in {"plain": some(5, 7), "positive": positive(19), "negative": some(19, high=-1)}.items()
     },
 )
 
 moves(
     "Pack",
-    plain=Call(some(2, 11, low=0, high=7), bits=3),
-    words=Call(some(9, 2, low=0, high=31), bits=5, axis=0, output_type=dtypes.to_code(np.dtype(np.uint32))),
-    radix=Call(some(2, 12, low=0, high=2), radix=3, group_size=5),
-    empty=Call(some(2, 0), bits=4),
+    plain=Given(some(2, 11, low=0, high=7), bits=3),
+    words=Given(some(9, 2, low=0, high=31), bits=5, axis=0, output_type=dtypes.to_code(np.dtype(np.uint32))),
+    radix=Given(some(2, 12, low=0, high=2), radix=3, group_size=5),
+    empty=Given(some(2, 0), bits=4),
 )
 moves(
     "Unpack",
-    plain=Call(anything(2, 2), 4, bits=4).only([_UINT8]),
-    words=Call(anything(2, 3), 16, bits=4, axis=0).only([np.dtype(np.uint32)]),
-    radix=Call(some(2, 3, low=0, high=242), 15, radix=3, group_size=5).only([_UINT8]),
+    plain=Given(anything(2, 2), 4, bits=4).only([_UINT8]),
+    words=Given(anything(2, 3), 16, bits=4, axis=0).only([np.dtype(np.uint32)]),
+    radix=Given(some(2, 3, low=0, high=242), 15, radix=3, group_size=5).only([_UINT8]),
 )
 
 _BLOCK_BYTES = {
@@ -177,10 +177,10 @@ _BLOCK_BYTES = {
 
 for _elements, _formats in _BLOCK_BYTES.items():
     for _name, _bytes in _formats.items():
-        _call = Call(some(2 * _bytes, low=0, high=63), format=f"gguf:{_name}", shape=[2, _elements])
+        _call = Given(some(2 * _bytes, low=0, high=63), format=f"gguf:{_name}", shape=[2, _elements])
         computes("DequantizePacked", **{_name: _call})
 computes(
     "DequantizePacked",
-    mxfp4=Call(some(34, low=116, high=131), format="gguf:mxfp4", shape=[2, 32]),
-    half=Call(some(34, low=0, high=63), format="gguf:q8_0", shape=[32], output_dtype=dtypes.to_code(dtypes.FLOAT16)),
+    mxfp4=Given(some(34, low=116, high=131), format="gguf:mxfp4", shape=[2, 32]),
+    half=Given(some(34, low=0, high=63), format="gguf:q8_0", shape=[32], output_dtype=dtypes.to_code(dtypes.FLOAT16)),
 )

@@ -14,22 +14,22 @@ from refrt_conformance.cells.sources import (
     positive,
     some,
 )
-from refrt_conformance.cells.variants import Call, computes, moves
+from refrt_conformance.cells.variants import Given, computes, moves
 
 
-def _over_axes(x: Source) -> dict[str, Call]:
+def _over_axes(x: Source) -> dict[str, Given]:
     """For an input of rank 3."""
     return {
-        "plain": Call(x, axes=[1]),
-        "all_axes": Call(x, keepdims=0),
-        "outer_axes": Call(x, axes=[2, 0], keepdims=0),
-        "negative_axis": Call(x, axes=[-1]).since(11),
-        "no_axes": Call(x, axes=[], noop_with_empty_axes=0),
-        "noop": Call(x, axes=[], noop_with_empty_axes=1),
+        "plain": Given(x, axes=[1]),
+        "all_axes": Given(x, keepdims=0),
+        "outer_axes": Given(x, axes=[2, 0], keepdims=0),
+        "negative_axis": Given(x, axes=[-1]).since(11),
+        "no_axes": Given(x, axes=[], noop_with_empty_axes=0),
+        "noop": Given(x, axes=[], noop_with_empty_axes=1),
     }
 
 
-def _on_floats(variants: dict[str, Call]) -> dict[str, Call]:
+def _on_floats(variants: dict[str, Given]) -> dict[str, Given]:
     return {name: call.only(FLOATS) for name, call in variants.items()}
 
 
@@ -40,58 +40,58 @@ computes("ReduceL2 ReduceLogSumExp ReduceMean", **_on_floats(_over_axes(some(2, 
 computes("ReduceLogSum", **_on_floats(_over_axes(positive(2, 3, 5))))
 
 # The spec does not say how a result becomes an integer. These are whole, or round alike to nearest and toward zero.
-computes("ReduceMean", whole=Call(among([-12, -4, 0, 8, 20], 3, 4), axes=[1]).only(INTEGERS))
-computes("ReduceL2", whole=Call([[3, 4, 0], [2, 3, 6], [0, 0, 0]], axes=[1]).only(INTEGERS))
-computes("ReduceLogSum", whole=Call([[1, 0], [1, 2], [20, 5]], axes=[1]).only(INTEGERS))
-computes("ReduceLogSumExp", whole=Call([[9, 1], [0, 20], [5, 2]], axes=[1]).only(INTEGERS))
+computes("ReduceMean", whole=Given(among([-12, -4, 0, 8, 20], 3, 4), axes=[1]).only(INTEGERS))
+computes("ReduceL2", whole=Given([[3, 4, 0], [2, 3, 6], [0, 0, 0]], axes=[1]).only(INTEGERS))
+computes("ReduceLogSum", whole=Given([[1, 0], [1, 2], [20, 5]], axes=[1]).only(INTEGERS))
+computes("ReduceLogSumExp", whole=Given([[9, 1], [0, 20], [5, 2]], axes=[1]).only(INTEGERS))
 
-computes("ReduceL1 ReduceMax ReduceMin ReduceSum", huge=Call(huge(4, 5), axes=[1]).only(LONG))
-computes("ReduceMean", huge=Call([2**55 + 1, 2**55 + 5]).only(LONG))
-computes("ReduceProd ReduceSumSquare", huge=Call([2**30 + 1, 2**30 + 3]).only(LONG))
-computes("ReduceLogSumExp", far_apart=Call([[1000, 1000], [-1000, -1000], [-1000, 8]], axes=[1]).only(FLOATS))
-computes("ReduceL1 ReduceL2 ReduceProd ReduceSum ReduceSumSquare", of_nothing=Call(some(2, 0, 3), axes=[1]))
-computes("ReduceLogSum ReduceLogSumExp ReduceMax ReduceMin", of_nothing=Call(some(2, 0, 3), axes=[1]).only(FLOATS))
-computes("ReduceMax ReduceMin", of_no_integers=Call(some(2, 0), axes=[1]).only(INTEGERS | {dtypes.BOOL}))
+computes("ReduceL1 ReduceMax ReduceMin ReduceSum", huge=Given(huge(4, 5), axes=[1]).only(LONG))
+computes("ReduceMean", huge=Given([2**55 + 1, 2**55 + 5]).only(LONG))
+computes("ReduceProd ReduceSumSquare", huge=Given([2**30 + 1, 2**30 + 3]).only(LONG))
+computes("ReduceLogSumExp", far_apart=Given([[1000, 1000], [-1000, -1000], [-1000, 8]], axes=[1]).only(FLOATS))
+computes("ReduceL1 ReduceL2 ReduceProd ReduceSum ReduceSumSquare", of_nothing=Given(some(2, 0, 3), axes=[1]))
+computes("ReduceLogSum ReduceLogSumExp ReduceMax ReduceMin", of_nothing=Given(some(2, 0, 3), axes=[1]).only(FLOATS))
+computes("ReduceMax ReduceMin", of_no_integers=Given(some(2, 0), axes=[1]).only(INTEGERS | {dtypes.BOOL}))
 computes(
     "ReduceL1 ReduceL2 ReduceLogSum ReduceLogSumExp ReduceMax ReduceMean ReduceMin ReduceProd ReduceSum "
     "ReduceSumSquare",
-    scalar=Call(1),
-    empty=Call(some(0, 3), axes=[1]),
+    scalar=Given(1),
+    empty=Given(some(0, 3), axes=[1]),
 )
 
 for _operator, _x in ("CumSum", some(3, 4, 5)), ("CumProd", among([-2, -1, 1, 2, 3], 3, 4, 5)):
     computes(
         _operator,
-        plain=Call(_x, 1),
-        exclusive=Call(_x, 0, exclusive=1),
-        reverse=Call(_x, -1, reverse=1),
-        exclusive_reverse=Call(_x, -2, exclusive=1, reverse=1),
-        empty=Call(some(2, 0), 1, exclusive=1),
+        plain=Given(_x, 1),
+        exclusive=Given(_x, 0, exclusive=1),
+        reverse=Given(_x, -1, reverse=1),
+        exclusive_reverse=Given(_x, -2, exclusive=1, reverse=1),
+        empty=Given(some(2, 0), 1, exclusive=1),
     )
-computes("CumSum", huge=Call(huge(9), 0).only(LONG))
+computes("CumSum", huge=Given(huge(9), 0).only(LONG))
 computes(
     "LogCumSumExp",
-    plain=Call(some(4, 5)),
-    last_axis=Call(some(2, 3, 5), axis=-1),
-    far_apart=Call([-1000, -1000, 0, 1000, 1000]),
-    empty=Call(some(0, 2)),
+    plain=Given(some(4, 5)),
+    last_axis=Given(some(2, 3, 5), axis=-1),
+    far_apart=Given([-1000, -1000, 0, 1000, 1000]),
+    empty=Given(some(0, 2)),
 )
 
 moves(
     "ArgMax ArgMin",
-    plain=Call(distinct(4, 3, 5)),
-    last_axis=Call(distinct(3, 37), axis=1, keepdims=0),
-    negative_axis=Call(anything(2, 5, 3), axis=-2).since(11),
-    first_of_ties=Call(few(4, 20), axis=1).since(12),
-    last_of_ties=Call(few(4, 20), axis=1, select_last_index=1),
-    huge=Call([2**55 + 2, 2**55 + 3, 2**55 + 1]).only(LONG),
-    empty=Call(some(0, 3), axis=1),
+    plain=Given(distinct(4, 3, 5)),
+    last_axis=Given(distinct(3, 37), axis=1, keepdims=0),
+    negative_axis=Given(anything(2, 5, 3), axis=-2).since(11),
+    first_of_ties=Given(few(4, 20), axis=1).since(12),
+    last_of_ties=Given(few(4, 20), axis=1, select_last_index=1),
+    huge=Given([2**55 + 2, 2**55 + 3, 2**55 + 1]).only(LONG),
+    empty=Given(some(0, 3), axis=1),
 )
 
 
-def _top(x: Source, k: int, **attributes: int) -> list[Call]:
+def _top(x: Source, k: int, **attributes: int) -> list[Given]:
     """The attribute k became the input K."""
-    return [Call(x, k=k, **attributes).outputs(2), Call(x, K=[k], **attributes).outputs(2)]
+    return [Given(x, k=k, **attributes).outputs(2), Given(x, K=[k], **attributes).outputs(2)]
 
 
 for _name, _calls in {
@@ -108,10 +108,10 @@ for _name, _calls in {
 _ORDERED = [dtype for dtype in dtypes.ALL if dtype.kind != "c"]
 moves(
     "Unique",
-    plain=Call(few(4, 5)).outputs(4).only(_ORDERED),
-    unsorted=Call(few(20), sorted=0).outputs(4),
-    rows=Call(few(12, 2), axis=0).outputs(4).only(_ORDERED),
-    columns_unsorted=Call(few(2, 12), axis=-1, sorted=0).outputs(4),
-    values_only=Call(anything(9)).only(_ORDERED),
-    empty=Call(some(0), sorted=0).outputs(4),
+    plain=Given(few(4, 5)).outputs(4).only(_ORDERED),
+    unsorted=Given(few(20), sorted=0).outputs(4),
+    rows=Given(few(12, 2), axis=0).outputs(4).only(_ORDERED),
+    columns_unsorted=Given(few(2, 12), axis=-1, sorted=0).outputs(4),
+    values_only=Given(anything(9)).only(_ORDERED),
+    empty=Given(some(0), sorted=0).outputs(4),
 )

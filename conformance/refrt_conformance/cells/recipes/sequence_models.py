@@ -9,14 +9,14 @@ from onnx import parser
 from refrt.values import dtypes
 from refrt_conformance.cells.grid import Cell
 from refrt_conformance.cells.sources import given, small, some
-from refrt_conformance.cells.variants import Call, computes
+from refrt_conformance.cells.variants import Given, computes
 
 _STEPS, _BATCH, _INPUT, _HIDDEN = 4, 2, 3, 5
 _GATES = {"RNN": 1, "GRU": 3, "LSTM": 4}
 _ACTIVATIONS = {"RNN": ["LeakyRelu"], "GRU": ["HardSigmoid", "Softsign"], "LSTM": ["HardSigmoid", "Softsign", "Relu"]}
 
 
-def _recurrent(operator: str, *, full: bool = False, steps: int = _STEPS, **keywords: Any) -> Call:
+def _recurrent(operator: str, *, full: bool = False, steps: int = _STEPS, **keywords: Any) -> Given:
     """With `full`, it has a bias and initial states."""
     ways, width = 2 if keywords.get("direction") == "bidirectional" else 1, _GATES[operator] * _HIDDEN
     batch_first = keywords.get("layout", 0)
@@ -27,7 +27,7 @@ def _recurrent(operator: str, *, full: bool = False, steps: int = _STEPS, **keyw
             {"initial_c": state} if operator == "LSTM" else {}
         )
     weights = small(ways, width, _INPUT), some(ways, width, _HIDDEN, low=-0.5, high=0.5)
-    return Call(x, *weights, hidden_size=_HIDDEN, **keywords).outputs(2 + (operator == "LSTM"))
+    return Given(x, *weights, hidden_size=_HIDDEN, **keywords).outputs(2 + (operator == "LSTM"))
 
 
 for _operator, _functions in _ACTIVATIONS.items():
@@ -62,20 +62,20 @@ _PAST = {"past_key": small(2, 4, 2, 8), "past_value": small(2, 4, 2, 6)}
 _ALLOWED = given(np.arange(15).reshape(3, 5) % 4 != 1).of(bool)
 computes(
     "Attention",
-    plain=Call(_Q, _K, _V),
-    grouped=Call(_Q, *_SHARED, scale=0.75),
-    packed=Call(small(2, 3, 32), small(2, 5, 16), small(2, 5, 12), q_num_heads=4, kv_num_heads=2),
-    causal=Call(small(2, 4, 5, 8), _K, _V, is_causal=1),
-    bool_mask=Call(_Q, _K, _V, _ALLOWED),
-    added_mask=Call(_Q, _K, _V, some(2, 1, 3, 5)),
-    past=Call(_Q, _K, _V, some(3, 7), **_PAST).outputs(3),
-    causal_past=Call(_Q, small(2, 4, 3, 8), small(2, 4, 3, 6), is_causal=1, **_PAST).outputs(3),
-    softcap=Call(_Q, _K, _V, some(3, 5), softcap=0.5, scale=2),
-    softmax_precision=Call(_Q, _K, _V, softmax_precision=dtypes.to_code(dtypes.FLOAT64)),
-    scores=Call(_Q, _K, _V, **_PAST).outputs(4).static(),
-    probabilities=Call(_Q, _K, _V, some(3, 7), qk_matmul_output_mode=3, **_PAST).outputs(4).static(),
-    valid_keys=Call(_Q, _K, _V, nonpad_kv_seqlen=[5, 3]),
-    window=Call(small(2, 4, 5, 8), _K, _V, left_window_size=1, right_window_size=2),
+    plain=Given(_Q, _K, _V),
+    grouped=Given(_Q, *_SHARED, scale=0.75),
+    packed=Given(small(2, 3, 32), small(2, 5, 16), small(2, 5, 12), q_num_heads=4, kv_num_heads=2),
+    causal=Given(small(2, 4, 5, 8), _K, _V, is_causal=1),
+    bool_mask=Given(_Q, _K, _V, _ALLOWED),
+    added_mask=Given(_Q, _K, _V, some(2, 1, 3, 5)),
+    past=Given(_Q, _K, _V, some(3, 7), **_PAST).outputs(3),
+    causal_past=Given(_Q, small(2, 4, 3, 8), small(2, 4, 3, 6), is_causal=1, **_PAST).outputs(3),
+    softcap=Given(_Q, _K, _V, some(3, 5), softcap=0.5, scale=2),
+    softmax_precision=Given(_Q, _K, _V, softmax_precision=dtypes.to_code(dtypes.FLOAT64)),
+    scores=Given(_Q, _K, _V, **_PAST).outputs(4).static(),
+    probabilities=Given(_Q, _K, _V, some(3, 7), qk_matmul_output_mode=3, **_PAST).outputs(4).static(),
+    valid_keys=Given(_Q, _K, _V, nonpad_kv_seqlen=[5, 3]),
+    window=Given(small(2, 4, 5, 8), _K, _V, left_window_size=1, right_window_size=2),
 )
 
 
@@ -89,9 +89,9 @@ def _modifier(operation: str) -> Any:
 
 computes(
     "FlexAttention",
-    plain=Call(_Q, _K, _V),
-    grouped=Call(_Q, *_SHARED, scale=0.75),
-    modified=Call(
+    plain=Given(_Q, _K, _V),
+    grouped=Given(_Q, *_SHARED, scale=0.75),
+    modified=Given(
         _Q,
         _K,
         _V,
@@ -104,19 +104,19 @@ computes(
 )
 computes(
     "RotaryEmbedding",
-    plain=Call(small(2, 2, 3, 8), small(6, 4), small(6, 4), some(2, 3, low=0, high=5)),
-    interleaved=Call(small(2, 2, 3, 8), small(2, 3, 4), small(2, 3, 4), interleaved=1),
-    partial=Call(small(2, 3, 16), small(6, 2), small(6, 2), some(2, 3, low=0), num_heads=2, rotary_embedding_dim=4),
+    plain=Given(small(2, 2, 3, 8), small(6, 4), small(6, 4), some(2, 3, low=0, high=5)),
+    interleaved=Given(small(2, 2, 3, 8), small(2, 3, 4), small(2, 3, 4), interleaved=1),
+    partial=Given(small(2, 3, 16), small(6, 2), small(6, 2), some(2, 3, low=0), num_heads=2, rotary_embedding_dim=4),
 )
 
 
-def _linear_attention(rule: str, q_heads: int = 2, v_heads: int = 2, **keywords: Any) -> Call:
+def _linear_attention(rule: str, q_heads: int = 2, v_heads: int = 2, **keywords: Any) -> Given:
     operands = small(2, 3, 4 * q_heads), some(2, 3, 8, low=-0.5, high=0.5), small(2, 3, 3 * v_heads)
     if "gated" in rule:
         keywords.setdefault("decay", some(2, 3, v_heads, low=-1, high=0))
     if "delta" in rule:
         keywords["beta"] = some(2, 3, v_heads, low=0, high=1)
-    return Call(*operands, update_rule=rule, q_num_heads=q_heads, kv_num_heads=2, **keywords).outputs(2)
+    return Given(*operands, update_rule=rule, q_num_heads=q_heads, kv_num_heads=2, **keywords).outputs(2)
 
 
 computes(

@@ -4,35 +4,37 @@ from typing import Any
 
 from refrt.values import dtypes
 from refrt_conformance.cells.sources import INTEGERS, among, anything
-from refrt_conformance.cells.variants import Call, computes, moves
+from refrt_conformance.cells.variants import Given, computes, moves
 
-moves("StringConcat", plain=Call(anything(2, 3), anything(3)), scalar=Call(anything(), anything()))
+moves("StringConcat", plain=Given(anything(2, 3), anything(3)), scalar=Given(anything(), anything()))
 moves(
     "StringSplit",
-    plain=Call([["a b", "  lead and  trail "], ["", "größe"]]).outputs(2),
-    delimiter=Call(["a,b,,c", ",", "none"], delimiter=",").outputs(2),
-    maxsplit=Call(["a--b--c--d", "e--f"], delimiter="--", maxsplit=2).outputs(2),
-    empty=Call(anything(0)).outputs(2),
+    plain=Given([["a b", "  lead and  trail "], ["", "größe"]]).outputs(2),
+    delimiter=Given(["a,b,,c", ",", "none"], delimiter=",").outputs(2),
+    maxsplit=Given(["a--b--c--d", "e--f"], delimiter="--", maxsplit=2).outputs(2),
+    empty=Given(anything(0)).outputs(2),
 )
 # Other locales, the default among them, exist on some machines only.
 _DAYS = ["Monday", "tuesday", "MONDAY", "Friday"]
 moves(
     "StringNormalizer",
-    plain=Call(_DAYS, stopwords=["monday"], case_change_action="UPPER", locale="C"),
-    sensitive=Call([_DAYS], stopwords=["Monday"], is_case_sensitive=1, case_change_action="LOWER", locale="C").static(),
-    unchanged=Call(_DAYS, is_case_sensitive=1),
-    nothing_left=Call([["a", "a"]], stopwords=["a"], is_case_sensitive=1).static(),
+    plain=Given(_DAYS, stopwords=["monday"], case_change_action="UPPER", locale="C"),
+    sensitive=Given(
+        [_DAYS], stopwords=["Monday"], is_case_sensitive=1, case_change_action="LOWER", locale="C"
+    ).static(),
+    unchanged=Given(_DAYS, is_case_sensitive=1),
+    nothing_left=Given([["a", "a"]], stopwords=["a"], is_case_sensitive=1).static(),
 )
 moves(
     "RegexFullMatch",
-    plain=Call([["ab1", "ab"], ["xab1", "größe9"]], pattern=r"(ab|\p{L}{5})\d+"),
-    empty=Call(anything(2, 0), pattern="a*"),
+    plain=Given([["ab1", "ab"], ["xab1", "größe9"]], pattern=r"(ab|\p{L}{5})\d+"),
+    empty=Given(anything(2, 0), pattern="a*"),
 )
 
 _POOL = [1, 2, 3, 1, 2, 2, 3, 3, 1]  # Three single tokens, then three pairs.
 
 
-def _counting(shape: tuple[int, ...], mode: str, lengths: tuple[int, int], skip: int, **more: Any) -> list[Call]:
+def _counting(shape: tuple[int, ...], mode: str, lengths: tuple[int, int], skip: int, **more: Any) -> list[Given]:
     attributes = {
         "mode": mode,
         "min_gram_length": lengths[0],
@@ -43,8 +45,8 @@ def _counting(shape: tuple[int, ...], mode: str, lengths: tuple[int, int], skip:
         **more,
     }
     return [
-        Call(among([1, 2, 3, 4], *shape), pool_int64s=_POOL, **attributes).only(INTEGERS),
-        Call(among(["1", "2", "3", "4"], *shape), pool_strings=[*map(str, _POOL)], **attributes).only([dtypes.STRING]),
+        Given(among([1, 2, 3, 4], *shape), pool_int64s=_POOL, **attributes).only(INTEGERS),
+        Given(among(["1", "2", "3", "4"], *shape), pool_strings=[*map(str, _POOL)], **attributes).only([dtypes.STRING]),
     ]
 
 
