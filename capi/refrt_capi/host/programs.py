@@ -3,7 +3,7 @@
 import contextlib
 import weakref
 from abc import abstractmethod
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import numpy as np
@@ -29,6 +29,9 @@ from refrt_capi.api.values import AnyValue, Value
 from refrt_capi.api.views import ModelView, Node
 from refrt_capi.host.ep import Ep
 from refrt_capi.host.memory import record_of
+
+supervisors: list[Callable[["NativeProgram", KernelContext, Any], None]] = []
+"""The last one gets each program, its context and its stream, and calls `compute` itself. Only checks add any."""
 
 
 class Prepared:
@@ -121,7 +124,10 @@ class NativeProgram(Program):
             call = KernelContext(arguments, self._wanted, record_of(context.stream), self.ep.around)
             with self.ep.lock:
                 self.ep.check_open()
-                self.compute(call)
+                if supervisors:
+                    supervisors[-1](self, call, context.stream)
+                else:
+                    self.compute(call)
             return [_result(call, position, value) for value, position in self._kept.items()]
         except RefrtError as error:
             raise located(error, self.place, inputs)  # noqa: B904 (it sets the cause)
