@@ -1,28 +1,42 @@
 """Worker processes, so that a crash or a hang costs one call. What a worker starts ends with it.
 
-They are forked from a server that has imported the runtime and run nothing. The caller's own process is no safe
-parent: it may hold native threads or a device. This module imports nothing heavy, so that the server starts early.
+    with Worker(timeout=60) as worker:
+        result = worker.call(function, argument)  # Raises Crashed, TimedOut, or the function's RefrtError.
+
+The function, its arguments and its result are pickled. What it keeps in its module stays there for the next call.
+`spread` shares many items among several workers.
+
+By default a worker is forked from a server that has imported the runtime and run nothing. The caller's own process is
+no safe parent: it may hold native threads or a device.
+
+`Worker(..., python=PATH)` is a new interpreter instead, of this environment or another one (Python 3.11 or later). It
+holds only what its calls import, so its memory is their own. It takes `refrt_conformance` from this installation and
+all else from its own, where refrt may be another version or missing. So the module of a function that is sent there
+imports only what that environment has, and values travel as plain types or as classes that both sides know.
+For timing, `call_once` never repeats a call in a new process, and `suspend` stops a worker until its next call.
+
+This module imports nothing heavy, so that the server starts early.
 """
 
 import contextlib
-import faulthandler
 import multiprocessing
 import os
+import shutil
 import signal
+import subprocess
 import sys
 import tempfile
 import threading
-import traceback
 import types
-import warnings
 from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from multiprocessing.connection import Connection, wait
+from pathlib import Path
 from queue import SimpleQueue
 from typing import Any, Self, TypeAlias, TypeVar
 
-from refrt.errors import InvalidInputError, RefrtError
-from refrt_conformance import keeper
+from refrt.errors import InvalidInputError, RefrtError, quoted
+from refrt_conformance import keeper, worker_loop
 from refrt_conformance.environment import available_cores, describe_ending
 
 T = TypeVar("T")
@@ -34,11 +48,12 @@ _CONTEXT: Any = multiprocessing.get_context("forkserver" if _CAN_FORK else "spaw
 _MAX_LOG_LENGTH = 1500
 _MAX_TIMEOUT = 1e6
 _START_SECONDS, _DYING_SECONDS = 300, 5
+_THREAD_POOLS = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS")
 _starting = threading.Lock()
 
 
 class Crashed(Exception):
-    """The worker died. The message says how, and ends with what it last wrote."""
+    """A process died. The message says how, and ends with what it last wrote."""
 
 
 class TimedOut(Exception):
@@ -57,34 +72,52 @@ def warm_up() -> None:
 class Worker:
     """One process at a time: it starts on the first call, and again after it has died."""
 
-    def __init__(self, timeout: float, threads: int | None = None, setup: Setup | None = None) -> None:
+    def __init__(
+        self, timeout: float, threads: int | None = None, setup: Setup | None = None, python: str | None = None
+    ) -> None:
         """`threads` caps those of NumPy's linear algebra. Each process calls `setup` first, outside the timeout."""
         if not 0 < timeout < _MAX_TIMEOUT:
             raise InvalidInputError(f"a timeout is a positive number of seconds below a million, not {timeout}.")
-        self.timeout, self._threads, self._setup = timeout, threads, setup
+        self.timeout, self._threads, self._setup, self._python = timeout, threads, setup, python
         self.second_tries = 0
         """How often a call crashed a used process, and was made again in a new one."""
+        self.pid: int | None = None
+        """That of the process which makes the calls, while there is one. It leads a process group."""
         self._process: Any = None
-        self._closed = False
+        self._closed = self._suspended = False
 
     def call(self, function: Callable[..., R], *arguments: Any) -> R:
         """`function(*arguments)` in the worker. Raises Crashed, TimedOut, or what the function raises."""
         used = self._process is not None
         try:
-            result: R = self._call(function, arguments)
+            return self.call_once(function, *arguments)
         except Crashed:
             if not used:
                 raise
-            self.second_tries += 1
-            result = self._call(function, arguments)  # An earlier call may have done the damage.
-        return result
+        self.second_tries += 1
+        return self.call_once(function, *arguments)  # An earlier call may have done the damage.
 
-    def _call(self, function: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
+    def call_once(self, function: Callable[..., R], *arguments: Any) -> R:
+        """Like `call`, for a function that needs what earlier calls have left in the process."""
         if self._closed:
             raise RefrtError("the worker is closed.")
         if self._process is None:
             self._start()
-        return self._ask(function, arguments, self.timeout)
+        if self._suspended:
+            self._signal("SIGCONT")
+            self._suspended = False
+        result: R = self._ask(function, arguments, self.timeout)
+        return result
+
+    def suspend(self) -> None:
+        """Stop the worker and its children until the next call, since idle thread pools spin. It needs job control."""
+        self._signal("SIGSTOP")
+        self._suspended = True
+
+    def _signal(self, name: str) -> None:
+        if self.pid is not None and keeper.CAN_KEEP and hasattr(signal, name):
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(-self.pid, getattr(signal, name))
 
     def _ask(self, function: Callable[..., Any], arguments: tuple[Any, ...], timeout: float) -> Any:
         os.truncate(self._log, 0)
@@ -92,11 +125,11 @@ class Worker:
             self._pipe.send((function, arguments))
         succeeded, value = self._receive(timeout)
         if not succeeded:
-            raise value
+            raise RefrtError(value) if isinstance(value, str) else value
         return value
 
     def _receive(self, timeout: float) -> Any:
-        ready = wait([self._pipe, self._process.sentinel], timeout)
+        ready = wait({self._pipe, self._process.sentinel}, timeout)
         if not ready:
             self._stop()
             raise TimedOut(f"no answer within {timeout:g} s")
@@ -104,35 +137,45 @@ class Worker:
             with contextlib.suppress(EOFError, OSError):
                 return self._pipe.recv()
         self._process.join(_DYING_SECONDS)
-        with open(self._log, "rb") as file:
-            words = file.read().decode(errors="replace").partition("\nExtension modules:")[0].strip()
+        words = self._log.read_bytes().decode(errors="replace").partition("\nExtension modules:")[0].strip()
         ending = describe_ending(self._process.exitcode)
         self._stop()
         raise Crashed(f"{ending}\n{words[:_MAX_LOG_LENGTH]}".strip())
 
     def _start(self) -> None:
-        handle, self._log = tempfile.mkstemp(prefix="refrt-worker-")
-        os.close(handle)
+        self._log = Path(tempfile.mkdtemp(prefix="refrt-worker-"), worker_loop.LOG)
+        self._log.touch()
         self._pipe, theirs = _CONTEXT.Pipe()
-        process = _CONTEXT.Process(
-            target=_serve, args=(theirs, self._log, dict(os.environ), self._threads), daemon=True
-        )
-        with _starting, _without_main_module():
-            warm_up()
-            process.start()
-        self._process = process
-        theirs.close()
-        self._receive(_START_SECONDS)
+        try:
+            with theirs:
+                self._process = self._launch(theirs)
+        except BaseException:
+            self._clear_up()
+            raise
+        self.pid = self._receive(_START_SECONDS)
         if self._setup is not None:
             self._ask(self._setup, (), _START_SECONDS)
 
+    def _launch(self, theirs: Connection) -> Any:
+        if self._python is not None:
+            return _Interpreter(self._python, self._pipe, theirs, self._log, self._threads)
+        arguments = theirs, str(self._log.parent), dict(os.environ), self._threads
+        process = _CONTEXT.Process(target=worker_loop.serve_as_child, args=arguments, daemon=True)
+        with _starting, _without_main_module():
+            warm_up()
+            process.start()
+        return process
+
     def _stop(self) -> None:
-        process, self._process = self._process, None
+        process, self._process, self.pid = self._process, None, None
         if process is not None:
             _end(process)
             process.join()
-            self._pipe.close()
-            os.unlink(self._log)
+            self._clear_up()
+
+    def _clear_up(self) -> None:
+        self._pipe.close()
+        shutil.rmtree(self._log.parent, ignore_errors=True)
 
     def interrupt(self) -> None:
         """End the call in progress and refuse further ones. Another thread may call this."""
@@ -145,6 +188,40 @@ class Worker:
 
     def __exit__(self, *_: object) -> None:
         self._stop()
+
+
+class _Interpreter:
+    """A new Python process, with the members of `multiprocessing.Process` that a worker uses."""
+
+    def __init__(self, python: str, ours: Connection, theirs: Connection, log: Path, threads: int | None) -> None:
+        command = [python, "-P", worker_loop.__file__, str(theirs.fileno()), str(log.parent)]
+        pools = {} if threads is None else dict.fromkeys(_THREAD_POOLS, str(threads))
+        try:
+            with log.open("ab") as output:
+                self._process = subprocess.Popen(
+                    command,
+                    stdin=subprocess.PIPE,
+                    stdout=output,
+                    stderr=output,
+                    env=os.environ | pools | {"REFRT_EXEC": ""},  # Under `refrt exec`, onnxruntime stays the real one.
+                    pass_fds=[theirs.fileno()],
+                )
+        except OSError as error:
+            raise InvalidInputError(
+                f"cannot start {quoted(python)}: {error.strerror}.\nGive an interpreter, such as .venv/bin/python."
+            ) from error
+        self.sentinel = ours  # It ends when the process does.
+        self.terminate, self.kill = self._process.terminate, self._process.kill
+
+    @property
+    def exitcode(self) -> int | None:
+        return self._process.poll()
+
+    def join(self, timeout: float | None = None) -> None:
+        assert self._process.stdin is not None
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self._process.wait(timeout)
+            self._process.stdin.close()
 
 
 def _end(process: Any) -> None:
@@ -188,41 +265,3 @@ def _without_main_module() -> Iterator[None]:
         yield
     finally:
         sys.modules["__main__"] = main
-
-
-def _serve(pipe: Connection, log: str, environment: dict[str, str], threads: int | None) -> None:
-    from threadpoolctl import threadpool_limits
-
-    keeper.go_on_under_a_keeper(_wait_for_parent)
-    threadpool_limits(threads)
-    os.environ.clear()
-    os.environ.update(environment)
-    output = os.open(log, os.O_WRONLY | os.O_APPEND)
-    os.dup2(output, 1)
-    os.dup2(output, 2)
-    faulthandler.enable(output, all_threads=False)
-    warnings.simplefilter("ignore")
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
-    multiprocessing.current_process().daemon = False  # A backend may start processes of its own.
-    pipe.send(None)
-    while True:
-        request = pipe.recv_bytes()
-        pipe.send(_answer(request))
-
-
-def _answer(request: bytes) -> tuple[bool, Any]:
-    try:
-        function, arguments = multiprocessing.reduction.ForkingPickler.loads(request)
-        return True, function(*arguments)
-    except RefrtError as error:
-        return False, error
-    except Exception as error:  # Other kinds may not survive pickling.
-        frame = traceback.extract_tb(error.__traceback__)[-1]
-        place = f"{os.path.basename(frame.filename)}:{frame.lineno}"
-        return False, RefrtError(f"a worker failed at {place} with {type(error).__name__}: {error}")
-
-
-def _wait_for_parent() -> None:
-    parent = multiprocessing.parent_process()
-    assert parent is not None
-    parent.join()
