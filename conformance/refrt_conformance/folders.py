@@ -89,7 +89,7 @@ def _read_model(path: Path) -> onnx.ModelProto:
 def read_case(folder: Path) -> Content:
     path = _model_file(folder)
     model = _read_model(path)
-    inputs, outputs = _interface(model)
+    inputs, outputs = interface(model)
     data_sets = []
     for data in _feeds.data_sets(folder):
         feeds, expected = _read_values(data, "input", inputs), _read_values(data, "output", outputs)
@@ -109,7 +109,7 @@ def _read_values(data: Path, role: Literal["input", "output"], metas: Sequence[I
     return values
 
 
-def _interface(model: onnx.ModelProto) -> tuple[list[IoMeta], list[IoMeta]]:
+def interface(model: onnx.ModelProto) -> tuple[list[IoMeta], list[IoMeta]]:
     """The inputs and outputs that files are numbered by. It is read without refrt's loader, which may be on trial."""
 
     def meta(value: onnx.ValueInfoProto) -> IoMeta:
@@ -159,7 +159,7 @@ def write_case(content: Content, folder: Path) -> None:
 def case_files(content: Content) -> dict[str, bytes]:
     """The files of a case's folder, by their relative paths."""
     model = as_proto(content.path or content.model)
-    inputs, outputs = _interface(model)
+    inputs, outputs = interface(model)
     settings = {"version": _SETTINGS_VERSION, **dataclasses.asdict(content.tolerance)}
     files = {"data.json": f"{json.dumps(settings)}\n".encode()}
     for number, data_set in enumerate(content.data_sets):

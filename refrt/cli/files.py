@@ -3,6 +3,7 @@
 import itertools
 import os
 import re
+import shutil
 import sys
 from collections.abc import Iterable, Iterator
 from importlib.machinery import PathFinder
@@ -25,7 +26,7 @@ def refuse_overwriting(
     Args:
         models: Each stands for its weights and context binaries too.
         arguments: Words that may name a file or a folder of test data, also after a "=".
-        runtimes: Providers and backends, each of which stands for its library or its module.
+        runtimes: Providers and backends, each of which stands for its library, its program or its module.
         others: Files that are read. A generator runs only if there is a file to lose.
     """
     read = itertools.chain(
@@ -60,6 +61,11 @@ def _of_runtime(name: str) -> Iterator[str]:
     kind, colon, rest = name.partition(":")
     if kind in ("plugin", "onnxruntime-plugin"):
         yield from map(os.path.expanduser, (rest, re.sub(r"(#[\d,]+)?(\?[^?]*=[^?]*)?$", "", rest)))
+    elif kind == "command":
+        from refrt_conformance.backends import command_words
+
+        program, *arguments = command_words(name)
+        yield from (shutil.which(program) or program, *arguments)
     elif colon:  # The module is found as its import would find it, but does not run.
         search = [*sys.path, os.getcwd()]
         for part in kind.split("."):

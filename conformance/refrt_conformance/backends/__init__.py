@@ -2,6 +2,8 @@
 
 import functools
 import importlib
+import os
+import shlex
 
 from refrt.errors import InvalidInputError, listed, quoted, suggestion
 from refrt_conformance.backends.base import Backend
@@ -30,13 +32,15 @@ def open_backend(name: str) -> Backend:
         module, kind = _KNOWN["refrt"]
     elif name.startswith("onnxruntime-plugin:"):
         module, kind = "ort_plugin", "PluginInOnnxRuntime"
+    elif name.startswith("command:"):
+        module, kind = "command", "Command"
     elif ":" in name and not name.startswith(("refrt:", "onnxruntime:")):
         module, kind = "peers", "StandardBackend"
     else:
         raise InvalidInputError(
             f"there is no backend {quoted(name)}.{suggestion(name, _KNOWN)}\n"
             f"Give one of {listed(_KNOWN, 16)}, plugin:PATH, onnxruntime-plugin:PATH, "
-            "or module:attribute for an onnx.backend."
+            "command:PROGRAM, or module:attribute for an onnx.backend."
         )
     backend: Backend = getattr(importlib.import_module(f"{__name__}.{module}"), kind)(name)
     return backend
@@ -50,6 +54,18 @@ def opener(*names: str) -> Setup:
 def _open_all(names: tuple[str, ...]) -> None:
     for name in names:
         open_backend(name)
+
+
+def command_words(name: str) -> list[str]:
+    """The program and the arguments of `command:PROGRAM ARGS`. Quotes keep words together, and nothing is expanded."""
+    remedy = """Write command:PROGRAM ARGS, with a word that has spaces in quotes: "command:'my dir/run' --fast"."""
+    try:
+        program, *arguments = shlex.split(name.removeprefix("command:")) or [""]
+    except ValueError as error:
+        raise InvalidInputError(f"the backend {quoted(name)} cannot be split into words: {error}.\n{remedy}") from error
+    if not program:
+        raise InvalidInputError(f"the backend {quoted(name)} names no program.\n{remedy}")
+    return [os.path.expanduser(program), *arguments]
 
 
 def version_of(name: str) -> str:

@@ -13,7 +13,7 @@ from refrt.errors import InvalidInputError, quoted
 from refrt.model.source import read_file
 from refrt.values import dtypes
 from refrt_conformance import folders
-from refrt_conformance.backends import runs_on_refrt
+from refrt_conformance.backends import command_words, runs_on_refrt
 from refrt_conformance.backends.base import as_bytes
 from refrt_conformance.backends.ort_plugin import Registration
 from refrt_conformance.backends.own import JIT_FAILED
@@ -114,6 +114,24 @@ def run(feeds):
 
 return run
 """
+_COMMAND = """
+import shutil
+import subprocess
+import tempfile
+
+folders = iter(sorted(HERE.glob("test_data_set_*")))
+
+def run(feeds):
+    with tempfile.TemporaryDirectory() as inputs, tempfile.TemporaryDirectory() as outputs:
+        for path in next(folders).glob("input_*.pb"):
+            shutil.copy(path, inputs)
+        subprocess.run([*$words, MODEL, inputs, outputs], check=True, timeout=0.9 * TIMEOUT)
+        messages = [(Path(outputs) / f"output_{number}.pb").read_bytes() for number in range(len(GRAPH.output))]
+    readers = [READERS[value.type.WhichOneof("value") or "tensor_type"] for value in GRAPH.output]
+    return [convert(kind.FromString(data)) for (kind, convert), data in zip(readers, messages)]
+
+return run
+"""
 _STANDARD = """
 import pkgutil
 
@@ -189,6 +207,8 @@ def _prepare_source(backend: str, model: onnx.ModelProto) -> str:
         codes = {value.type.tensor_type.elem_type for value in (*model.graph.input, *model.graph.output)} - {0}
         raw = any(dtypes.from_code(code).type.__module__ != "numpy" for code in codes)
         return _ort_session_source(backend) + (_ORT_RUN_RAW if raw else _ORT_RUN)
+    if backend.startswith("command:"):
+        return Template(_COMMAND).substitute(words=ascii(command_words(backend)))
     others = {"onnx.reference": _ONNX_REFERENCE, "openvino": _OPENVINO, "litert": _LITERT}
     return others.get(backend) or Template(_STANDARD).substitute(name=repr(backend))
 

@@ -22,7 +22,7 @@ T = TypeVar("T")
 
 _BACKENDS = (
     "refrt (the default), refrt:reference, refrt:jit, refrt:cuda, onnxruntime, onnxruntime:cuda, onnx.reference, "
-    "openvino, plugin:PATH, onnxruntime-plugin:PATH, or module:attribute for an onnx.backend. "
+    "openvino, plugin:PATH, onnxruntime-plugin:PATH, command:PROGRAM ARGS, or module:attribute for an onnx.backend. "
     "Repeat it to compare several."
 )
 
