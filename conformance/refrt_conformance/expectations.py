@@ -1,6 +1,6 @@
 """Known results, in a TOML file that people edit, and the gate that holds a run against them.
 
-    version = 1
+    version = 2
 
     [onnxruntime]
     corpus = 2260
@@ -10,12 +10,15 @@
     reason = "It sums int64 in double."
     cases = ["reducesum_int64_exact", "reduceprod_*"]
 
-A case that no group names must pass. The first group that names a case counts.
+    [measured.onnxruntime]
+    reducesum_int64_exact = {y = {wrong = 1, error = 1.1e-16}}
+
+A case that no group names must pass. The first group that names a case counts. `measured` says how wrong each wrong
+case was. Version 1 lacks it, and a file stays at version 1 until it has a measure.
 """
 
 import collections
 import contextlib
-import enum
 import glob
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -29,43 +32,24 @@ from tomlkit.items import AoT, InlineTable
 
 from refrt._files import is_stream, write_atomically
 from refrt.errors import InvalidInputError, listed, quoted, suggestion
-from refrt_conformance.results import Result, Status, gist, one_line
+from refrt_conformance import flaws
+from refrt_conformance.results import Flaws, Result, Status, gist, one_line
 from refrt_conformance.suites import matches
+from refrt_conformance.verdicts import Judged, Known, Verdict
 
-_VERSION = 1
+_VERSION = 2
+_MEASURED = "measured"
 _FAILURES = [str(status) for status in Status if status != Status.PASS]
 _UNEXPLAINED = "Not explained yet"
 
 
-class Verdict(enum.StrEnum):
-    FINE = "fine"
-    KNOWN = "known"
-    NEW_PASS = "new pass"
-    REGRESSION = "regression"
-
-
 @dataclass(frozen=True)
-class _KnownGroup:
-    results: frozenset[Status]
-    """With `pass` among them, the cases may go either way."""
-    reason: str
+class _KnownGroup(Known):
     names: frozenset[str]
     patterns: tuple[str, ...]
 
     def holds(self, case: str) -> bool:
         return case in self.names or any(matches(case, pattern) for pattern in self.patterns)
-
-
-@dataclass(frozen=True)
-class Judged:
-    result: Result
-    verdict: Verdict
-    known: _KnownGroup | None = None
-
-
-def judge_alone(result: Result) -> Judged:
-    """Without expectations, anything but a pass or a decline is a finding."""
-    return Judged(result, Verdict.FINE if result.status in (Status.PASS, Status.DECLINED) else Verdict.REGRESSION)
 
 
 class Expectations:
@@ -89,9 +73,10 @@ class Expectations:
         except TOMLKitError as error:
             raise InvalidInputError(f"{quoted(self._path)} is not valid TOML: {error}.") from error
         tables = self._document.unwrap()
-        if (version := tables.pop("version", None)) != _VERSION:
+        if (version := tables.pop("version", None)) not in (1, _VERSION):
             problem = "has no version" if version is None else f"has the version {one_line(repr(version))}"
             raise self._error(f"it {problem}", f"Begin it with `version = {_VERSION}`, which this refrt reads.")
+        self._measures = self._read_measures(tables.pop(_MEASURED, {}))
         self._groups: dict[str, list[_KnownGroup]] = {}
         self._sizes: dict[str, int] = {}
         for backend, table in tables.items():
@@ -102,6 +87,19 @@ class Expectations:
                 raise self._error(problem, "Let --update write an example into a new file.")
             self._sizes[backend] = size
             self._groups[backend] = [self._group(g, f"group {n} of {quoted(backend)}") for n, g in enumerate(known, 1)]
+
+    def _read_measures(self, tables: Any) -> dict[tuple[str, str], Flaws]:
+        remedy = "Remove it, and let --update write it again."
+        if not isinstance(tables, dict) or not all(isinstance(table, dict) for table in tables.values()):
+            raise self._error(f"[{_MEASURED}] does not hold a table for each backend", remedy)
+        measures: dict[tuple[str, str], Flaws] = {}
+        for backend, table in tables.items():
+            for case, entry in table.items():
+                try:
+                    measures[backend, case] = flaws.from_data(entry)
+                except ValueError as error:
+                    raise self._error(f"the measure of {quoted(case)} is faulty: {error}", remedy) from error
+        return measures
 
     def _group(self, entry: Any, place: str) -> _KnownGroup:
         self._check_keys(entry, ("result", "reason", "cases"), place)
@@ -141,7 +139,9 @@ class Expectations:
 
     def check_suite(self, backend: str, cases: Collection[str]) -> None:
         """Refuse to record what is plainly another suite, since that would erase every reason in the file."""
-        groups = self._groups.get(backend, [])
+        if backend == _MEASURED:
+            raise self._error(f"{quoted(backend)} cannot be the name of a backend", "Give it another --name.")
+        groups = [group for group in self._groups.get(backend, []) if group.names]
         if len(groups) > 1 and not any(group.holds(case) for group in groups for case in cases):
             problem = f"none of the {len(groups)} groups of {quoted(backend)} names a case of this suite"
             raise self._error(problem, "Choose the suite that they are for, or give --expect a new file.")
@@ -152,9 +152,20 @@ class Expectations:
     def judge(self, result: Result) -> Judged:
         """A case that stops passing is a regression even if it is only declined, and so is another kind of failure."""
         group = self.known(result.backend, result.case)
+        if worse := flaws.worsening(self._measure(result, group), result.flaws):
+            return Judged(result, Verdict.REGRESSION, group, worse)
         if result.status in (group.results if group else {Status.PASS}):
             return Judged(result, Verdict.FINE if result.status == Status.PASS else Verdict.KNOWN, group)
         return Judged(result, Verdict.NEW_PASS if result.status == Status.PASS else Verdict.REGRESSION, group)
+
+    def _measure(self, result: Result, group: Known | None) -> Flaws | None:
+        return self._measures.get((result.backend, result.case)) if group and Status.WRONG in group.results else None
+
+    def lacks_measure(self, result: Result) -> bool:
+        """Whether the result passes as known however wrong it is."""
+        judged = self.judge(result)
+        is_known = judged.verdict == Verdict.KNOWN
+        return is_known and result.flaws is not None and self._measure(result, judged.known) is None
 
     def update(self, results: Sequence[Result], corpus: Collection[str]) -> int:
         """Record `results`, and count the news among them.
@@ -172,6 +183,9 @@ class Expectations:
             by_backend[result.backend][result.case] = result
         for backend, ran in by_backend.items():
             self._record(backend, ran, corpus)
+        self._parse(tomlkit.dumps(self._document))
+        for backend, ran in by_backend.items():
+            self._record_measures(backend, ran, corpus)
         text = tomlkit.dumps(self._document)
         self._parse(text)
         write_atomically(self._path, text.replace("\n", "\r\n") if self._crlf else text)
@@ -184,12 +198,35 @@ class Expectations:
         parts = [part for key, part in self._document.body if key is not None and key.key == backend]
         next((part for part in parts if "corpus" in part), parts[0])["corpus"] = len(corpus)
         entries, unclaimed = [entry for part in parts for entry in part.get("known", [])], set(corpus)
-        for entry, group in zip(entries, self._groups.get(backend, []), strict=True):
+        groups = self._groups.get(backend, [])
+        failing = [case for case, result in ran.items() if result.status != Status.PASS]
+        for entry, group in zip(entries, groups, strict=True):
             _revise(entry, group, ran, unclaimed)
+        # What someone wrote of a case may still be true while the case fails, even if it now fails in another way.
+        spared = {group.reason for group in groups if not group.names or any(map(group.holds, failing))}
         for part in parts:
-            _drop_empty_groups(part)
+            _drop_empty_groups(part, {reason for reason in spared if not reason.startswith(_UNEXPLAINED)})
         last = next((part for part in reversed(parts) if "known" in part), parts[-1])
         _add_groups(last, [ran[name] for name in sorted(unclaimed & ran.keys())])
+
+    def _record_measures(self, backend: str, ran: Mapping[str, Result], corpus: Collection[str]) -> None:
+        """A measure stays while it is about right, so that updates neither churn the file nor let a fault creep."""
+        for case in [case for name, case in self._measures if name == backend]:
+            group = self.known(backend, case)
+            if case not in corpus or group is None or Status.WRONG not in group.results:
+                del self._document[_MEASURED][backend][case]
+        for case, result in sorted(ran.items()):
+            old, new = self._measures.get((backend, case)), result.flaws
+            if new is not None and (old is None or flaws.worsening(old, new) or flaws.worsening(new, old)):
+                self._document["version"] = _VERSION
+                tables = self._document.setdefault(_MEASURED, tomlkit.table(is_super_table=True))
+                tables.setdefault(backend, tomlkit.table())[case] = _inline(flaws.as_data(new))
+
+
+def _inline(values: Mapping[str, Any]) -> InlineTable:
+    table = tomlkit.inline_table()
+    table.update({key: _inline(value) if isinstance(value, dict) else value for key, value in values.items()})
+    return table
 
 
 @contextlib.contextmanager
@@ -229,11 +266,13 @@ def _revise(entry: Any, group: _KnownGroup, ran: Mapping[str, Result], unclaimed
         cases.multiline(True)
 
 
-def _drop_empty_groups(table: Any) -> None:
+def _drop_empty_groups(table: Any, spared_reasons: Collection[str]) -> None:
     """One that holds a comment stays, since the comment may speak of the group that follows it."""
     known = table.get("known", [])
     for position in reversed(range(len(known))):
-        if not known[position]["cases"] and "#" not in known[position].as_string() + known[position].trivia.comment:
+        entry = known[position]
+        has_comment = "#" in entry.as_string().replace(entry.item("reason").as_string(), "") + entry.trivia.comment
+        if not entry["cases"] and not has_comment and entry["reason"] not in spared_reasons:
             del known[position]
 
 

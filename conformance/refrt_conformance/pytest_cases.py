@@ -11,10 +11,10 @@ from refrt.errors import RefrtError
 from refrt_conformance import runner
 from refrt_conformance.backends import opener
 from refrt_conformance.case import Case
-from refrt_conformance.expectations import Expectations, Verdict, judge_alone
-from refrt_conformance.reports.report import change
+from refrt_conformance.expectations import Expectations
 from refrt_conformance.results import Status, one_line
 from refrt_conformance.suites import load_suites
+from refrt_conformance.verdicts import Verdict, judge_alone
 from refrt_conformance.workers import Worker
 
 _ROOT = "conformance"
@@ -98,7 +98,9 @@ class _CaseItem(pytest.Item):
         known = self._owner.expectations
         judged = judge_alone(result) if known is None else known.judge(result)
         if judged.verdict == Verdict.REGRESSION:
-            pytest.fail(f"{change(judged)}: {result.detail}", pytrace=False)
+            pytest.fail(f"{judged.summary}: {judged.detail}", pytrace=False)
+        if judged.verdict == Verdict.NEW_PASS and self.config.option.refrt_strict:
+            pytest.fail(f"{judged.summary}: record it with `refrt conformance --update`", pytrace=False)
         if judged.verdict == Verdict.NEW_PASS:
             self.user_properties.append((_NEW_PASS, True))
         elif judged.verdict == Verdict.KNOWN and judged.known is not None:

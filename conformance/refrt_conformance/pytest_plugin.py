@@ -15,10 +15,13 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     for flag, (metavar, text) in _OPTIONS.items():
         group.addoption(flag, action="append", default=[], metavar=metavar, help=f"{text} Repeatable.")
     group.addoption("--refrt-expect", metavar="FILE", help="Known results, as TOML. They become expected failures.")
+    group.addoption("--refrt-strict", action="store_true", help="Fail a known failure that passes.")
     group.addoption("--refrt-timeout", type=float, default=120, metavar="SECONDS", help="The time for one case.")
 
 
 def pytest_configure(config: pytest.Config) -> None:
+    if config.getoption("--refrt-strict") and not config.getoption("--refrt-expect"):
+        raise pytest.UsageError("--refrt-strict needs a file of known results. Add --refrt-expect=FILE.toml.")
     if any(config.getoption(flag) for flag in (*_OPTIONS, "--refrt-expect")):
         from refrt_conformance.pytest_cases import Conformance
 

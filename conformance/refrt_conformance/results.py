@@ -2,8 +2,11 @@
 
 import enum
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import TypeAlias
 
+AFTER_A_CRASH = "it passed in a new process, after it had crashed one that other cases had used"
 _MAX_DETAIL_LENGTH = 2000
 
 
@@ -18,12 +21,32 @@ class Status(enum.StrEnum):
 
 
 @dataclass(frozen=True)
+class Flaw:
+    """How wrong one output is."""
+
+    wrong: int = 0
+    """The number of elements that miss their tolerance."""
+    error: float = 0.0
+    """The L2 norm of their finite errors, relative to that of the expected output."""
+    not_finite: int = 0
+    """How many of them are, or should be, a NaN or an infinity."""
+    form: bool = False
+    """Whether the type, the shape or the structure is wrong. Elements are then not compared."""
+
+
+Flaws: TypeAlias = Mapping[str, Flaw]
+"""By the name of the output, and after the first data set by its number too."""
+
+
+@dataclass(frozen=True)
 class Result:
     backend: str
     case: str
     status: Status
     detail: str = ""
     seconds: float = 0.0
+    flaws: Flaws | None = None
+    """Of a wrong result, unless its model draws random values."""
 
 
 def printable(text: str) -> str:

@@ -149,7 +149,7 @@ def test_a_file_saved_on_windows(file, encoding):
     ("old", "new", "words"),
     [
         ("version = 1", "", "has no version"),
-        ("version = 1", "version = 2", "the version 2"),
+        ("version = 1", "version = 3", "the version 3"),
         ("version = 1", "version = ", "not valid TOML"),
         ("corpus = 5", 'corpus = "5"', "needs `corpus`"),
         ('result = "crash"', 'result = "crashes"', "group 3 .* no valid `result`"),

@@ -4,19 +4,23 @@ import re
 from collections.abc import Iterable, Sequence
 from xml.etree import ElementTree
 
-from refrt_conformance.expectations import Judged, Verdict
-from refrt_conformance.reports.report import Report, change
+from refrt_conformance.reports.report import Report, Trend
 from refrt_conformance.results import Status, one_line, printable
+from refrt_conformance.verdicts import Judged, Verdict
 
 _MAX_ROWS = 100  # A summary on GitHub may not exceed 1 MiB.
 
 
 def junit(report: Report) -> str:
     """A regression is a failure, or an error if there was no answer; known and declined cases are skipped."""
-    root = ElementTree.Element("testsuites", name=printable(report.suite.name), time=f"{report.seconds:.3f}")
-    for backend in report.versions:
+    root = ElementTree.Element("testsuites", name=printable(report.scope.suite), time=f"{report.seconds:.3f}")
+    gone = report.with_trend(Trend.GONE)
+    for backend in dict.fromkeys([*report.versions, *(change.backend for change in gone)]):
         suite = ElementTree.SubElement(root, "testsuite", name=printable(backend))
-        suite.extend(_test_case(item) for item in report.judged if item.result.backend == backend)
+        suite.extend(_test_case(item, report.fails(item)) for item in report.judged if item.result.backend == backend)
+        for name in (change.case for change in gone if change.backend == backend):
+            lost = ElementTree.SubElement(suite, "testcase", classname=printable(backend), name=printable(name))
+            ElementTree.SubElement(lost, "failure", type=str(Trend.GONE), message="only the earlier run has it")
         for attribute, tag in {"failures": "failure", "errors": "error", "skipped": "skipped"}.items():
             suite.set(attribute, str(len(suite.findall(f"testcase/{tag}"))))
         suite.set("tests", str(len(suite)))
@@ -24,15 +28,15 @@ def junit(report: Report) -> str:
     return ElementTree.tostring(root, encoding="utf-8", xml_declaration=True).decode() + "\n"  # type: ignore[no-any-return]
 
 
-def _test_case(item: Judged) -> ElementTree.Element:
+def _test_case(item: Judged, fails: bool) -> ElementTree.Element:
     result = item.result
     element = ElementTree.Element(
         "testcase", classname=printable(result.backend), name=printable(result.case), time=f"{result.seconds:.3f}"
     )
-    if item.verdict == Verdict.REGRESSION:
+    if fails:
         tag = "error" if result.status in (Status.ERROR, Status.CRASH, Status.TIMEOUT) else "failure"
-        message = f"{change(item)}: {one_line(result.detail)}"
-        ElementTree.SubElement(element, tag, type=str(result.status), message=message).text = result.detail
+        message = f"{item.summary}: {one_line(item.detail) or item.verdict}"
+        ElementTree.SubElement(element, tag, type=str(result.status), message=message).text = item.detail
     elif result.status != Status.PASS:
         reason = item.known.reason if item.known else result.detail
         ElementTree.SubElement(element, "skipped", message=f"{result.status}: {one_line(reason, 400)}")
@@ -43,20 +47,22 @@ def markdown(report: Report) -> str:
     header, *rows = report.table()
     lines = ["## Conformance", "", _escaped(report.headline()), ""]
     lines += [_row(["", *map(_code, header[1:])]), _row(["---", *["--:"] * (len(header) - 1)]), *map(_row, rows)]
-    lines += _section(f"{report.finding.capitalize()}s", report.with_verdict(Verdict.REGRESSION))
-    lines += _section("New passes", report.with_verdict(Verdict.NEW_PASS))
-    return "\n".join(lines) + "\n"
+    lines += [line for note in report.notes() for line in ("", _code(note))]
+    for title, verdict in (f"{report.finding.capitalize()}s", Verdict.REGRESSION), ("New passes", Verdict.NEW_PASS):
+        items = report.with_verdict(verdict)
+        cases = [(item.result.backend, item.result.case, item.summary, item.detail) for item in items]
+        lines += _section(title, "Result", cases)
+    changes = [(change.backend, change.case, change.trend, change.summary) for change in report.changes or ()]
+    return "\n".join(lines + _section("Changes", "Change", changes)) + "\n"
 
 
-def _section(title: str, items: Sequence[Judged]) -> list[str]:
-    if not items:
+def _section(title: str, heading: str, rows: Sequence[tuple[str, str, str, str]]) -> list[str]:
+    """A row is a backend, a case, some words of ours under `heading`, and a detail."""
+    if not rows:
         return []
-    lines = ["", f"### {title}", "", _row(["Backend", "Case", "Result", "Detail"]), _row(["---"] * 4)]
-    for item in items[:_MAX_ROWS]:
-        lines.append(
-            _row([_code(item.result.backend), _code(item.result.case), change(item), _code(item.result.detail)])
-        )
-    return lines + (["", f"And {len(items) - _MAX_ROWS:,} more."] if len(items) > _MAX_ROWS else [])
+    lines = ["", f"### {title}", "", _row(["Backend", "Case", heading, "Detail"]), _row(["---"] * 4)]
+    lines += [_row([_code(name), _code(case), words, _code(detail)]) for name, case, words, detail in rows[:_MAX_ROWS]]
+    return lines + (["", f"And {len(rows) - _MAX_ROWS:,} more."] if len(rows) > _MAX_ROWS else [])
 
 
 def _row(cells: Iterable[str]) -> str:

@@ -8,11 +8,12 @@ from importlib import resources
 from string import Template
 from typing import Any
 
+from refrt_conformance.reports import stored
 from refrt_conformance.reports.report import Report
 
 
 def page(report: Report) -> str:
-    return assemble("page", {**report.as_json(), "headline": report.headline()})
+    return assemble("page", {**stored.as_json(report), "selection": None, "headline": report.headline()})
 
 
 def assemble(name: str, content: Mapping[str, Any]) -> str:

@@ -78,6 +78,7 @@ function caseEntry(item, open) {
   const summary = make("summary", {}, badge(result), make("span", {}, item.name), make("small", {}, notes));
   const body = Object.entries(item.results).flatMap(([backend, own]) => [
     make("p", {}, `${backend} `, badge(own.result), own.reason ? ` Known: ${own.reason}` : ""),
+    own.worsening ? make("pre", {}, own.worsening) : "",
     own.detail ? make("pre", {}, own.detail) : "",
   ]);
   return make("details", { open }, summary, ...body);
@@ -101,6 +102,16 @@ function drawOmitted() {
   );
   fill("omitted", make("summary", {}, `Without a case: ${number(entries.length)}`), ...groups);
   document.getElementById("omitted").hidden = entries.length === 0;
+}
+
+function drawChanges() {
+  const line = ({ backend, case: name, before, after }) =>
+    make("p", {}, before ? badge(before) : "absent", " → ", after ? badge(after) : "absent", ` ${name} on ${backend}`);
+  const groups = [...groupBy(report.changes ?? [], (change) => change.trend)].map(([trend, all]) =>
+    make("details", { open: ["worse", "gone"].includes(trend) }, make("summary", {}, `${number(all.length)} ${trend}`), ...all.map(line)),
+  );
+  fill("changes", make("summary", {}, "Changes since the earlier run"), ...groups);
+  Object.assign(document.getElementById("changes"), { hidden: groups.length === 0, open: true });
 }
 
 function draw() {
@@ -138,6 +149,8 @@ document.getElementById("more").onclick = () => {
   draw();
 };
 fill("headline", report.headline);
+fill("notes", ...report.notes.map((note) => make("p", { className: "hint" }, note)));
 drawScores();
+drawChanges();
 drawOmitted();
 choose(Object.fromEntries(new URLSearchParams(location.hash.slice(1))));

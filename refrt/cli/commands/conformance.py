@@ -1,6 +1,7 @@
 """`refrt conformance`: scores backends on a suite, and gates CI on the results."""
 
 import contextlib
+import dataclasses
 import sys
 import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -10,13 +11,12 @@ from typing import TYPE_CHECKING, Annotated, TypeVar
 import typer
 
 from refrt._files import Drafts, Folder
-from refrt.cli import files, options
-from refrt.cli.output import FINDING, JsonOption, console, plain, write_json, write_report
-from refrt.errors import InvalidInputError
+from refrt.cli import files, gating, options
+from refrt.cli.output import JsonOption, console, plain, write_json
+from refrt.errors import InvalidInputError, listed
 
 if TYPE_CHECKING:
     from refrt_conformance.case import Case
-    from refrt_conformance.reports.report import Report
 
 T = TypeVar("T")
 
@@ -33,6 +33,10 @@ def register(app: typer.Typer) -> None:
 
 def conformance(
     backend: Annotated[list[str] | None, typer.Option("--backend", "-b", metavar="NAME", help=_BACKENDS)] = None,
+    names: Annotated[
+        list[str] | None,
+        typer.Option("--name", metavar="NAME", help="What reports and --expect call the backend. One for each."),
+    ] = None,
     plugin_options: options.PluginOptions = None,
     suite: Annotated[
         list[str] | None,
@@ -58,74 +62,60 @@ def conformance(
         int | None, typer.Option("-j", "--jobs", min=1, metavar="N", help="Worker processes; one a core.")
     ] = None,
     timeout: Annotated[float, typer.Option(metavar="SECONDS", help="The time that one case may take.")] = 120,
-    expect: Annotated[Path | None, typer.Option(metavar="FILE", help="Known results, as TOML.")] = None,
-    update: Annotated[bool, typer.Option("--update", help="Record this run in the --expect file.")] = False,
+    expect: gating.Expect = None,
+    update: gating.Update = False,
+    strict: gating.Strict = False,
     export: Annotated[Path | None, typer.Option(metavar="DIR", help="Write the cases as folders; run none.")] = None,
-    verbose: Annotated[bool, typer.Option("-v", "--verbose", help="List every failure and omission in full.")] = False,
+    verbose: gating.Verbose = False,
     json_file: JsonOption = None,
-    junit: Annotated[str | None, typer.Option(metavar="FILE", help="Write JUnit XML.")] = None,
-    markdown: Annotated[str | None, typer.Option(metavar="FILE", help="Write Markdown, for a CI summary.")] = None,
-    html: Annotated[str | None, typer.Option(metavar="FILE", help="Write one page with heat maps.")] = None,
+    junit: gating.Junit = None,
+    markdown: gating.Markdown = None,
+    html: gating.Html = None,
 ) -> None:
     """Score backends on a suite of cases, and gate CI on the results.
 
     The exit status is 1 for a regression (without --expect, for any result but pass or declined), and 2 for an empty
     or shrunken corpus.
     """
-    reports = [json_file, junit, markdown, html]
-    if update and expect is None:
-        raise InvalidInputError("--update needs a file to write.\nAdd --expect FILE.toml.")
-    if export is not None and (backend or plugin_options or expect or junit or markdown or html):
+    gate = gating.Gate(expect, update, strict, json_file, junit, markdown, html, verbose)
+    if export is not None and (backend or names or plugin_options or expect or junit or markdown or html):
         raise InvalidInputError("--export runs nothing, so it takes no backend, expectations or reports.")
-    if reports.count("-") > 1:
-        raise InvalidInputError("only one report can go to standard output.\nGive the others a file.")
     from refrt_conformance import workers
 
     workers.warm_up()
-    from refrt_conformance import expectations, folders, runner, suites
+    from refrt_conformance import folders, runner, suites
     from refrt_conformance.environment import available_cores
-    from refrt_conformance.reports import report, terminal
+    from refrt_conformance.reports.report import Scope
 
-    def refuse_overwriting(*written: Path | Folder | None) -> None:
-        read = suites.files_of(cases or (), webnn or ())
-        files.refuse_overwriting(
-            *written,
-            *reports,
-            arguments=[None if update else expect, *(plugin_options or ())],
-            runtimes=backend,
-            others=read,
-        )
+    def refuse_overwriting(*written: Folder) -> None:
+        read, arguments = suites.files_of(cases or (), webnn or ()), [*gate.read, *(plugin_options or ())]
+        files.refuse_overwriting(*written, *gate.written, arguments=arguments, runtimes=backend, others=read)
 
-    refuse_overwriting(expect if update else None)
-    start, out = time.perf_counter(), console(*reports)
+    refuse_overwriting()
+    start = time.perf_counter()
     selection, jobs = suites.Selection.parse(keyword or (), shard), jobs or available_cores()
-    known = None if expect is None else expectations.Expectations(expect, create=update)
-    versions = runner.backend_versions([] if export else options.backends(backend or ["refrt"], plugin_options))
+    called = _named([] if export else options.backends(backend or ["refrt"], plugin_options), names)
+    versions = {called[name]: version for name, version in runner.backend_versions(list(called)).items()}
     corpus = suites.load_suites(suite or (), cases or (), webnn or ())
-    selected, names = selection.apply(corpus), {case.name for case in corpus.cases}
+    selected, scope = selection.apply(corpus), Scope.of(corpus, selection)
     if export is not None:
         targets = {case.name: folders.export_target(case, export) for case in selected}
         refuse_overwriting(*targets.values())
         _export(selected, targets, jobs, timeout)
-        out.print(f"Wrote {len(selected):,} cases to {plain(export)}.", soft_wrap=True)
+        gate.out.print(f"Wrote {len(selected):,} cases to {plain(export)}.", soft_wrap=True)
         write_json(json_file, "export", 1, {"cases": [case.name for case in selected], "omitted": corpus.omitted})
         return
-    if known is not None:
-        check = known.check_suite if update else known.check_corpus
-        for name in versions:
-            check(name, names)
-    running = runner.run_cases(list(versions), selected, jobs, timeout)
-    results = sorted(_tracked(running, len(versions) * len(selected)), key=lambda result: result.case)
-    if known is not None and update:
-        changes = known.update(results, names)
-        out.print(f"Recorded {changes:,} changed results in {plain(expect)}.", soft_wrap=True)
-    judged = list(map(expectations.judge_alone if known is None else known.judge, results))
-    done = report.Report(corpus, selected, versions, judged, known is not None, time.perf_counter() - start)
-    terminal.show(done, out, verbose)
-    write_json(json_file, report.FORMAT, report.VERSION, done.as_json())
-    _write_reports(done, junit, markdown, html)
-    if done.with_verdict(expectations.Verdict.REGRESSION):
-        raise typer.Exit(FINDING)
+    gate.admit(versions, scope)
+    running = _tracked(runner.run_cases(list(called), selected, jobs, timeout), len(called) * len(selected))
+    results = [dataclasses.replace(result, backend=called[result.backend]) for result in running]
+    gate.publish(gate.judge(scope, versions, results, time.perf_counter() - start))
+
+
+def _named(backends: Sequence[str], names: Sequence[str] | None) -> dict[str, str]:
+    """What each backend is called."""
+    if names and not len(names) == len(backends) == len(set(backends)) == len(set(filter(None, names))):
+        raise InvalidInputError(f"{listed(names)} cannot name {listed(backends)}.\nGive each backend its own --name.")
+    return dict(zip(backends, names or backends, strict=True))
 
 
 def _export(cases: Sequence["Case"], targets: Mapping[str, Folder], jobs: int, timeout: float) -> None:
@@ -147,12 +137,3 @@ def _tracked(items: Iterable[T], total: int) -> Iterator[T]:
     columns = BarColumn(), MofNCompleteColumn(), TimeRemainingColumn()
     with Progress(*columns, console=console("-"), transient=True, disable=not sys.stderr.isatty()) as progress:
         yield from progress.track(items, total)
-
-
-def _write_reports(report: "Report", junit: str | None, markdown: str | None, html: str | None) -> None:
-    from refrt_conformance.reports import ci
-    from refrt_conformance.reports.html import page
-
-    for file, render in ((junit, ci.junit), (markdown, ci.markdown), (html, page)):
-        if file is not None:
-            write_report(file, render(report))
