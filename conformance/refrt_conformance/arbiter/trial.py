@@ -99,9 +99,10 @@ class Fault:
 class Arbiter:
     """Judges observations of one trial. Raises a RefrtError if the reference kernels cannot run it."""
 
-    def __init__(self, trial: Trial) -> None:
+    def __init__(self, trial: Trial, program: Program | None = None) -> None:
+        """`program` is that of the trial's model, if the caller has it already."""
         self.trial = trial
-        self.program = Program(trial.model, trial.signature)
+        self.program = program or Program(trial.model, trial.signature)
         self.runs = [LiteralRun(self.program, feeds) for feeds in trial.feeds]
         self._envelopes: dict[Standard, list[Envelope]] = {}
         self._bounds: dict[Standard, list[NodeBounds]] = {}

@@ -38,7 +38,7 @@ class Command(Backend):
         program, *arguments = command_words(name)
         if (found := shutil.which(program)) is None:
             raise InvalidInputError(f"the program {quoted(program)} cannot be run.\n{_remedy(program)}")
-        self._words = [os.path.abspath(found), *arguments]
+        self.words = [os.path.abspath(found), *arguments]
         refuse_telemetry()
 
     def prepare(self, model: Model, settings: Settings) -> Prepared:
@@ -46,19 +46,16 @@ class Command(Backend):
         path = model.absolute() if isinstance(model, Path) and model.suffix == ".onnx" else None
         proto = as_proto(model) if path is None else onnx.load(path, load_external_data=False)
         inputs, outputs = folders.interface(proto)
-        omitted = dict.fromkeys(meta.name for meta in inputs if meta.type.startswith("optional"))
 
         def run(feeds: Feeds) -> list[Any]:
             with tempfile.TemporaryDirectory(dir=scratch_folder(), ignore_cleanup_errors=True) as scratch:
                 copy, given, answered = (Path(scratch, name) for name in ("model.onnx", "inputs", "outputs"))
                 if path is None:
                     copy.write_bytes(proto.SerializeToString())
-                given.mkdir()
+                write_inputs(given, feeds, inputs)
                 answered.mkdir()
-                for name, message in layout.value_files("input", omitted | dict(feeds), inputs).items():
-                    (given / name).write_bytes(message)
                 self._execute(path or copy, given, answered)
-                return _read_outputs(answered, outputs)
+                return read_outputs(answered, outputs)
 
         return run
 
@@ -66,7 +63,7 @@ class Command(Backend):
         # Files, since a pipe would stay open for as long as a child of the program lives.
         with tempfile.TemporaryFile() as out, tempfile.TemporaryFile() as err:
             try:
-                status = subprocess.call([*self._words, *paths], stdin=subprocess.DEVNULL, stdout=out, stderr=err)
+                status = subprocess.call([*self.words, *paths], stdin=subprocess.DEVNULL, stdout=out, stderr=err)
             except OSError as error:
                 raise ProviderError(
                     f"the program does not start: {error.strerror}.\nIf it is a script, check its #! line."
@@ -93,7 +90,14 @@ def _last_words(file: IO[bytes]) -> str:
     return "\n".join(text.strip().splitlines()[-_LAST_LINES:])
 
 
-def _read_outputs(folder: Path, outputs: Sequence[IoMeta]) -> list[Any]:
+def write_inputs(folder: Path, feeds: Feeds, inputs: Sequence[IoMeta]) -> None:
+    omitted = dict.fromkeys(meta.name for meta in inputs if meta.type.startswith("optional"))
+    folder.mkdir()
+    for name, message in layout.value_files("input", omitted | dict(feeds), inputs).items():
+        (folder / name).write_bytes(message)
+
+
+def read_outputs(folder: Path, outputs: Sequence[IoMeta]) -> list[Any]:
     """Files go by their numbers, whatever names they hold. Others, such as logs, are left alone."""
     due = {f"output_{number}.pb": meta for number, meta in enumerate(outputs)}
     written = sorted(path.name for path in folder.glob("output_*.pb"))

@@ -1,9 +1,9 @@
 """The reports for CI systems: JUnit XML, and Markdown for a job's summary."""
 
-import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from xml.etree import ElementTree
 
+from refrt_conformance.reports.markup import code, escaped, junit_document, row
 from refrt_conformance.reports.report import Report, Trend
 from refrt_conformance.results import Status, one_line, printable
 from refrt_conformance.verdicts import Judged, Verdict
@@ -21,11 +21,7 @@ def junit(report: Report) -> str:
         for name in (change.case for change in gone if change.backend == backend):
             lost = ElementTree.SubElement(suite, "testcase", classname=printable(backend), name=printable(name))
             ElementTree.SubElement(lost, "failure", type=str(Trend.GONE), message="only the earlier run has it")
-        for attribute, tag in {"failures": "failure", "errors": "error", "skipped": "skipped"}.items():
-            suite.set(attribute, str(len(suite.findall(f"testcase/{tag}"))))
-        suite.set("tests", str(len(suite)))
-    ElementTree.indent(root)
-    return ElementTree.tostring(root, encoding="utf-8", xml_declaration=True).decode() + "\n"  # type: ignore[no-any-return]
+    return junit_document(root)
 
 
 def _test_case(item: Judged, fails: bool) -> ElementTree.Element:
@@ -45,9 +41,9 @@ def _test_case(item: Judged, fails: bool) -> ElementTree.Element:
 
 def markdown(report: Report) -> str:
     header, *rows = report.table()
-    lines = ["## Conformance", "", _escaped(report.headline()), ""]
-    lines += [_row(["", *map(_code, header[1:])]), _row(["---", *["--:"] * (len(header) - 1)]), *map(_row, rows)]
-    lines += [line for note in report.notes() for line in ("", _code(note))]
+    lines = ["## Conformance", "", escaped(report.headline()), ""]
+    lines += [row(["", *map(code, header[1:])]), row(["---", *["--:"] * (len(header) - 1)]), *map(row, rows)]
+    lines += [line for note in report.notes() for line in ("", code(note))]
     for title, verdict in (f"{report.finding.capitalize()}s", Verdict.REGRESSION), ("New passes", Verdict.NEW_PASS):
         items = report.with_verdict(verdict)
         cases = [(item.result.backend, item.result.case, item.summary, item.detail) for item in items]
@@ -60,21 +56,6 @@ def _section(title: str, heading: str, rows: Sequence[tuple[str, str, str, str]]
     """A row is a backend, a case, some words of ours under `heading`, and a detail."""
     if not rows:
         return []
-    lines = ["", f"### {title}", "", _row(["Backend", "Case", heading, "Detail"]), _row(["---"] * 4)]
-    lines += [_row([_code(name), _code(case), words, _code(detail)]) for name, case, words, detail in rows[:_MAX_ROWS]]
+    lines = ["", f"### {title}", "", row(["Backend", "Case", heading, "Detail"]), row(["---"] * 4)]
+    lines += [row([code(name), code(case), words, code(detail)]) for name, case, words, detail in rows[:_MAX_ROWS]]
     return lines + (["", f"And {len(rows) - _MAX_ROWS:,} more."] if len(rows) > _MAX_ROWS else [])
-
-
-def _row(cells: Iterable[str]) -> str:
-    return f"| {' | '.join(cells)} |"
-
-
-def _code(text: str) -> str:
-    """A code span, in which nothing becomes a link, a mention or a tag, and which cannot end its table cell."""
-    line = one_line(text, 300).replace("|", "\\|")
-    fence = "`" * (1 + max(map(len, re.findall("`+", line)), default=0))
-    return f"{fence} {line} {fence}" if line else ""
-
-
-def _escaped(text: str) -> str:
-    return re.sub(r"[\\`*_\[\]()<>&!#|~@$]", r"\\\g<0>", one_line(text, 400))

@@ -10,14 +10,6 @@ const LINE = 15;
 const LISTED = 10;
 const MIN_DRAG = 8;
 
-function draw(tag, attributes, ...children) {
-  const element = document.createElementNS("http://www.w3.org/2000/svg", tag);
-  for (const [name, value] of Object.entries(attributes)) element.setAttribute(name, value);
-  element.append(...children);
-  return element;
-}
-
-const clamp = (value, least, most) => Math.min(Math.max(value, least), most);
 const greatest = (items, key) => items.reduce((best, item) => (key(item) > key(best) ? item : best));
 const rank = (value) => (value === null ? -1 : Number.isNaN(value) ? Infinity : value);
 const peak = (point) => Math.max(...point.values.map(rank));
