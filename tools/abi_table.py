@@ -3,6 +3,8 @@
 CONDA_OVERRIDE_CUDA=12.9 micromamba create -p ort -c conda-forge --no-deps onnxruntime-cpp=1.26.0
 python tools/abi_table.py write ort/include/onnxruntime/core/session
 python tools/abi_table.py check ort/include/onnxruntime/core/session
+
+No package of later headers is at hand, so what later versions have appended is listed in `LATER`.
 """
 
 import argparse
@@ -21,10 +23,39 @@ COMPILER = os.environ.get("CC", "cc")
 STRUCTS = (
     *("OrtApiBase", "OrtApi", "OrtEpApi", "OrtModelEditorApi"),
     *("OrtEpFactory", "OrtEp", "OrtAllocator", "OrtDataTransferImpl", "OrtSyncStreamImpl", "OrtSyncNotificationImpl"),
-    *("OrtNodeComputeInfo", "OrtNodeFusionOptions", "OrtKernelImpl"),
+    *("OrtNodeComputeInfo", "OrtNodeFusionOptions", "OrtKernelImpl", "OrtEpProfilerImpl"),
 )
 CALLBACKS = ("CreateEpApiFactoriesFn", "ReleaseEpApiFactoryFn", "OrtKernelCreateFunc")
 STANDARD_TYPES = ("size_t", "bool", *(f"{sign}int{bits}_t" for sign in ("", "u") for bits in (8, 16, 32, 64)))
+
+COMPLETE_API = 29
+"""Up to this version, `LATER` has every field. A plugin that declared a later one would have too short an OrtEp."""
+LATER = {
+    "OrtApi": (
+        "slot GetMemPatternEnabled; 27; OrtStatus*; const OrtSessionOptions*; int*",
+        "slot GetSessionExecutionMode; 27; OrtStatus*; const OrtSessionOptions*; ExecutionMode*",
+        "slot SessionReleaseCapturedGraph; 27; OrtStatus*; OrtSession*; int",
+        "slot GetExperimentalFunction; 28; void*; const char*",
+        "slot KernelContext_GetSyncStream; 28; OrtStatus*; const OrtKernelContext*; OrtSyncStream**",
+        "slot SessionOptionsSetWeightlessSourceModelBuffer; 29; OrtStatus*; OrtSessionOptions*; const void*; size_t",
+        "slot KernelContext_GetPreallocatedOutput; 30; OrtStatus*; const OrtKernelContext*; size_t; OrtValue**",
+    ),
+    "OrtEpApi": (
+        "slot SessionOptionsGetWeightlessSourceModelBuffer; 29; OrtStatus*; const OrtSessionOptions*; const void**; "
+        "size_t*",
+        "slot SessionOptionsGetEpContextConfig; 31; OrtStatus*; const OrtSessionOptions*; OrtEpContextConfig**",
+        "slot ReleaseEpContextConfig; 31; void; OrtEpContextConfig*",
+        "slot EpContextConfigGetEpContextDataReadFunc; 31; OrtStatus*; const OrtEpContextConfig*; void**; void**",
+        "slot EpContextConfigGetEpContextDataWriteFunc; 31; OrtStatus*; const OrtEpContextConfig*; void**; void**",
+    ),
+    "OrtEpFactory": ("data SelectBestModelCandidate; 28; void*",),
+    "OrtEp": (
+        "slot OnSessionInitializationEnd; 27; OrtStatus*; OrtEp*",
+        "slot GetDefaultMemoryDevice; 27; OrtStatus*; const OrtEp*; const OrtMemoryDevice**",
+        "slot ReleaseCapturedGraph; 27; OrtStatus*; OrtEp*; int",
+        "slot GetWeightlessSupport; 29; OrtStatus*; const OrtEp*; int*",
+    ),
+}
 
 
 def parse(headers: Path) -> c_ast.FileAST:
@@ -86,14 +117,15 @@ def make_table(headers: Path) -> str:
             enums[inner.name] = inner
         elif isinstance(inner, c_ast.FuncDecl) and isinstance(item, c_ast.Typedef):
             callbacks[item.name] = inner
-    body = [line for name in STRUCTS for line in (f"struct {name}", *field_lines(structs[name], source))]
+    body = []
+    for name in STRUCTS:
+        body += [f"struct {name}", *field_lines(structs[name], source), *LATER.get(name, ())]
     used = {*re.findall(r"\w+", " ".join(body)), *CALLBACKS}
-    version = re.findall(r"#define ORT_API_VERSION (\d+)", source)[0]
     lines = [
         "# The interface between ONNX Runtime and its plugin execution providers, written by tools/abi_table.py.",
         "# A field has a name, the first API version that has it, and its type, or its result and parameters.",
         "format 1",
-        f"api {version}",
+        f"api {COMPLETE_API}",
     ]
     for name in filter(used.__contains__, enums):
         lines.append(f"enum {name}; " + "; ".join(f"{k}={v}" for k, v in enumerators(enums[name]).items()))
@@ -105,14 +137,14 @@ def assertions() -> list[str]:
     """What refrt_capi takes for granted, as C expressions."""
     from refrt_capi.abi import c, table
 
-    facts = [f"ORT_API_VERSION == {table.API_VERSION}"]
-    facts += [f"{name} == {value}" for name, value in table.CONSTANTS.items()]
+    facts = [f"{name} == {value}" for name, value in table.CONSTANTS.items()]
     for name in table.ENUMS:
         facts.append(f"sizeof({'enum ' * (name == 'OrtSparseIndicesFormat')}{name}) == sizeof(int)")
     for name, fields in table.STRUCTS.items():
         struct = c.struct_type(name).item
-        facts.append(f"sizeof({name}) == {c.ffi.sizeof(struct)}")
-        for field in fields.values():
+        later = len(LATER.get(name, ()))
+        facts.append(f"sizeof({name}) + {later} * sizeof(void*) == {c.ffi.sizeof(struct)}")
+        for field in list(fields.values())[: len(fields) - later]:
             kind = field.declaration("").replace("OrtSparseIndicesFormat", "enum OrtSparseIndicesFormat")
             facts.append(f"offsetof({name}, {field.name}) == {c.ffi.offsetof(struct, field.name)}")
             facts.append(f"__builtin_types_compatible_p(__typeof__((({name}*)0)->{field.name}), {kind})")

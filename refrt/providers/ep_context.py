@@ -17,6 +17,8 @@ DOMAIN, OPERATOR = "com.microsoft", "EPContext"
 # What `Program.save()` may return beside plain attributes, among which "source" is required.
 PAYLOAD = "ep_cache_context"
 """As bytes, the session embeds it or writes it beside the model. As text, it goes into the node as it is."""
+NAME = "refrt.name"
+"""The node's name, for a provider that finds its compiled code by it."""
 INPUTS, OUTPUTS = "refrt.inputs", "refrt.outputs"
 """The names that the node reads and writes, where they are not those of the partition, in its order."""
 FILES = "refrt.files"

@@ -155,12 +155,17 @@ class Provider(ABC):
     """The layout of images that it takes at least cost: "nchw" or "nhwc"."""
     needs_shapes: bool = False
     """Whether the values that it is offered must carry inferred shapes, beside their element types."""
+    rewrites: bool = False
+    """Whether it may leave nodes in the graph that only it can run."""
     stream_count: int = 0
     """How many streams it would like a run to spread its partitions over."""
 
     @abstractmethod
     def claim(self, nodes: Sequence[ir.Node], context: GraphContext) -> Claim:
-        """Choose among the sorted `nodes` that earlier providers have left."""
+        """Choose among the sorted `nodes` that earlier providers have left.
+
+        A provider that sets `rewrites` may first replace some of them by others that compute the same.
+        """
 
     @abstractmethod
     def compile(self, partition: Partition) -> Program: ...

@@ -240,8 +240,8 @@ class InferenceSession:
                 "the optimized model would freeze the state of a stateful TFLite model.\nUse `refrt convert`."
             )
         path = checked_path("path", path)
-        with self._runner:
-            save_model(self._plans.main.model, path, files_of(self._resources.path))
+        with self._runner, self._plans.standard_model() as model:
+            save_model(model, path, files_of(self._resources.path))
 
     @property
     def inputs(self) -> tuple[IoMeta, ...]:

@@ -16,6 +16,7 @@ from refrt.passes.inference import infer_shapes
 from refrt_capi.abi import c, handles, native, slots, table
 from refrt_capi.api import basics, kernel_calls, kernels, values, views
 from refrt_capi.api.allocators import HOST_POOL
+from refrt_capi.api.options import SessionOptions
 from refrt_capi.api.streams import SyncStream
 from tests.capi.plugins import W, model_of
 from tests.support import ROOT
@@ -66,9 +67,9 @@ def test_each_version_of_a_struct_has_its_known_length():
     def length(struct, version):
         return sum(field.since <= version for field in table.STRUCTS[struct].values())
 
-    assert [length("OrtEpFactory", version) for version in (23, 24, 25, 26)] == [14, 18, 20, 20]
-    assert [length("OrtEp", version) for version in (23, 24, 25, 26)] == [13, 15, 17, 22]
-    assert [len(table.STRUCTS[name]) for name in ("OrtApi", "OrtEpApi")] == [419, 73]
+    assert [length("OrtEpFactory", version) for version in (23, 24, 25, 26, 28, 29)] == [14, 18, 20, 20, 21, 21]
+    assert [length("OrtEp", version) for version in (23, 24, 25, 26, 28, 29)] == [13, 15, 17, 22, 25, 26]
+    assert [length(name, version) for name in ("OrtApi", "OrtEpApi") for version in (26, 29)] == [419, 425, 73, 74]
 
 
 def test_every_slot_takes_or_fills_all_its_parameters():
@@ -85,8 +86,8 @@ def test_versions_on_offer():
 
 
 def test_a_missing_slot_names_itself():
-    with pytest.raises(ProviderError, match=r"ORT_NOT_IMPLEMENTED.*OrtApi\.CreateSessionOptions"):
-        api("CreateSessionOptions")
+    with pytest.raises(ProviderError, match=r"ORT_NOT_IMPLEMENTED.*OrtApi\.CreateThreadingOptions"):
+        api("CreateThreadingOptions")
     with pytest.raises(ProviderError, match=r"OrtApi\.slot 425"):
         api("slot 425")
 
@@ -100,7 +101,7 @@ def test_the_later_slots_that_plugins_rely_on():
 
 
 def test_session_options_can_be_kept_as_a_clone():
-    clone = api("CloneSessionOptions", basics.SessionOptions({"key": "value"}))
+    clone = api("CloneSessionOptions", SessionOptions({"key": "value"}))
     assert api("HasSessionConfigEntry", clone, "key") == 1
     api("ReleaseSessionOptions", clone)
     assert clone not in handles.owned
@@ -167,7 +168,7 @@ class Failing:
 
 
 def test_no_exception_reads_as_success():
-    options, pairs = basics.SessionOptions({}), basics.KeyValuePairs()
+    options, pairs = SessionOptions({}), basics.KeyValuePairs()
     options.config = pairs.entries = Failing(RuntimeError("broken"))
     with pytest.raises(ProviderError, match="HasSessionConfigEntry: RuntimeError: broken"):
         api("HasSessionConfigEntry", options, "key")
@@ -198,7 +199,7 @@ def test_misused_handles_are_reported_and_never_followed(violations):
 
 
 def test_a_short_buffer_learns_the_size():
-    options, size, buffer = basics.SessionOptions({"key": "värde"}), c.ffi.new("size_t*", 3), c.ffi.new("char[16]")
+    options, size, buffer = SessionOptions({"key": "värde"}), c.ffi.new("size_t*", 3), c.ffi.new("char[16]")
     with pytest.raises(ProviderError, match="7 bytes"):
         api("GetSessionConfigEntry", options, "key", c.address_of(buffer), size)
     api("GetSessionConfigEntry", options, "key", c.address_of(buffer), size)

@@ -181,8 +181,11 @@ def test_the_true_hardware_is_read_from_the_bus(tmp_path):
         (tmp_path / name).mkdir()
         for file, text in (("class", kind), ("vendor", vendor), ("device", "0x2330")):
             (tmp_path / name / file).write_text(text + "\n")
-    assert list(map(str, hardware.pci_devices(tmp_path))) == ["gpu:0x10de:0x2330", "npu:0x8086:0x2330"]
-    assert hardware.hardware("")[0].type == refrt_capi.HardwareType.CPU
+    cpu, gpu, npu = hardware.hardware("", tmp_path)
+    assert (cpu.type, str(gpu), str(npu)) == (refrt_capi.HardwareType.CPU, "gpu:0x10de:0x2330", "npu:0x8086:0x2330")
+    assert gpu.metadata == {"pci_bus_id": "a", "card_idx": "0", "Discrete": "1"}
+    described = hardware.hardware("gpu:0x10de,gpu:0x10de,gpu:0x1002@0000:65:00.0", tmp_path)
+    assert [device.metadata.get("pci_bus_id") for device in described] == ["a", None, "0000:65:00.0"]
 
 
 def test_the_plugins_log_goes_to_logging(sample, caplog):
@@ -194,7 +197,8 @@ def test_the_plugins_log_goes_to_logging(sample, caplog):
 def test_a_library_outlives_its_registration_while_a_session_needs_it(library, events):
     first, second = refrt_capi.register_library("mine", library, hardware="cpu:0x8086,npu,cpu")
     assert refrt_capi.ep_devices() == (first, second)
-    assert (first.ep_name, first.device.vendor, first.ep_metadata) == ("SampleEp", "Intel", {"version": "1.0.0"})
+    assert (first.ep_name, first.device.vendor) == ("SampleEp", "Intel")
+    assert first.ep_metadata == {"version": "1.0.0", "library_path": str(library)}
     with pytest.raises(InvalidInputError, match="already"):
         refrt_capi.register_library("mine", library)
     session = refrt.load(model_of(MIXED), providers=[refrt_capi.provider_name(second)])

@@ -13,7 +13,7 @@ import refrt
 import refrt_capi
 from refrt.errors import ProviderError
 from refrt.providers.streams import Notification, Stream
-from refrt_capi.abi import handles
+from refrt_capi.abi import handles, table
 from refrt_capi.abi.native import Native
 from tests.capi.plugins import W, X, model_of
 
@@ -178,7 +178,7 @@ def test_a_lent_stream_stays_and_a_second_release_is_caught(violations):
     log = []
     with refrt_capi.export_stream(Recorded(log, "a"), owned=False) as exported:
         native = Native("OrtSyncStreamImpl", exported.address)
-        assert native.version == 26
+        assert native.version == table.API_VERSION
     native.call("Release")
     assert log == []
     assert "released before" in violations.popitem()[0]

@@ -1,7 +1,9 @@
 """cffi, and raw memory. Every pointer that Python need not follow is a plain integer here."""
 
+import ctypes
 import functools
 import re
+import sys
 from collections.abc import Iterable
 from typing import Any, TypeAlias
 
@@ -13,6 +15,10 @@ ffi: Any = cffi.FFI()
 
 Pointer: TypeAlias = Any
 """A cffi pointer or array, which can be indexed."""
+
+_libc = ctypes.CDLL("ucrtbase" if sys.platform == "win32" else None)
+_libc.malloc.restype, _libc.malloc.argtypes = ctypes.c_void_p, [ctypes.c_size_t]
+_libc.free.restype, _libc.free.argtypes = None, [ctypes.c_void_p]
 
 _NUMBER = re.compile(r"bool|float|int|size_t|u?int\d+_t")
 
@@ -49,6 +55,18 @@ def address_of(pointer: Pointer) -> int:
 def addresses(items: Iterable[int] | int) -> Pointer:
     """A C array of these addresses, or of this many null pointers."""
     return ffi.new("uintptr_t[]", items if isinstance(items, int) else list(items))
+
+
+def malloc(content: bytes) -> int:
+    """A copy on the C library's heap, which native code can free."""
+    if not (address := _libc.malloc(len(content))):
+        raise MemoryError
+    write_bytes(address, content)
+    return int(address)
+
+
+def free(address: int) -> None:
+    _libc.free(address)
 
 
 def encode(text: str) -> bytes:

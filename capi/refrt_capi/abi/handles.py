@@ -4,13 +4,16 @@ A handle is a number that is never used again, so a stale or foreign one is reco
 """
 
 import itertools
+import struct
 import sys
 import weakref
+from collections import deque
 from collections.abc import Iterable
-from typing import Self, TypeVar
+from typing import ClassVar, Self, TypeVar
 
 from refrt_capi.abi import c, table, trace
 
+_RETIRED_STATUSES = 256
 _numbers = itertools.count(0x7E0000, 16)
 _live: weakref.WeakValueDictionary[int, "Handle"] = weakref.WeakValueDictionary()
 
@@ -111,5 +114,20 @@ def release(number: int, kind: type[Handle], place: str) -> None:
 
 
 class Status(Handle):
+    """A block from `malloc`, like onnxruntime's: the code, and then the message.
+
+    Plugins that are built from onnxruntime's sources read through the pointer, and even free it themselves.
+    """
+
+    _retired: ClassVar[deque[int]] = deque()
+    """An address is not used again at once, so that a second release is reported."""
+
     def __init__(self, code: int, message: str, cause: BaseException | None = None) -> None:
         self.code, self.message, self.cause = code, message, cause
+        head = struct.pack("i", code)
+        self.message_address = self._register(c.malloc(head + c.encode(message) + b"\0")) + len(head)
+
+    def on_release(self) -> None:
+        self._retired.append(self.handle)
+        if len(self._retired) > _RETIRED_STATUSES:
+            c.free(self._retired.popleft())

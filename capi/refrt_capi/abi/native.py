@@ -16,6 +16,7 @@ _REQUIRED = {
     "OrtSyncNotificationImpl": ("Release", "Activate", "WaitOnDevice", "WaitOnHost"),
     "OrtNodeComputeInfo": ("CreateState", "Compute"),
     "OrtKernelImpl": ("Compute", "Release"),
+    "OrtEpProfilerImpl": ("Release", "StartProfiling", "EndProfiling"),
 }
 _MAX_MESSAGE_LENGTH = 600
 _IMPLAUSIBLE_VERSION = 1000
@@ -51,7 +52,8 @@ def _failure(place: str, number: int) -> BaseException:
     if not isinstance(status, Status):
         trace.violation(f"{place} returned a status that is released, or that the host did not make")
         return ProviderError(f"the plugin's {place} failed, and returned an invalid status.")
-    handles.owned.pop(number, None)
+    if number in handles.owned:
+        handles.release(number, Status, place)
     message = " ".join(status.message.split())
     trace.emit(f"! {place}: {message}")
     shown = "".join(letter if letter.isprintable() else "?" for letter in message[:_MAX_MESSAGE_LENGTH])

@@ -189,6 +189,11 @@ def _address(struct: str, field: table.Field) -> int:
     return c.address_of(_callbacks[place])
 
 
+def missing(struct: str) -> list[str]:
+    """The slots of one of the host's tables that only answer that they are not implemented."""
+    return [name for name in table.STRUCTS[struct] if f"{struct}.{name}" not in _definitions]
+
+
 def function_table(struct: str) -> int:
     """The address of one of the host's tables."""
     if struct not in _callbacks:

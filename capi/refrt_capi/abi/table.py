@@ -51,31 +51,23 @@ def _read() -> int:
 
 
 API_VERSION = _read()
+"""The last version of which the table has every field. Structs that are made from the table declare this one."""
+NEWEST_API = 32
+"""The version that the host reports. The table has all that it added for plugins to call."""
+OLDEST_API = 23
+"""Before this version, a plugin could not run a node."""
 CONSTANTS = {name: value for values in ENUMS.values() for name, value in values.items()}
 
 _SPARE_SLOTS = 128
-_LATER_SLOTS = {
-    ("OrtApi", 422): Field("GetExperimentalFunction", 28, "void*", ("const char*",)),
-    ("OrtApi", 423): Field("KernelContext_GetSyncStream", 28, "OrtStatus*", ("OrtKernelContext*", "OrtSyncStream**")),
-}
-"""Those of later versions that the host answers, by position."""
 
 
 def _with_spare_slots(struct: str) -> dict[str, Field]:
     known = len(STRUCTS[struct])
-    later = (
-        _LATER_SLOTS.get((struct, position)) or Field(f"slot {position}", API_VERSION + 1, "OrtStatus*", ())
-        for position in range(known, known + _SPARE_SLOTS)
-    )
-    return STRUCTS[struct] | {field.name: field for field in later}
+    names = (f"slot {position}" for position in range(known, known + _SPARE_SLOTS))
+    return STRUCTS[struct] | {name: Field(name, NEWEST_API, "OrtStatus*", ()) for name in names}
 
 
 FUNCTION_TABLES = {"OrtApiBase": STRUCTS["OrtApiBase"]} | {
     struct: _with_spare_slots(struct) for struct in ("OrtApi", "OrtEpApi", "OrtModelEditorApi")
 }
 """The host's tables, with room at their ends for the slots of later versions."""
-
-NEWEST_API = 32
-"""The last version known to only append to the tables. Most slots newer than `API_VERSION` answer with an error."""
-OLDEST_API = 23
-"""Before this version, a plugin could not run a node."""

@@ -14,6 +14,7 @@ from refrt_capi.api import (  # noqa: F401
     kernel_calls,
     kernels,
     metadata,
+    options,
     schemas,
     streams,
     types,

@@ -1,9 +1,9 @@
 """`OrtOpAttr`: a node's attributes as a plugin reads them, and as it makes them for an EPContext node."""
 
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
-import onnx_ir as ir
 
 from refrt.model import tensors
 from refrt_capi.abi import c
@@ -11,7 +11,7 @@ from refrt_capi.abi.handles import Handle, SlotError
 from refrt_capi.abi.slots import fill_bytes, getters, releases, slot
 from refrt_capi.abi.table import CONSTANTS, ENUMS
 from refrt_capi.api import values
-from refrt_capi.api.schemas import find_schema
+from refrt_capi.api.schemas import Schema
 
 _KIND_NAMES = {code: name.removeprefix("ORT_OP_ATTR_") for name, code in ENUMS["OrtOpAttrType"].items()}
 _NUMBERS = {"INT": np.int64, "INTS": np.int64, "FLOAT": np.float32, "FLOATS": np.float32}
@@ -42,13 +42,11 @@ class OpAttr(Handle):
         raise SlotError(f"the attribute {self.name!r} is {self.kind}, which has no plain bytes")
 
 
-def attributes_of(node: ir.Node) -> dict[str, OpAttr]:
-    """The node's attributes and, as in onnxruntime, its schema's defaults for the others."""
-    found = {name: OpAttr(name, item.type.name, item.value) for name, item in node.attributes.items()}
-    schema = find_schema(node.domain, node.op_type, node.version or 1)
-    for name, declared in schema.attributes.items() if schema else ():
-        if name not in found and declared.default_value.type:
-            default = ir.serde.deserialize_attribute(declared.default_value)
+def with_defaults(given: Iterable[OpAttr], schema: Schema | None) -> dict[str, OpAttr]:
+    """A node's attributes and, as in onnxruntime, its schema's defaults for the others."""
+    found = {attribute.name: attribute for attribute in given}
+    for name, default in schema.attributes.items() if schema else ():
+        if name not in found and default is not None:
             found[name] = OpAttr(name, default.type.name, default.value)
     return found
 

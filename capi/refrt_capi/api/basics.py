@@ -1,12 +1,12 @@
-"""The tables themselves, and statuses, key-value pairs, options and logging."""
+"""The tables themselves, and statuses, key-value pairs and logging."""
 
 import logging
 from collections.abc import Mapping
 
 from refrt._version import __version__
-from refrt_capi.abi import c, table, trace
-from refrt_capi.abi.handles import Handle, SlotError, Status
-from refrt_capi.abi.slots import fill_text, function_table, getters, releases, slot
+from refrt_capi.abi import table, trace
+from refrt_capi.abi.handles import Handle, Status
+from refrt_capi.abi.slots import function_table, getters, releases, slot
 
 _LEVELS = (logging.DEBUG, logging.INFO, logging.WARNING, logging.ERROR, logging.CRITICAL)  # By OrtLoggingLevel.
 
@@ -17,17 +17,6 @@ requested_versions: list[int] = []
 class KeyValuePairs(Handle):
     def __init__(self, entries: Mapping[str, str] | None = None) -> None:
         self.entries = dict(entries or {})
-
-
-class SessionOptions(Handle):
-    def __init__(self, config: Mapping[str, str]) -> None:
-        self.config = dict(config)
-
-
-class RunOptions(Handle):
-    """refrt has no run options for plugins, so every run has the defaults."""
-
-    tag, verbosity, severity = "", 0, -1
 
 
 class Logger(Handle):
@@ -55,8 +44,8 @@ def GetApi(version: int) -> int:
 
 @slot
 def GetVersionString() -> int:
-    """Plugins choose by this which slots they call, so it names the version of the table."""
-    return _HOST.text(f"1.{table.API_VERSION}.0")
+    """Plugins choose by this which slots they call."""
+    return _HOST.text(f"1.{table.NEWEST_API}.0")
 
 
 @slot
@@ -122,33 +111,6 @@ def GetEnvConfigEntries() -> KeyValuePairs:
 
 
 @slot
-def HasSessionConfigEntry(options: SessionOptions, key: str) -> int:
-    return key in options.config
-
-
-@slot
-def GetSessionConfigEntry(options: SessionOptions, key: str, target: int, size: c.Pointer) -> None:
-    if key not in options.config:
-        raise SlotError(f"the session has no config entry {key!r}")
-    fill_text(target, size, options.config[key])
-
-
-@slot
-def GetSessionOptionsConfigEntries(options: SessionOptions) -> KeyValuePairs:
-    return KeyValuePairs(options.config).give()
-
-
-@slot
-def CloneSessionOptions(options: SessionOptions) -> SessionOptions:
-    return SessionOptions(options.config).give()
-
-
-@slot
-def GetRunConfigEntry(options: RunOptions, key: str) -> None:
-    return None
-
-
-@slot
 def Logger_LogMessage(logger: Logger, severity: int, message: str, file: str, line: int, function: str) -> None:
     logger.log.log(_LEVELS[min(max(severity, 0), len(_LEVELS) - 1)], "%s", message)
 
@@ -163,12 +125,6 @@ def CustomOpDomain_Add(domain: CustomOpDomain, operator: int) -> None:
     return None
 
 
-getters(Status, GetErrorMessage="message")
+getters(Status, GetErrorMessage="message_address")
 getters(Logger, Logger_GetLoggingSeverityLevel="severity")
-getters(
-    RunOptions,
-    RunOptionsGetRunTag="tag",
-    RunOptionsGetRunLogVerbosityLevel="verbosity",
-    RunOptionsGetRunLogSeverityLevel="severity",
-)
-releases(Status, KeyValuePairs, SessionOptions, CustomOpDomain)
+releases(Status, KeyValuePairs, CustomOpDomain)

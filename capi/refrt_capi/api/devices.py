@@ -58,6 +58,10 @@ class HardwareDevice(Handle):
         return KeyValuePairs(self.metadata)
 
 
+class DeviceEpIncompatibilityDetails(Handle):
+    notes = ""
+
+
 @dataclass(unsafe_hash=True)
 class MemoryDevice(Handle):
     type: int = _CPU
@@ -127,6 +131,13 @@ def CreateHardwareDevice(
     kind: int, vendor_id: int, device_id: int, vendor: str, metadata: KeyValuePairs | None
 ) -> HardwareDevice:
     return HardwareDevice(HardwareType(kind), vendor_id, device_id, vendor, _copied(metadata)).give()
+
+
+@slot
+def DeviceEpIncompatibilityDetails_SetDetails(
+    details: DeviceEpIncompatibilityDetails, reasons: int, code: int, notes: str
+) -> None:
+    details.notes = notes
 
 
 @slot

@@ -2,16 +2,20 @@
 
 from refrt_capi.abi import c, handles
 from refrt_capi.abi.slots import slot
-from refrt_capi.api.attributes import OpAttr
+from refrt_capi.api.attributes import OpAttr, with_defaults
+from refrt_capi.api.schemas import MAX_OPSET, find_schema
 from refrt_capi.api.views import Node
 
 
 class NewNode(Node):
     """A node that the plugin has made, which it can only hand to the host or release."""
 
-    def __init__(self, operator: str, inputs: list[str], outputs: list[str], attributes: list[OpAttr]) -> None:
-        self.operator, self.input_names, self.output_names = operator, inputs, outputs
-        self.by_name = {attribute.name: attribute for attribute in attributes}
+    def __init__(
+        self, domain: str, operator: str, name: str, inputs: list[str], outputs: list[str], attributes: list[OpAttr]
+    ) -> None:
+        self.operator, self.name = f"{domain}::{operator}", name
+        self.input_names, self.output_names = inputs, outputs
+        self.by_name = with_defaults(attributes, find_schema(domain, operator, MAX_OPSET))
 
 
 @slot
@@ -32,4 +36,4 @@ def CreateNode(
         attribute.may_be_released = True
     read = [c.read_text(inputs[index]) for index in range(input_count)]
     written = [c.read_text(outputs[index]) for index in range(output_count)]
-    return NewNode(f"{domain}::{operator}", read, written, given).give()
+    return NewNode(domain, operator, name, read, written, given).give()

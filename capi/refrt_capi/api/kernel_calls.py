@@ -86,6 +86,14 @@ def KernelContext_GetOutput(context: KernelContext, position: int, sizes: c.Poin
 
 
 @slot
+def KernelContext_GetPreallocatedOutput(context: KernelContext, position: int) -> Value | None:
+    """The host allocates no output before the kernel has told its shape."""
+    if position >= context.output_count:
+        raise SlotError(f"got the index {position}, but there are only {context.output_count} outputs")
+    return context.outputs.get(position)
+
+
+@slot
 def KernelContext_GetGPUComputeStream(context: KernelContext) -> int:
     return context.stream.native_handle if context.stream else 0
 

@@ -44,7 +44,7 @@ class Definition:
 
 def _typed_names(node: Node) -> Iterator[tuple[str, int]]:
     """The element types of a node's operands, under each name by which a constraint may refer to them."""
-    if node.schema is None:  # Contrib operators name their first input's type in one of these two ways.
+    if node.schema is None:  # For an operator of the plugin's own, only custom tells what a name refers to.
         first = node.node.inputs[0] if node.node.inputs else None
         yield from ((name, _code(first)) for name in ("T", "T1") if first is not None)
         return
@@ -74,9 +74,9 @@ class KernelRegistry(Handle):
     def __init__(self) -> None:
         self.kernels: dict[tuple[str, str], list[KernelDef]] = defaultdict(list)
 
-    def find(self, node: Node) -> KernelDef | None:
+    def find(self, node: Node, provider: str) -> KernelDef | None:
         candidates = self.kernels.get((node.node.domain, node.node.op_type), ())
-        return next((kernel for kernel in candidates if kernel.definition.covers(node)), None)
+        return next((k for k in candidates if k.definition.provider == provider and k.definition.covers(node)), None)
 
 
 @dataclass(frozen=True)
@@ -86,10 +86,14 @@ class Fusion:
 
 
 class EpGraphSupportInfo(Handle):
-    def __init__(self, registry: KernelRegistry | None) -> None:
-        self.registry = registry
+    def __init__(self, registry: KernelRegistry | None, provider: str) -> None:
+        self.registry, self._provider = registry, provider
         self.fusions: list[Fusion] = []
         self.singles: list[Node] = []
+
+    def kernel_for(self, node: Node) -> KernelDef | None:
+        """Control flow stays with the host, which then offers the bodies to the plugin."""
+        return None if not self.registry or graphs.subgraphs(node.node) else self.registry.find(node, self._provider)
 
 
 @slot
@@ -107,8 +111,7 @@ def EpGraphSupportInfo_AddSingleNode(support: EpGraphSupportInfo, node: Node) ->
 
 @slot
 def EpGraphSupportInfo_LookUpKernel(support: EpGraphSupportInfo, node: Node) -> KernelDef | None:
-    """Control flow stays with the host, which then offers the bodies to the plugin."""
-    return None if support.registry is None or graphs.subgraphs(node.node) else support.registry.find(node)
+    return support.kernel_for(node)
 
 
 @functools.cache

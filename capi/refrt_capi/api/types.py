@@ -82,6 +82,28 @@ def GetDenotationFromTypeInfo(info: TypeInfo) -> tuple[str, int]:
 
 
 @slot
+def CreateTensorTypeAndShapeInfo() -> TensorTypeAndShapeInfo:
+    return TensorTypeAndShapeInfo(0, None).give()
+
+
+@slot
+def SetTensorElementType(info: TensorTypeAndShapeInfo, code: int) -> None:
+    info.code = code
+
+
+@slot
+def SetDimensions(info: TensorTypeAndShapeInfo, sizes: c.Pointer, rank: int) -> None:
+    info.sizes, info.has_shape = [sizes[axis] for axis in range(rank)], True
+    info.symbols = (info.symbols + [""] * rank)[:rank]
+
+
+@slot
+def SetSymbolicDimensions(info: TensorTypeAndShapeInfo, symbols: c.Pointer, rank: int) -> None:
+    info.symbols, info.has_shape = [c.read_text(symbols[axis]) for axis in range(rank)], True
+    info.sizes = (info.sizes + [-1] * rank)[:rank]
+
+
+@slot
 def GetDimensionsCount(info: TensorTypeAndShapeInfo) -> int:
     return len(info.sizes)
 

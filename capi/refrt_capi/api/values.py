@@ -57,7 +57,8 @@ class Value(AnyValue):
 
 
 def _holding(value: Value, content: Array) -> Value:
-    value.content, value.address = content, content.ctypes.data
+    """As in onnxruntime, an empty tensor's data is NULL."""
+    value.content, value.address = content, content.ctypes.data if value.size else 0
     return value
 
 

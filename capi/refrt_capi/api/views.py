@@ -1,5 +1,6 @@
 """Read-only views of a graph, its nodes and its values: what an `OrtGraph`, `OrtNode` or `OrtValueInfo` stands for."""
 
+import zlib
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
@@ -11,7 +12,7 @@ from refrt.model import graphs
 from refrt_capi.abi import c, handles
 from refrt_capi.abi.handles import Handle
 from refrt_capi.api import types, values
-from refrt_capi.api.attributes import OpAttr, attributes_of
+from refrt_capi.api.attributes import OpAttr, with_defaults
 from refrt_capi.api.metadata import external_tensors
 from refrt_capi.api.schemas import find_schema
 
@@ -32,9 +33,18 @@ class ModelView:
         return self._constants.get(value)
 
     def node_id(self, node: ir.Node) -> int:
-        if node.graph not in self._ids:
-            self._ids[node.graph] = {other: index for index, other in enumerate(node.graph or ())}
-        return self._ids[node.graph].get(node, 0)
+        """A node keeps its number, and those that a rewrite adds get the next ones."""
+        ids = self._ids.setdefault(node.graph, {})
+        if node not in ids:
+            for other in node.graph or ():
+                ids.setdefault(other, len(ids))
+        return ids.get(node, 0)
+
+    @_forks.cached_property
+    def fingerprint(self) -> int:
+        """It tells models apart in the names of fused nodes, which plugins give to files and to shared graphs."""
+        names = (value.name for value in graphs.own_values(self.model.graph))
+        return zlib.crc32(c.encode(" ".join(map(str, (self.path, *names)))))
 
     @_forks.cached_property
     def external(self) -> Mapping[str, tuple[str, int]]:
@@ -133,7 +143,7 @@ class ValueInfo(Handle):
 class Node(Handle):
     def __init__(self, node: ir.Node, graph: Graph) -> None:
         self.node, self.graph = node, graph
-        self.name, self.id = graphs.node_name(node), graph.model.node_id(node)
+        self.name, self.id = node.name or "", graph.model.node_id(node)
         self.schema = find_schema(node.domain, node.op_type, node.version or 1)
         self.since_version = self.schema.since_version if self.schema else node.version or 1
 
@@ -151,7 +161,8 @@ class Node(Handle):
 
     @_forks.cached_property
     def by_name(self) -> dict[str, OpAttr]:
-        return attributes_of(self.node)
+        given = (OpAttr(name, item.type.name, item.value) for name, item in self.node.attributes.items())
+        return with_defaults(given, self.schema)
 
     @property
     def attributes(self) -> list[OpAttr]:
@@ -173,8 +184,8 @@ class Node(Handle):
 class FusedNode(Node):
     """Stands for a partition. It is in no graph of the session's, so making it changes none."""
 
-    def __init__(self, graph: Graph, domain: str, number: int) -> None:
-        super().__init__(ir.Node(domain, graph.name, [], num_outputs=0, name=graph.name), graph)
+    def __init__(self, graph: Graph, domain: str, name: str, number: int) -> None:
+        super().__init__(ir.Node(domain, graph.name, [], num_outputs=0, name=name), graph)
         self.id, self.inputs, self.outputs = number, graph.inputs, graph.outputs
 
 

@@ -12,7 +12,7 @@ from refrt.providers.protocol import Claim
 from refrt.values import dtypes
 from refrt.values.dtypes import DType
 from refrt_capi.api import containers, values
-from refrt_capi.api.kernels import EpGraphSupportInfo, Fusion, KernelDef, KernelRegistry
+from refrt_capi.api.kernels import EpGraphSupportInfo, Fusion, KernelDef
 from refrt_capi.api.views import Node, values_read
 
 
@@ -28,12 +28,16 @@ class PluginClaim(Claim):
         for fusion in support.fusions:
             self._add_fusion(fusion, split)
         for view in support.singles:
-            self._add_single(view, support.registry)
+            self._add_single(view, support.kernel_for(view))
         for node in self._free:
             if support.registry is not None and graphs.subgraphs(node):
                 self.declined.setdefault(node, "the host runs control flow, and offers its bodies")
             else:
                 self.declined.setdefault(node, "the plugin does not claim it")
+
+    @property
+    def nodes(self) -> set[ir.Node]:
+        return {*self.kernels, *self.drops_constants}
 
     def _add_fusion(self, fusion: Fusion, split: bool) -> None:
         wanted = {view.node for view in fusion.nodes if view.node in self._free}
@@ -44,8 +48,8 @@ class PluginClaim(Claim):
             self.drops_constants[node] = fusion.drop_constants
             del self._free[node]
 
-    def _add_single(self, view: Node, registry: KernelRegistry | None) -> None:
-        node, kernel = view.node, registry.find(view) if registry else None
+    def _add_single(self, view: Node, kernel: KernelDef | None) -> None:
+        node = view.node
         if node not in self._free or graphs.subgraphs(node):
             return
         if kernel is None:

@@ -48,9 +48,10 @@ class CompiledProgram(NativeProgram):
         inputs = [value for value in values_read(partition.nodes) if value in fed]
         outputs: Sequence[ir.Value] = partition.outputs or [v for v in partition.nodes[-1].outputs if v.name]
         super().__init__(prepared, partition, inputs, outputs)
-        number, graph = next(_numbers), partition.context.graph
-        self.graph = Graph(prepared.model, graph, partition.nodes, inputs, outputs, f"{self.ep.name}_{number}")
-        self.node = FusedNode(self.graph, self.ep.name, _FIRST_FUSED_ID + number)
+        number, provider = next(_numbers), self.ep.name
+        name = f"{provider}_{prepared.model.fingerprint}_{number}"  # These are the forms of onnxruntime's names.
+        self.graph = Graph(prepared.model, partition.context.graph, partition.nodes, inputs, outputs, name)
+        self.node = FusedNode(self.graph, provider, f"{provider}_{name}_{number}", _FIRST_FUSED_ID + number)
         self._save = save
 
     def start(self, info: Native) -> None:
@@ -107,7 +108,11 @@ class Staging:
             if node.operator != f"{ep_context.DOMAIN}::{ep_context.OPERATOR}":
                 raise ProviderError(f"the plugin made a {quoted(node.operator)} node, where an EPContext node belongs.")
             saved = {"source": ep.name} | {name: attribute.value for name, attribute in node.by_name.items()}
-            saved |= {ep_context.INPUTS: node.input_names, ep_context.OUTPUTS: node.output_names}
+            saved |= {
+                ep_context.INPUTS: node.input_names,
+                ep_context.OUTPUTS: node.output_names,
+            }
+            saved[ep_context.NAME] = node.name
             if information := ep.native.text("GetCompiledModelCompatibilityInfo", program.graph):
                 saved[ep_context.METADATA] = {COMPATIBILITY_KEY.format(ep.name): information}
             self._saved[program] = saved

@@ -8,17 +8,19 @@ from refrt import _forks
 from refrt.errors import ProviderError
 from refrt_capi.abi import c, handles
 from refrt_capi.abi.native import Native
+from refrt_capi.abi.table import CONSTANTS
 from refrt_capi.api.allocators import HOST_POOL, PluginPool
-from refrt_capi.api.basics import RunOptions, SessionOptions
 from refrt_capi.api.devices import EpDevice, MemoryInfo, device_memory, memories, metadata_pairs
 from refrt_capi.api.kernel_calls import Surroundings
 from refrt_capi.api.kernels import EpGraphSupportInfo, KernelRegistry
+from refrt_capi.api.options import RunOptions, SessionOptions
 from refrt_capi.api.streams import NativeStream
 from refrt_capi.api.views import Graph
 from refrt_capi.host.library import Library
 from refrt_capi.host.memory import PluginMemory
 
-_RUN_OPTIONS = RunOptions()
+_RUN_OPTIONS = RunOptions({})
+_NHWC = CONSTANTS["OrtEpDataLayout_NHWC"]
 
 
 def is_stream_aware(factory: Native) -> bool:
@@ -91,10 +93,21 @@ class Ep:
         return stream
 
     def capability(self, graph: Graph) -> EpGraphSupportInfo:
-        support = EpGraphSupportInfo(self.registry)
+        support = EpGraphSupportInfo(self.registry, self.name)
         with self.lock:
             self.native.call("GetCapability", graph, support)
         return support
+
+    def prefers_channels_last(self) -> bool:
+        return self.native.has("GetPreferredDataLayout") and self.native.get("GetPreferredDataLayout") == _NHWC
+
+    def wants_channels_last(self, domain: str, operator: str) -> bool | None:
+        """None leaves it to the host."""
+        if not self.native.has("ShouldConvertDataLayoutForOp"):
+            return None
+        answer, texts = c.ffi.new("int*", -1), map(self._options.text, (domain, operator))
+        self.native.call("ShouldConvertDataLayoutForOp", *texts, _NHWC, answer)
+        return None if answer[0] < 0 else bool(answer[0])
 
     def compatibility(self, information: str) -> int:
         """What the plugin thinks of a context that recorded this about itself: an `OrtCompiledModelCompatibility`."""

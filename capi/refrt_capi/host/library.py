@@ -2,33 +2,49 @@
 
 import contextlib
 import ctypes
+import itertools
 import os
 from pathlib import Path
 
-from refrt.errors import ProviderError, quoted
+from refrt.errors import ProviderError, printable, quoted
 from refrt_capi.abi import c, handles, native, table
 from refrt_capi.abi.native import Native
 from refrt_capi.abi.slots import function_table
 from refrt_capi.api import basics
 from refrt_capi.api.basics import Logger
-from refrt_capi.api.devices import EpDevice
+from refrt_capi.api.devices import DeviceEpIncompatibilityDetails, EpDevice
 from refrt_capi.host.hardware import hardware
 
 _MAX_FACTORIES, _MAX_DEVICES = 8, 64
+_EXPECTED_NAMES = {
+    "providers_cuda": "CUDAExecutionProvider",
+    "providers_migraphx": "MIGraphXExecutionProvider",
+    "providers_nv_tensorrt_rtx": "NvTensorRTRTXExecutionProvider",
+    "providers_openvino": "OpenVINOExecutionProvider",
+    "providers_qnn": "QNNExecutionProvider",
+    "providers_vitisai": "VitisAIExecutionProvider",
+    "providers_webgpu": "WebGpuExecutionProvider",
+}
+
+
+def registration_name(path: Path) -> str:
+    """The name to register a library under. Many plugins take it for their own, and write it into compiled models."""
+    return next((name for mark, name in _EXPECTED_NAMES.items() if mark in path.name), path.stem)
 
 
 class Library:
     """The code stays mapped for the life of the process: few plugins survive being unloaded."""
 
-    def __init__(self, name: str, path: Path, description: str) -> None:
-        self.name, self.path = name, path
+    def __init__(self, name: str | None, path: Path, description: str) -> None:
+        """Without a name, it is known by its file's, and is told the one that it expects."""
+        self.name, self.path = name or path.stem, path
         self.hardware = hardware(description)
-        self.logger = Logger(name)
+        self.logger = Logger(self.name)
         self.factories: list[Native] = []
         self.devices: list[EpDevice] = []
         self._factory_of: dict[EpDevice, Native] = {}
         with contextlib.ExitStack() as stack:
-            self._create_factories(stack)
+            self._create_factories(name or registration_name(path), stack)
             for factory in self.factories:
                 self._add_devices(factory)
             self._releases = stack.pop_all()
@@ -36,12 +52,23 @@ class Library:
     def factory_of(self, device: EpDevice) -> Native:
         return self._factory_of[device]
 
+    def objections(self) -> list[str]:
+        """What the factories have to say about the hardware, when they offer nothing on it."""
+        found, name = [], "GetHardwareDeviceIncompatibilityDetails"
+        for factory, device in itertools.product(self.factories, self.hardware):
+            details = DeviceEpIncompatibilityDetails()
+            if factory.has(name):
+                with contextlib.suppress(ProviderError):
+                    factory.call(name, device, details)
+            found += [f"{device}: {printable(details.notes)}"] if details.notes else []
+        return list(dict.fromkeys(found))
+
     def close(self) -> None:
         self._releases.close()
 
-    def _create_factories(self, releases: contextlib.ExitStack) -> None:
+    def _create_factories(self, registered_as: str, releases: contextlib.ExitStack) -> None:
         create, release = _entry_points(self.path)
-        name, found, count = self.logger.text(self.name), c.addresses(_MAX_FACTORIES), c.ffi.new("size_t*")
+        name, found, count = self.logger.text(registered_as), c.addresses(_MAX_FACTORIES), c.ffi.new("size_t*")
         basics.requested_versions.clear()
         try:
             arguments = name, function_table("OrtApiBase"), self.logger, found, _MAX_FACTORIES, count
@@ -75,6 +102,7 @@ class Library:
             device.library_name, device.library_path, device.index = self.name, self.path, len(self.devices)
             if version := factory.text("GetVersion"):
                 device.ep_metadata.setdefault("version", version)
+            device.ep_metadata["library_path"] = str(self.path)
             self.devices.append(device)
             self._factory_of[device] = factory
 

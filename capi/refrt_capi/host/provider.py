@@ -22,6 +22,7 @@ from refrt_capi.host.claims import PluginClaim
 from refrt_capi.host.compiling import COMPATIBILITY_KEY, CONTEXT_KEYS, CompiledProgram, Saved, Staging, compile_together
 from refrt_capi.host.ep import Ep, is_stream_aware
 from refrt_capi.host.library import Library
+from refrt_capi.host.negotiation import negotiate
 from refrt_capi.host.programs import KernelProgram, Prepared
 
 HARDWARE, _STREAMS = "refrt.hardware", "refrt.streams"
@@ -48,7 +49,8 @@ def create_provider(argument: str, settings: ProviderSettings) -> "PluginProvide
 
 def session_config(devices: Sequence[EpDevice], options: Mapping[str, str]) -> dict[str, str]:
     """A plugin finds its options among the session's config entries, after the devices' defaults."""
-    prefix = f"ep.{devices[0].ep_name.lower()}."
+    name = devices[0].ep_name
+    prefix = "ep.cuda." if name == "CUDAExecutionProvider" else f"ep.{name.lower()}."
     defaults = {key: value for device in reversed(devices) for key, value in device.ep_options.items()}
     return {k if k.startswith(("ep.", "session.")) else prefix + k: v for k, v in (defaults | dict(options)).items()}
 
@@ -79,7 +81,7 @@ class _Offer:
 
 
 class PluginProvider(Provider):
-    needs_shapes = True
+    needs_shapes = rewrites = True
 
     def __init__(self, library: Library, devices: Sequence[EpDevice], config: Mapping[str, str], streams: int) -> None:
         self.name = f"plugin:{devices[0].ep_name}"
@@ -112,10 +114,7 @@ class PluginProvider(Provider):
             self._release_dropped_plans()
             self._check_compatibility(context.model)
             self._prepared[context.model] = Prepared(self.ep, ModelView(context.model, context.path))
-        prepared = self._prepared[context.model]
-        prepared.model.assigned |= dict.fromkeys(set(context.graph).difference(nodes), "refrt")
-        view = whole_graph(prepared.model, context.graph)
-        claim = PluginClaim(nodes, self.ep.capability(view), self.ep.memory is not None, self.stream_count > 1)
+        claim = negotiate(self.ep, self._prepared[context.model].model, context.graph, nodes, self.stream_count > 1)
         self._offers[context.graph] = _Offer(claim, awaited=len(claim.drops_constants))
         return claim
 
@@ -123,7 +122,6 @@ class PluginProvider(Provider):
         prepared, offer = self._prepared[partition.context.model], self._offers[partition.context.graph]
         first = partition.nodes[0]
         if first in offer.claim.kernels:
-            prepared.model.assigned[first] = self.ep.name
             with self.ep.lock:
                 return KernelProgram(prepared, partition, *offer.claim.kernels[first])
         program = CompiledProgram(prepared, partition, offer.claim.drops_constants[first], self._save)

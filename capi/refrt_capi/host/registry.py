@@ -73,7 +73,8 @@ def find(argument: str, hardware: str | None) -> tuple[Library, list[EpDevice]]:
     if not library.devices:
         raise ProviderError(
             f"{quoted(library.path)} offers no device on this hardware ({', '.join(map(str, library.hardware))}).\n"
-            'To show it other hardware, set the option "refrt.hardware" or the variable REFRT_PLUGIN_HARDWARE, '
+            + "".join(f"{objection}\n" for objection in library.objections())
+            + 'To show it other hardware, set the option "refrt.hardware" or the variable REFRT_PLUGIN_HARDWARE, '
             'as in "cpu:0x8086,gpu".'
         )
     numbers = [int(number) for number in numbered[2].split(",")] if numbered else [0]
@@ -97,7 +98,7 @@ def library_for(target: str, hardware: str | None) -> Library:
             return _named[target]
         key = _absolute(target), chosen_description(hardware)
         if key not in _unnamed:
-            _unnamed[key] = _open(key[0].stem, *key)
+            _unnamed[key] = _open(None, *key)
         return _unnamed[key]
 
 
@@ -129,7 +130,7 @@ def _absolute(path: str | os.PathLike[str]) -> Path:
     return Path(os.path.abspath(os.path.expanduser(path)))
 
 
-def _open(name: str, path: Path, description: str) -> Library:
+def _open(name: str | None, path: Path, description: str) -> Library:
     library = Library(name, path, description)
     _users[library] = []
     return library

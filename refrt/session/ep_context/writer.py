@@ -109,7 +109,7 @@ class _ContextWriter:
         outputs = saved.pop(contexts.OUTPUTS, [value.name for value in partition.outputs])
         self._files |= saved.pop(contexts.FILES, {})
         self._metadata |= saved.pop(contexts.METADATA, {})
-        name = f"{_file_safe(saved['source'])}_{len(self.nodes)}"
+        name = saved.pop(contexts.NAME, "") or f"{_file_safe(saved['source'])}_{len(self.nodes)}"
         if isinstance(saved.get(contexts.PAYLOAD), bytes):
             self._store_payload(saved, name)
         encoded = {k: v.encode(errors="surrogateescape") if isinstance(v, str) else v for k, v in saved.items()}

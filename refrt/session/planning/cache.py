@@ -1,6 +1,9 @@
 """A session's plans: the main one, and bounded caches of those for other outputs, inputs and bindings."""
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
+
+import onnx_ir as ir
 
 from refrt import _forks
 from refrt._cache import LruCache
@@ -8,8 +11,9 @@ from refrt.model.owned import OwnedModel
 from refrt.model.source import ModelSource
 from refrt.providers.protocol import Provider
 from refrt.session.planning.bound_plan import BoundPlan, IoLayout
-from refrt.session.planning.planner import PlannedModel
+from refrt.session.planning.planner import PlannedModel, rewrite
 from refrt.session.planning.resources import SessionResources
+from refrt.session.planning.selection import settle_inputs
 from refrt.values.device import HOST, Device
 
 _MAX_PLANS = 16
@@ -43,6 +47,17 @@ class PlanCache:
                     self._bound.clear()
                     self.on_eviction()
             return planned
+
+    @contextlib.contextmanager
+    def standard_model(self) -> Iterator[ir.Model]:
+        """The main plan's model as the passes left it, before any provider rewrote it."""
+        if not any(provider.rewrites for provider in self.resources.providers):
+            yield self.main.model
+            return
+        with OwnedModel(self._source.build()) as model:
+            settle_inputs(model.graph, ())
+            rewrite(model, self.resources)
+            yield model
 
     def bound(self, planned: PlannedModel, layout: IoLayout) -> BoundPlan:
         def build() -> BoundPlan:

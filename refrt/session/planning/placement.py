@@ -40,6 +40,7 @@ def place(
 ) -> tuple[list[tuple[Provider, Partition]], list[NodePlacement]]:
     """The graph's partitions in an order in which they can run, and a record of each node."""
     left = list(context.graph)
+    taken: set[ir.Node] = set()
     groups: list[tuple[Provider, list[ir.Node]]] = []
     declines: dict[ir.Node, list[ExecutionProviderDecline]] = defaultdict(list)
     for provider in providers:
@@ -47,8 +48,8 @@ def place(
             break
         claim = provider.claim(left, context)
         groups += [(provider, group) for group in claim.groups]
-        taken = {node for group in claim.groups for node in group}
-        left = [node for node in left if node not in taken]
+        taken.update(node for group in claim.groups for node in group)
+        left = [node for node in context.graph if node not in taken]  # The provider may have rewritten its share.
         for node in left:
             reason = claim.declined.get(node, "not claimed")
             declines[node].append(ExecutionProviderDecline(*_names(node), provider.name, reason))

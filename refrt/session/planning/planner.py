@@ -42,7 +42,7 @@ class PlannedModel:
         with phase(resources.profile, "optimize"):
             selection.settle_inputs(model.graph, overridden)
             self.inner_values = [] if outputs is None else selection.select_outputs(model.graph, outputs)
-            self._rewrite(prune=outputs is not None)
+            rewrite(model, resources, prune=outputs is not None)
         self.input_names = tuple(str(value.name) for value in model.graph.inputs)
         self.output_names = tuple(str(value.name) for value in model.graph.outputs)
         with phase(resources.profile, "place and compile"):
@@ -89,21 +89,22 @@ class PlannedModel:
             if provider.memory is not HOST and position not in program.host_outputs
         }
 
-    def _rewrite(self, prune: bool) -> None:
-        model, resources = self.model, self._resources
-        semantics = resources.settings.semantics
-        pipeline.normalize(model, semantics)
-        if prune:  # Not earlier: a Gradient node reads values that only its attributes name.
-            cleanup.remove_dead_nodes(model.graph, semantics)
-        if semantics.double:
-            precision.compute_in_double(model, semantics)
-        pipeline.optimize(model, semantics, resources.settings.fusions)
-        if resources.options.decode_precision == DecodePrecision.FP16:
-            precision.compute_in_half(model, semantics)
-        # The shapes of a loop's results after no iteration can only be inferred.
-        loops = any(node.op_type in ("Loop", "Scan") for node in model.graph.all_nodes())
-        if loops or any(provider.needs_shapes for provider in resources.providers):
-            infer_shapes(model)
+
+def rewrite(model: ir.Model, resources: SessionResources, prune: bool = False) -> None:
+    """Take a model through the passes. With `prune`, nodes that no output needs go at any level."""
+    semantics = resources.settings.semantics
+    pipeline.normalize(model, semantics)
+    if prune:  # Not earlier: a Gradient node reads values that only its attributes name.
+        cleanup.remove_dead_nodes(model.graph, semantics)
+    if semantics.double:
+        precision.compute_in_double(model, semantics)
+    pipeline.optimize(model, semantics, resources.settings.fusions)
+    if resources.options.decode_precision == DecodePrecision.FP16:
+        precision.compute_in_half(model, semantics)
+    # The shapes of a loop's results after no iteration can only be inferred.
+    loops = any(node.op_type in ("Loop", "Scan") for node in model.graph.all_nodes())
+    if loops or any(provider.needs_shapes for provider in resources.providers):
+        infer_shapes(model)
 
 
 class _Compiler:
