@@ -88,8 +88,8 @@ def test_versions_on_offer():
 def test_a_missing_slot_names_itself():
     with pytest.raises(ProviderError, match=r"ORT_NOT_IMPLEMENTED.*OrtApi\.CreateThreadingOptions"):
         api("CreateThreadingOptions")
-    with pytest.raises(ProviderError, match=r"OrtApi\.slot 425"):
-        api("slot 425")
+    with pytest.raises(ProviderError, match=r"OrtApi\.slot 428"):
+        api("slot 428")
 
 
 def test_the_later_slots_that_plugins_rely_on():
