@@ -15,7 +15,7 @@ from refrt.compiler.backend import Backend
 from refrt.compiler.claims import is_dequantized_weight
 from refrt.compiler.ir.assembly import Assembled, Symbolic, from_sizes, sizes_in
 from refrt.compiler.ir.sizes import Dim, Shape, Sizes, hint, product, same
-from refrt.compiler.ir.tensors import MAX_FOLDED, Constant, Source, Tensor, need
+from refrt.compiler.ir.tensors import HALVES, MAX_FOLDED, Constant, Source, Tensor, need
 from refrt.compiler.ir.views import Buffer, View, dense_strides
 from refrt.compiler.lowering.quantization import dequantized_weights
 from refrt.compiler.lowering.table import LOWERINGS, Site
@@ -184,7 +184,7 @@ class Tracer:
                 arguments.append(list(sizes_in(tensor).flat))
                 continue
             need(tensor is None or name not in lowering.constants or isinstance(tensor, Constant), f"{name} varies")
-            widens = tensor is not None and lowering.widen and tensor.dtype == dtypes.FLOAT16
+            widens = tensor is not None and lowering.widen and tensor.dtype in HALVES
             arguments.append(tensor.cast(dtypes.FLOAT32) if tensor is not None and widens else tensor)
         site = Site(node, kernel.signature.version, self._backend)
         keywords = {

@@ -14,7 +14,7 @@ _LARGEST_STEP = 1 << 20
 
 
 def _sums_of(x: Tensor) -> DType:
-    return FLOAT32 if x.dtype.kind == "f" else INT32
+    return FLOAT32 if x.is_float else INT32
 
 
 class WeightProduct(Anchor):
@@ -131,7 +131,7 @@ class Running(Anchor):
     """Running sums or products along an axis, in 64 bits, as the reference kernels keep them."""
 
     def __init__(self, op: str, x: Tensor, axis: int, exclusive: int = 0, reverse: int = 0) -> None:
-        super().__init__(x.shape, np.dtype(f"{x.dtype.kind}8"), [x], x.order)
+        super().__init__(x.shape, FLOAT64 if x.is_float else np.dtype(f"{x.dtype.kind}8"), [x], x.order)
         self.op, self.axis, self.exclusive, self.reverse = op, axis, bool(exclusive), bool(reverse)
 
 

@@ -15,6 +15,9 @@ from refrt.values.dtypes import DType
 Order: TypeAlias = Sequence[int]
 Like: TypeAlias = "Tensor | float"
 
+HALVES = frozenset({dtypes.FLOAT16, dtypes.BFLOAT16})
+"""The floats of 16 bits. Formulas only move and cast them, and compute in float32."""
+
 
 class UntraceableError(Exception):
     """These inputs are invalid, or too odd for the kernels. The reference kernels take the run."""
@@ -57,6 +60,11 @@ class Tensor:
     @property
     def rank(self) -> int:
         return len(self.shape)
+
+    @property
+    def is_float(self) -> bool:
+        """NumPy's kind does not tell, for bfloat16."""
+        return self.dtype in dtypes.FLOATS
 
     @property
     def is_empty(self) -> bool:
@@ -172,8 +180,8 @@ class Source(Tensor):
 class Constant(Tensor):
     """Content that is known while tracing. It is read only if needed, and equal keys mean equal content."""
 
-    holds_halves = False
-    """Whether its values are float16 ones, widened."""
+    narrow: DType | None = None
+    """If its values are widened ones, the type among `HALVES` that holds them exactly."""
 
     def __init__(self, shape: Sequence[int], dtype: DType, load: Callable[[], Array], key: Hashable = None) -> None:
         super().__init__(tuple(shape), dtype)
@@ -188,7 +196,7 @@ class Constant(Tensor):
         self, shape: Sequence[int], dtype: DType, change: Callable[[Array], Array], how: Hashable
     ) -> "Constant":
         result = Constant(shape, dtype, lambda: change(self.load()), (self.key, how))
-        result.holds_halves = self.holds_halves or self.dtype == dtypes.FLOAT16
+        result.narrow = self.dtype if self.dtype in HALVES else self.narrow
         return result
 
     def cast(self, dtype: DType) -> Tensor:
@@ -216,7 +224,7 @@ class Number(Constant):
     def __init__(self, value: float, dtype: DType) -> None:
         content = np.asarray(value).astype(dtype)
         super().__init__((), dtype, lambda: content)
-        number = float(content) if dtype.kind == "f" else int(content)
+        number = float(content) if self.is_float else int(content)
         self.text = repr(number) if abs(number) in (0, 0.5, 1, 2, math.inf) else None
 
 
@@ -237,7 +245,7 @@ def _folded(op: str, operands: Sequence[Tensor], dtype: DType) -> Tensor | None:
     constants = [operand for operand in operands if isinstance(operand, Constant)]
     if op not in _FOLDS or len(constants) < len(operands):
         return None
-    can_fail = dtype.kind != "f" and (op == "div" or operands[0].dtype.kind == "f")
+    can_fail = dtype not in dtypes.FLOATS and (op == "div" or operands[0].is_float)
     if can_fail or product(broadcast_shapes(*(constant.shape for constant in constants))) > MAX_FOLDED:
         return None
     return Constant.of(_FOLDS[op](*(constant.load() for constant in constants)).astype(dtype))

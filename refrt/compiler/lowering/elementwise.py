@@ -4,11 +4,12 @@ import functools
 import math
 from collections.abc import Callable
 
+import ml_dtypes
 import numpy as np
 import onnx_ir as ir
 
 from refrt.compiler.ir.sizes import product
-from refrt.compiler.ir.tensors import Constant, Number, Tensor, need, where
+from refrt.compiler.ir.tensors import HALVES, Constant, Number, Tensor, need, where
 from refrt.compiler.lowering.reductions import RoundedMean
 from refrt.compiler.lowering.table import ANY, FLOATS, INTEGERS, NUMBERS, Attributes, Site, lowers
 from refrt.model import graphs
@@ -126,8 +127,8 @@ def power(x: Tensor, exponent: Tensor) -> Tensor:
 
 @lowers("Clip", since=11, types=NUMBERS, widen=False)
 def clip(x: Tensor, low: Tensor | None = None, high: Tensor | None = None) -> Tensor:
-    limits = np.finfo(x.dtype) if x.dtype.kind == "f" else np.iinfo(x.dtype)
-    wide = dtypes.FLOAT32 if x.dtype == dtypes.FLOAT16 else x.dtype
+    limits = ml_dtypes.finfo(x.dtype) if x.is_float else np.iinfo(x.dtype)
+    wide = dtypes.FLOAT32 if x.dtype in HALVES else x.dtype
     x = x.cast(wide)
     for bound, default, quick, careful in ((low, limits.min, "at_least", "max"), (high, limits.max, "at_most", "min")):
         if bound is None or bound.is_empty:

@@ -8,7 +8,7 @@ import onnx_ir as ir
 from refrt.compiler.ir.sizes import product
 from refrt.compiler.ir.tensors import Constant, Tensor, need, where
 from refrt.compiler.lowering.integers import Dequantized, DequantizedWeights, centred, shifted
-from refrt.compiler.lowering.table import EIGHT_BITS, Attributes, Site, axis_of, lowers
+from refrt.compiler.lowering.table import EIGHT_BITS, FLOATS, Attributes, Site, axis_of, lowers
 from refrt.model import graphs
 from refrt.ops.kernel import Kernel
 from refrt.values.dtypes import FLOAT32, INT8, INT16, INT32, UINT8, UINT16, DType, to_code
@@ -79,7 +79,7 @@ def dequantize_linear(
     block_size: int = 0,
     output_dtype: int = 0,
 ) -> Tensor:
-    need(output_dtype in (0, 1, 10), "the output is no float32 or float16")
+    need(output_dtype in (0, *map(to_code, FLOATS)), "the output is no float of 16 or 32 bits")
     need(zero_point is None or zero_point.dtype == x.dtype, "types differ")
     scale, zero_point = _spread(x, scale, zero_point, axis)
     if x.dtype in EIGHT_BITS and isinstance(scale, Constant) and not scale.rank:
@@ -94,7 +94,7 @@ def dequantized_weights(node: ir.Node, kernel: Kernel, inputs: Sequence[Constant
     assert dtype is not None
     how = (repr(kernel.attributes), *(parameter.key for parameter in parameters))
     floats = levels.derived(levels.sizes, dtype, lambda array: kernel(array, *(p.load() for p in parameters))[0], how)
-    floats.holds_halves = False
+    floats.narrow = None
     in_bytes = levels.dtype in EIGHT_BITS and dtype == parameters[0].dtype == FLOAT32
     one_type = all(zero_point.dtype == levels.dtype for zero_point in parameters[1:])  # No schema checks onnxruntime's.
     if not (in_bytes and one_type) or kernel.attributes.get("block_size"):

@@ -20,7 +20,7 @@ _SUMMABLE = FLOATS | {dtypes.INT32, dtypes.INT64}
 
 def total(x: Tensor, axes: Sequence[int]) -> Tensor:
     """Floats are summed in float64, so terms may cancel or exceed float32's range. Integers keep their type."""
-    return (x.cast(FLOAT64) if x.dtype.kind == "f" else x).reduce("sum", axes)
+    return (x.cast(FLOAT64) if x.is_float else x).reduce("sum", axes)
 
 
 def mean(x: Tensor, axes: Sequence[int]) -> Tensor:
@@ -104,7 +104,7 @@ def _position_of(extreme: str) -> Callable[..., Tensor]:
         axis = axis_of(axis, x.rank)
         need(x.shape[axis] > 0, "the axis is empty")
         hits = x.equals(x.reduce(extreme, [axis]))
-        hits = hits.apply("or", x.apply("is_nan", dtype=BOOL)) if x.dtype.kind == "f" else hits
+        hits = hits.apply("or", x.apply("is_nan", dtype=BOOL)) if x.is_float else hits
         found = where(
             hits, positions(x.shape[axis], axis, x.rank), -1 if select_last_index else scalar_of(x.shape[axis])
         )

@@ -121,7 +121,7 @@ def _resamples_oddly(node: ir.Node, attributes: Attributes) -> str | None:
     if attributes.get("antialias") or attributes.get("coordinate_transformation_mode") == "tf_crop_and_resize":
         return "it smooths or crops"
     if attributes["mode"] != "nearest" and graphs.dtype_of(node.inputs[0]) not in FLOATS:
-        return "it interpolates only float32 and float16"
+        return "it interpolates only floats of 16 or 32 bits"
     position = 2 if "coordinate_transformation_mode" in attributes else 1
     scales = node.inputs[position] if position < len(node.inputs) else None
     return None if scales is None or scales.const_value is not None else "its input scales is not a constant"

@@ -51,7 +51,7 @@ def _corner(x: Tensor, taps: Sequence[_Tap]) -> Tensor:
 def _samples_oddly(node: ir.Node, attributes: Attributes) -> str | None:
     if "cubic" in attributes["mode"] or attributes["padding_mode"] not in ("zeros", "border"):
         return "it is cubic, or reflects"
-    return None if graphs.dtype_of(node.inputs[1]) in FLOATS else "its grid is no float32 or float16"
+    return None if graphs.dtype_of(node.inputs[1]) in FLOATS else "its grid is no float of 16 or 32 bits"
 
 
 @lowers("GridSample", declines=_samples_oddly)

@@ -7,12 +7,12 @@ import onnx_ir as ir
 
 from refrt.compiler.ir.anchors import Scattered
 from refrt.compiler.ir.sizes import pinned, product
-from refrt.compiler.ir.tensors import Tensor, need
+from refrt.compiler.ir.tensors import HALVES, Tensor, need
 from refrt.compiler.lowering.indexing import checked, positions
 from refrt.compiler.lowering.table import ANY, NUMBERS, Attributes, axis_of, lowers
 from refrt.model import graphs
 from refrt.ops.sums import FLOAT32_TERMS
-from refrt.values.dtypes import FLOAT16, FLOAT32, FLOAT64
+from refrt.values.dtypes import FLOAT32, FLOAT64
 
 _REDUCTIONS = ("add", "mul", "max", "min")
 
@@ -31,7 +31,7 @@ def _scatter(
 
 def _reduces_oddly(node: ir.Node, attributes: Attributes) -> str | None:
     reduction, dtype = attributes.get("reduction", "none"), graphs.dtype_of(node.inputs[0])
-    plain = reduction == "none" or (reduction in _REDUCTIONS and dtype in NUMBERS - {FLOAT16})
+    plain = reduction == "none" or (reduction in _REDUCTIONS and dtype in NUMBERS - HALVES)
     return None if plain else "it has no kernel for this reduction of this type"
 
 

@@ -12,7 +12,7 @@ import onnx_ir as ir
 from refrt import _forks
 from refrt.compiler.backend import Backend
 from refrt.compiler.ir.sizes import Dim, pinned
-from refrt.compiler.ir.tensors import need
+from refrt.compiler.ir.tensors import HALVES, need
 from refrt.values import dtypes
 from refrt.values.dtypes import DType
 
@@ -22,7 +22,7 @@ Declines = Callable[[ir.Node, Attributes], str | None]
 """Gives the reason why a node cannot be lowered, or None."""
 
 INTEGERS = frozenset(np.dtype(f"{kind}{size}") for kind in "iu" for size in (1, 2, 4, 8))
-FLOATS = frozenset({dtypes.FLOAT16, dtypes.FLOAT32})
+FLOATS = HALVES | {dtypes.FLOAT32}
 ANY = INTEGERS | FLOATS | {dtypes.FLOAT64, dtypes.BOOL}
 NUMBERS = ANY - {dtypes.BOOL}
 EIGHT_BITS = frozenset({dtypes.INT8, dtypes.UINT8})
@@ -80,7 +80,7 @@ def lowers(
         types: The element types that its first input may have.
         sizes: The inputs that it takes as lists of sizes. They must be known while tracing.
         constants: The inputs that must be constants.
-        widen: Pass float16 as float32. Every result is cast to the type of its output.
+        widen: Pass float16 and bfloat16 as float32. Every result is cast to the type of its output.
         declines: Gives the reason why a node cannot be lowered, or None.
     """
 

@@ -5,6 +5,7 @@ import numpy as np
 import refrt
 from refrt.providers.context import RunContext
 from refrt.providers.jit.codegen.target import host_targets
+from refrt.values.dtypes import BFLOAT16, FLOAT16, FLOATS
 from refrt_conformance.arbiter.trial import Arbiter, Trial
 from tests.support import node_model
 
@@ -13,7 +14,7 @@ TARGETS = [name for name in host_targets() if name != "avx2-vnni"]
 
 def random(*shape, dtype=np.float32, seed=0):
     rng = np.random.default_rng([seed, *shape])
-    if np.dtype(dtype).kind == "f":
+    if np.dtype(dtype) in FLOATS:
         return rng.standard_normal(shape).astype(dtype)
     if dtype is bool:
         return rng.random(shape) < 0.5
@@ -36,11 +37,13 @@ def traces_of(session):
 def assert_same(actual, expected, tolerance):
     """Exact for integers; for floats, NaN and infinity in the same places and the rest close to the largest value."""
     assert (actual.dtype, actual.shape) == (expected.dtype, expected.shape)
-    if expected.dtype.kind != "f":
+    if expected.dtype not in FLOATS:
         np.testing.assert_array_equal(actual, expected)
         return
+    tolerance = {FLOAT16: 2e-3, BFLOAT16: 1.6e-2}.get(expected.dtype, tolerance)
+    if expected.dtype == BFLOAT16:
+        actual, expected = actual.astype(np.float32), expected.astype(np.float32)
     scale = float(np.abs(expected[np.isfinite(expected)]).max(initial=0))
-    tolerance = 2e-3 if expected.dtype == np.float16 else tolerance
     np.testing.assert_allclose(actual, expected, rtol=tolerance, atol=tolerance * scale)
 
 

@@ -66,7 +66,7 @@ def _mask(
     scores: Scores, bias: Tensor | None, mask: Tensor | None, mask_value: float, causal_from: "Dim | None"
 ) -> None:
     if bias is not None:
-        need(bias.dtype.kind == "f", "attention_bias holds no floats")
+        need(bias.is_float, "attention_bias holds no floats")
         scores.add(bias)
     if mask is not None:
         scores.add(where(_visible(mask, scores), Number(0, FLOAT32), mask_value))

@@ -27,7 +27,7 @@ def only_plain(inputs: int, **expected: object) -> Declines:
 
 def vector(values: Tensor, x: Tensor) -> Tensor:
     """One float32 for each element along the last axis of `x`."""
-    need(values.dtype.kind == "f" and x.rank and values.shape == x.shape[-1:], "a vector does not fit the last axis")
+    need(values.is_float and x.rank and values.shape == x.shape[-1:], "a vector does not fit the last axis")
     return values.cast(FLOAT32)
 
 

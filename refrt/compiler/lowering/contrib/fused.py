@@ -38,7 +38,7 @@ lowers_contrib("QuickGelu")(activations.swish)
 
 def _odd_product(node: ir.Node, attributes: Attributes) -> str | None:
     if any(value is not None and graphs.dtype_of(value) not in FLOATS for value in node.inputs):
-        return "an input is no float32 or float16"
+        return "an input is no float of 16 or 32 bits"
     return None if attributes.get("activation", "") in _ACTIVATIONS else "it has no kernel for this activation"
 
 

@@ -9,7 +9,9 @@ from refrt.compiler.ir.views import View, constant_view, dense_strides
 from refrt.compiler.weights import Weights
 from refrt.providers.jit.commands import CpuCommands
 from refrt.providers.jit.kernels.micro import Arithmetic, Micro
-from refrt.values.dtypes import INT16, UINT8
+from refrt.values.dtypes import BFLOAT16, FLOAT16, INT16, UINT8
+
+_NARROW_WEIGHTS = {FLOAT16: Arithmetic.HALF_WEIGHTS, BFLOAT16: Arithmetic.BFLOAT_WEIGHTS}
 
 
 @dataclass(frozen=True)
@@ -37,5 +39,5 @@ class Launcher:
 
 
 def arithmetic_for(left: Tensor, weights: Constant) -> Arithmetic:
-    floats = Arithmetic.HALF_WEIGHTS if weights.holds_halves else Arithmetic.FLOAT
+    floats = _NARROW_WEIGHTS[weights.narrow] if weights.narrow is not None else Arithmetic.FLOAT
     return {UINT8: Arithmetic.BYTES, INT16: Arithmetic.WORDS}.get(left.dtype, floats)

@@ -116,6 +116,9 @@ def convert(x: Val, source: str, target: str) -> Val:
     kind, signed = KINDS[target], source.startswith("int")
     if target == "bool":
         return x if x.kind == "i1" else ~x.equals(0)
+    if target == "bfloat16" and source != target:
+        is_exact = x.kind in ("float", "half", "i1", "i8", "i16")
+        return _bfloat(convert(x, source, "float32") if is_exact else _rounded_to_odd(convert(x, source, "float64")))
     if x.kind == kind:
         return x
     if (x.kind, kind) == ("double", "half"):
@@ -133,8 +136,15 @@ def convert(x: Val, source: str, target: str) -> Val:
     return x.convert("sext" if signed else "zext", kind)
 
 
+def _bfloat(x: Val) -> Val:
+    """The nearest bfloat16, and of two the even one. A NaN stays one, wherever its payload lies."""
+    bits = x.convert("bitcast", "i32")
+    rounded = x.f.select(x.is_nan(), bits | 1 << 22, bits + (bits >> 16 & 1) + 0x7FFF)
+    return (rounded & -0x10000).convert("bitcast", "float")
+
+
 def _rounded_to_odd(x: Val) -> Val:
-    """A float32 that rounds to the same float16 as the double does. CPUs lack the direct conversion."""
+    """A float32 that rounds to the same float of 16 bits as the double does. CPUs lack the direct conversion."""
     near = x.convert("fptrunc", "float")
     back, bits = near.convert("fpext", "double"), near.convert("bitcast", "i32")
     toward_zero = bits - (abs(back) > abs(x)).convert("zext", "i32")

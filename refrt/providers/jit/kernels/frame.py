@@ -16,12 +16,19 @@ from refrt.providers.jit.codegen.compiler import Routine
 
 KINDS = {
     "float16": "half",
+    "bfloat16": "float",
     "float32": "float",
     "float64": "double",
     "bool": "i1",
     **{f"{sign}int{bits}": f"i{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)},
 }
-"""LLVM's type for each element type that kernels know."""
+"""LLVM's type for each element type that kernels know, as it is held in a register."""
+_STORED_KINDS = {**KINDS, "bool": "i8", "bfloat16": "i16"}
+
+
+def from_bfloat(bits: Val) -> Val:
+    """A bfloat16 is the upper half of a float32."""
+    return (bits.convert("zext", "i32") << 16).convert("bitcast", "float")
 
 
 class Status(enum.IntFlag):
@@ -70,7 +77,7 @@ class Cursor:
 
     @property
     def kind(self) -> str:
-        return "i8" if self.access.dtype == "bool" else KINDS[self.access.dtype]
+        return _STORED_KINDS[self.access.dtype]
 
     @property
     def pointer(self) -> Val:
@@ -105,11 +112,15 @@ class Cursor:
         else:
             offsets = self._lane_offsets(lanes) if shift is None else self._lane_offsets(lanes) + shift
             value = f.load(self.pointer.at(offsets, self.kind), self.kind, lanes, mask)
+        if self.access.dtype == "bfloat16":
+            return from_bfloat(value)
         return ~value.equals(0) if self.access.dtype == "bool" else value
 
     def store(self, value: Val, mask: Val | None = None) -> None:
         f, lanes = self.base.f, self.base.f.target.lanes
         value = value.convert("zext", "i8") if value.kind == "i1" else value
+        if self.access.dtype == "bfloat16":  # The cast to it has rounded.
+            value = (value.convert("bitcast", "i32") >> 16).convert("trunc", "i16")
         if self.access.lanes is Lanes.SAME:  # The axis has one element.
             f.store(self.pointer, f.value(value.kind, 0, f"extractelement {value}, i32 0") if value.lanes else value)
         elif self.access.lanes is Lanes.DENSE:

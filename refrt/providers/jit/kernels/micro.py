@@ -13,6 +13,7 @@ from refrt.providers.jit.codegen.builder import KIND_BYTES, Function, Val, Varia
 from refrt.providers.jit.codegen.compiler import Routine
 from refrt.providers.jit.codegen.target import Target
 from refrt.providers.jit.commands import aligned_empty
+from refrt.providers.jit.kernels.frame import from_bfloat
 from refrt.values.arrays import Array
 
 
@@ -21,6 +22,7 @@ class Arithmetic(enum.Enum):
 
     FLOAT = ("float32", "float32", "float32")
     HALF_WEIGHTS = ("float32", "float16", "float32")
+    BFLOAT_WEIGHTS = ("float32", "bfloat16", "float32")
     BYTES = ("uint8", "int8", "int32")
     WORDS = ("int16", "int16", "int32")
 
@@ -129,8 +131,10 @@ class Micro(Routine):
             f.store(place, total.get())
 
     def _columns(self, right: Val, vector: int) -> Val:
-        kind = "half" if self.arithmetic is Arithmetic.HALF_WEIGHTS else self.sum_kind
+        kind = {Arithmetic.HALF_WEIGHTS: "half", Arithmetic.BFLOAT_WEIGHTS: "i16"}.get(self.arithmetic, self.sum_kind)
         columns = right.f.load(right.at(vector * self.lanes * KIND_BYTES[kind]), kind, self.lanes)
+        if kind == "i16":
+            return from_bfloat(columns)
         return columns.convert("fpext", "float") if kind == "half" else columns
 
     def _multiply_add(self, left: Val, right: Val, total: Val) -> Val:
