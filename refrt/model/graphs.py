@@ -1,7 +1,7 @@
 """Questions about a built graph, and the few edits that passes make to one."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import onnx_ir as ir
@@ -59,6 +59,21 @@ def operands(node: ir.Node) -> list[ir.Value]:
     for body in subgraphs(node).values():
         values += captures(body)
     return values
+
+
+def ancestors(
+    values: Iterable[ir.Value], follows: Callable[[ir.Node, ir.Value], bool] = lambda node, operand: True
+) -> set[ir.Node]:
+    """The nodes that the values depend on, within bodies too. `follows` chooses the operands to go back through."""
+    found: set[ir.Node] = set()
+    waiting = list(values)
+    while waiting:
+        node = waiting.pop().producer()
+        if node is not None and node not in found:
+            found.add(node)
+            waiting += [value for value in operands(node) if follows(node, value)]
+            waiting += [value for body in subgraphs(node).values() for value in body.outputs]
+    return found
 
 
 def attributes(node: ir.Node) -> dict[str, Any]:

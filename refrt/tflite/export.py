@@ -55,31 +55,30 @@ class _Exporter:
 
     def graph(self, body: Body, name: str, inputs: Mapping[str, Term], output_names: Sequence[str]) -> ir.Graph:
         sources = [self._declare(term, label) for label, term in inputs.items()]
-        nodes = [self._node(node) for node in body.nodes]
-        unclaimed = {value for node in nodes for value in node.outputs}
+        tape = ir.tape.Tape()
+        unclaimed = {value for node in body.nodes for value in self._write(node, tape)}
         results = []
         for label, term in zip(output_names, body.outputs, strict=True):
             value = self._value(term)
             if value not in unclaimed and value.name != label:
-                nodes.append(ir.node("Identity", [value], outputs=[_typed(term, label)]))
-                value = nodes[-1].outputs[0]
+                value = tape.op("Identity", [value], output=_typed(term, label))
             unclaimed.discard(value)
             value.name = label
             results.append(value)
-        return ir.Graph(sources, results, nodes=nodes, name=name)
+        return ir.Graph(sources, results, nodes=tape.nodes, name=name)
 
     def _subgraph(self, body: Body, name: str) -> ir.Graph:
         inputs = {self._names.fresh(term.name or f"{name}_input"): term for term in body.inputs}
         return self.graph(body, name, inputs, [self._names.fresh(f"{name}_output") for _ in body.outputs])
 
-    def _node(self, node: Node) -> ir.Node:
+    def _write(self, node: Node, tape: ir.tape.Tape) -> Sequence[ir.Value]:
         inputs = [None if term is None else self._value(term) for term in node.inputs]
         attributes = {
             key: self._subgraph(value, key) if isinstance(value, Body) else value
             for key, value in node.attributes.items()
         }
         outputs = [self._declare(term, self._names.fresh(term.name or node.op_type)) for term in node.outputs]
-        return ir.node(node.op_type, inputs, attributes, outputs=outputs, name=outputs[0].name)
+        return tape.op_multi_out(node.op_type, inputs, attributes, outputs=outputs, name=outputs[0].name)
 
     def _value(self, term: Term) -> ir.Value:
         if term not in self._values:

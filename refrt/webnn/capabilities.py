@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -119,7 +120,8 @@ def _sample_model(options: Options) -> tuple[ir.Model, dict[_Cell, list[ir.Node]
             first = len(recording.nodes)
             for operand in sample_call(builder, name, data_type, make):
                 outputs[f"y{len(outputs)}"] = operand
-            cells[name, data_type] = recording.nodes[first:]
+            newest_first = reversed(recording.nodes)
+            cells[name, data_type] = [*itertools.islice(newest_first, len(recording.nodes) - first)][::-1]
     model, semantics = open_model(recording.finish(outputs)).build(), options.settings().semantics
     pipeline.normalize(model, semantics)
     fold_constants(model.graph, semantics)

@@ -1,7 +1,7 @@
 """The ONNX nodes that a builder has recorded, the operands that stand for their values, and the model they make."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 import onnx_ir as ir
@@ -61,7 +61,9 @@ def check_name(kind: str, name: object) -> str:
 
 class Recording:
     def __init__(self, context: Resource) -> None:
-        self.nodes: list[ir.Node] = []
+        self.nodes = ir.Graph([], [], nodes=[])
+        """All that is recorded, whether an output will need it or not."""
+        self._tape = ir.tape.Tape(self.nodes)
         self.inputs: dict[str, MLOperand] = {}
         self._constants: list[ir.Value] = []
         self._context = context
@@ -96,12 +98,10 @@ class Recording:
             raise InvalidInputError(f"the builder already has an input {quoted(name)}.\nGive each its own name.")
 
     def add_node(
-        self, op_type: str, inputs: Sequence[ir.Value | None], attributes: Mapping[str, object], count: int, name: str
+        self, op_type: str, inputs: Sequence[ir.Value | None], attributes: Mapping[str, Any], count: int, name: str
     ) -> Sequence[ir.Value]:
         outputs = [ir.Value(name=name) for _ in range(count)]
-        given = ir.convenience.convert_attributes(attributes)  # type: ignore[arg-type]
-        self.nodes.append(ir.Node("", op_type, inputs, given, outputs=outputs, name=name))
-        return outputs
+        return self._tape.op_multi_out(op_type, inputs, attributes, outputs=outputs, name=name)
 
     def finish(self, outputs: Mapping[str, MLOperand]) -> ir.Model:
         """The model of all that `outputs` depend on."""
@@ -119,7 +119,8 @@ class Recording:
         for value in self._constants:
             if value not in used:
                 value.const_value = None
-        self.nodes, self._constants = [], []
+        self.nodes.remove(list(self.nodes))
+        self._tape, self._constants = ir.tape.Tape(), []
         graph = ir.Graph(
             inputs, list(results), nodes=nodes, initializers=constants, opset_imports={"": OPSET}, name="webnn"
         )

@@ -183,4 +183,4 @@ def _move_nodes(graph: ir.Graph, entries: Mapping[ir.Value, ir.Value], recording
     graph.remove(nodes)
     for old, new in entries.items():
         graphs.redirect(old, new)
-    recording.nodes += nodes
+    recording.nodes.extend(nodes)

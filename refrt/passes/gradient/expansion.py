@@ -6,6 +6,7 @@ A target that is not a scalar is differentiated as the sum of its elements.
 import itertools
 from collections import ChainMap
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from typing import cast
 
 import onnx_ir as ir
 
@@ -109,7 +110,7 @@ class _Problem:
             outputs = b.repeat(
                 node, [None if x is None else GradientTerm(b, substitutes.get(x, x)) for x in node.inputs]
             )
-            forward.append(b.nodes[-1])
+            forward.append(cast(ir.Node, outputs[0].value.producer()))
             pairs = zip(node.outputs, outputs, strict=True)
             substitutes |= {old: new.value for old, new in pairs if old not in self._variables}
         return forward, substitutes
@@ -117,14 +118,14 @@ class _Problem:
     def _install(self, b: Builder, results: Mapping[ir.Value, ir.Value]) -> None:
         graph = self._node.graph
         assert graph is not None
-        written = set(b.nodes)
-        needed = set(_ancestors(results.values(), (), within=written))
+        written = set(b.tape.nodes)
+        needed = written.intersection(graphs.ancestors(results.values(), lambda node, _: node in written))
         for node in written - needed:
             graphs.detach(node)
-        for initializer in b.initializers:
+        for initializer in b.tape.initializers:
             if initializer.uses():
                 graph.register_initializer(initializer)
-        graph.insert_before(self._node, [node for node in b.nodes if node in needed])
+        graph.insert_before(self._node, [node for node in b.tape.nodes if node in needed])
         for old, new in results.items():
             assert old.name is not None
             old.replace_all_uses_with(new, replace_graph_outputs=True)
@@ -169,14 +170,14 @@ def _primitive_step(
 def _composite_step(
     site: Site, known: Mapping[int, GradientTerm], active: set[ir.Value]
 ) -> Iterator[tuple[ir.Value, GradientTerm]]:
-    start = len(site.b.nodes)
+    start = len(site.b.tape.nodes)
     result = COMPOSITES[site.node.op_type](site)
     outputs = result if isinstance(result, tuple) else (result,)
     if max(known) >= len(outputs):
         raise UnsupportedError(f"its output {max(known)} has no derivative here.")
     sources = list(dict.fromkeys(x for x in site.node.inputs if x is not None and x in active))
     gradients = {outputs[k].value: g for k, g in known.items()}
-    _backpropagate(site.b, site.b.nodes[start:], sources, gradients)
+    _backpropagate(site.b, site.b.tape.nodes[start:], sources, gradients)
     return ((x, gradients[x]) for x in sources if x in gradients)
 
 
@@ -210,9 +211,7 @@ def _reads(node: ir.Node) -> Iterator[ir.Value]:
         yield from (value for inner in graph for value in _reads(inner) if value.graph is not graph)
 
 
-def _ancestors(
-    values: Iterable[ir.Value], stops: Collection[ir.Value], within: Collection[ir.Node] | None = None
-) -> list[ir.Node]:
+def _ancestors(values: Iterable[ir.Value], stops: Collection[ir.Value]) -> list[ir.Node]:
     """The nodes that compute `values` from `stops`, sorted."""
     order: list[ir.Node] = []
     seen: set[ir.Node] = set()
@@ -223,7 +222,7 @@ def _ancestors(
             order.append(item)
             continue
         node = None if item in stops else item.producer()
-        if node is not None and node not in seen and (within is None or node in within):
+        if node is not None and node not in seen:
             seen.add(node)
             stack += [node, *_reads(node)]
     return order

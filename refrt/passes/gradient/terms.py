@@ -28,8 +28,7 @@ class Builder:
     def __init__(self, opset: int, names: Names, counter: Iterator[int]) -> None:
         """`counter` counts all nodes of the model, since derivatives of derivatives grow exponentially."""
         self.opset = opset
-        self.nodes: list[ir.Node] = []
-        self.initializers: list[ir.Value] = []
+        self.tape = ir.tape.Tape()
         self._names, self._counter = names, counter
 
     def __getattr__(self, op_type: str) -> Any:
@@ -41,34 +40,29 @@ class Builder:
         return self._names.fresh("gradient")
 
     def node(
-        self, op_type: str, inputs: Sequence[_Operand], attributes: dict[str, Any], outputs: int = 1, domain: str = ""
+        self, op_type: str, inputs: Sequence[_Operand], attributes: dict[str, Any], outputs: int = 1, **identity: Any
     ) -> list["GradientTerm"]:
+        """`identity` may give the node a `domain`, a `version` and an `overload`."""
         structure.check_node_count(next(self._counter))
         terms = [x for x in inputs if isinstance(x, GradientTerm)]
         values = [
             None if x is None else (self.like(x, terms[-1]) if isinstance(x, float) else self.term(x)).value
             for x in inputs
         ]
-        node = ir.node(op_type, values, attributes, domain=domain, num_outputs=outputs, name=self.fresh_name())
-        node.version = self.opset
-        for value in node.outputs:
-            value.name = self.fresh_name()
-        self.nodes.append(node)
-        return [GradientTerm(self, value) for value in node.outputs]
+        made = [ir.Value(name=self.fresh_name()) for _ in range(outputs)]
+        identity = {"version": self.opset, "name": self.fresh_name(), **identity}
+        self.tape.op_multi_out(op_type, values, attributes, outputs=made, **identity)
+        return [GradientTerm(self, value) for value in made]
 
     def repeat(self, node: ir.Node, inputs: Sequence[_Operand]) -> list["GradientTerm"]:
         """`node` again, on other inputs."""
-        outputs = self.node(node.op_type, inputs, dict(node.attributes), len(node.outputs), node.domain)
-        self.nodes[-1].version, self.nodes[-1].overload = node.version, node.overload
-        return outputs
+        identity = {"domain": node.domain, "version": node.version, "overload": node.overload}
+        return self.node(node.op_type, inputs, dict(node.attributes), len(node.outputs), **identity)
 
     def term(self, x: object, dtype: Any = np.int64) -> "GradientTerm":
         if isinstance(x, GradientTerm):
             return x
-        tensor = ir.tensor(np.array(x, dtype), name=self.fresh_name())
-        value = ir.val(tensor.name, const_value=tensor)
-        self.initializers.append(value)
-        return GradientTerm(self, value)
+        return GradientTerm(self, self.tape.initializer(ir.tensor(np.array(x, dtype), name=self.fresh_name())))
 
     def like(self, x: "GradientTerm | float", other: "GradientTerm") -> "GradientTerm":
         """`x` in the element type of `other`."""
