@@ -10,6 +10,7 @@ from onnx import helper, numpy_helper
 
 from refrt.ops.kernel import Kernel
 from refrt.ops.registry import LATEST_OPSETS
+from refrt_conformance import distance
 
 ROOT = Path(__file__).resolve().parent.parent
 
@@ -67,7 +68,7 @@ def run_onnxruntime(model, feeds):
 
 
 def relative_error(actual, expected):
-    """The L2 distance over the expected value's L2 norm."""
-    actual, expected = np.asarray(actual, np.float64), np.asarray(expected, np.float64)
+    """For anything array-like, whose shapes must be equal."""
+    actual, expected = np.asarray(actual), np.asarray(expected)
     assert actual.shape == expected.shape
-    return float(np.linalg.norm(actual - expected) / max(np.linalg.norm(expected), 1e-30))
+    return distance.relative_error(actual.astype(np.float64), expected)

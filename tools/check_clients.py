@@ -16,6 +16,8 @@ from pathlib import Path
 
 import numpy as np
 
+from refrt_conformance.distance import relative_error
+
 ROOT = Path(__file__).resolve().parent.parent
 VOICE = ("rhasspy/piper-voices", "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx")
 TEXT = "The quick brown fox jumps over the lazy dog. Does a second runtime say it in the same way?"
@@ -75,7 +77,7 @@ def verdict(ours, theirs):
         return False, f"shape {ours.shape}, but {theirs.shape} on onnxruntime"
     if theirs.dtype.kind != "f":
         return np.array_equal(ours, theirs), f"{ours.tolist()} against {theirs.tolist()}"
-    error = np.linalg.norm(ours - theirs) / np.linalg.norm(theirs)
+    error = relative_error(ours, theirs)
     return error <= TOLERANCE, f"{ours.size:,} values, relative L2 error {error:.1e}"
 
 

@@ -16,6 +16,7 @@ from onnx import helper, numpy_helper
 
 from refrt import webnn
 from refrt.webnn import layers
+from refrt_conformance.distance import relative_error
 
 EMBEDDINGS = "/embeddings/LayerNorm/Add_1_output_0"
 HEADS = 12
@@ -56,7 +57,7 @@ def main() -> int:
         feeds = models.minilm_feeds(batch, length)
         expected, x = oracle.run(None, feeds)
         actual = encode(weights, x, feeds["attention_mask"], run_time_mask)
-        errors.append(np.linalg.norm(actual - expected) / np.linalg.norm(expected))
+        errors.append(relative_error(actual, expected))
         mask = "run-time" if run_time_mask else "constant"
         print(f"{len(weights)} layers, {batch} x {length} tokens, {mask} mask: relative L2 error {errors[-1]:.1e}")
     return 0 if all(error <= LIMIT for error in errors) else 1

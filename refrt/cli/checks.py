@@ -1,6 +1,7 @@
 """`refrt run --check`: holds a model's outputs against those of a test-data folder."""
 
-from collections.abc import Mapping, Sequence
+import functools
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -16,6 +17,7 @@ from refrt_conformance.comparison import mismatch
 
 if TYPE_CHECKING:  # Every `refrt run` imports this module, and few need the judge.
     from refrt_conformance.arbiter.agreement import Agreement
+    from refrt_conformance.arbiter.program import Program
 
 
 @dataclass(frozen=True)
@@ -79,6 +81,13 @@ class Checker:
             self.out.print(plain(line), style="red" if found.problem else "green", soft_wrap=True)
         return {"name": name, "passed": found.problem is None, "problem": found.problem, "decided": found.is_decided}
 
+    @functools.cached_property
+    def _program_of(self) -> "Callable[..., Program]":
+        """Builds the float64 program when the first data set needs it, and keeps it for the others."""
+        from refrt_conformance.arbiter.program import Program
+
+        return functools.cache(Program)
+
     def _agreement(self, data_set: DataSet, outputs: Mapping[str, Any], is_first_run: bool) -> "Agreement":
         from refrt_conformance.arbiter.agreement import Agreement, NoArbiterError, agreement
         from refrt_conformance.arbiter.trial import Trial
@@ -87,7 +96,7 @@ class Checker:
         if tolerance is None:
             trial = Trial(self.model, [data_set.feeds], self.signature)
             try:
-                return agreement(trial, outputs, expected, self.standard, is_first_run)
+                return agreement(trial, outputs, expected, self.standard, is_first_run, self._program_of)
             except NoArbiterError as error:
                 self.out.print(plain(f"ONNX's default tolerance applies, since there is no float64 run: {error}"))
         ours = [outputs[key] for key in expected]

@@ -6,6 +6,7 @@ import pytest
 
 from refrt._feeds import read_value, write_value
 from refrt._samples import digits
+from refrt_conformance.arbiter.program import Program
 from tests.cli.calling import call
 from tests.support import node_model, parse_model, run_onnxruntime
 
@@ -50,6 +51,15 @@ def test_saved_data_sets_pass_the_check_until_one_is_changed():
     result = call("run", digits.MODEL, "--check", "case", "--json", "-")
     assert (result.status, [check["passed"] for check in result.report["checks"]]) == (1, [True, False])
     assert call("run", digits.MODEL, "--check", "case", "--rtol", "0.02").status == 0
+
+
+def test_a_check_builds_one_float64_program_for_all_data_sets(monkeypatch):
+    built, build = [], Program.__init__
+    monkeypatch.setattr(Program, "__init__", lambda *arguments: built.append(build(*arguments)))
+    for seed in (0, 1):
+        call("run", digits.MODEL, "--seed", seed, "--save", folder := f"case/test_data_set_{seed}")
+        write_value(f"{folder}/output_0.pb", np.nextafter(read_value(f"{folder}/output_0.pb"), np.float32(0)))
+    assert (call("run", digits.MODEL, "--check", "case").status, len(built)) == (0, 1)
 
 
 def test_profile_and_trace(tmp_path):

@@ -3,7 +3,9 @@ import pytest
 
 import refrt
 from refrt_conformance import folders
+from refrt_conformance.arbiter.literal import LiteralRun
 from refrt_conformance.arbiter.open_questions import Openness
+from refrt_conformance.arbiter.program import Program
 from refrt_conformance.arbiter.trial import Arbiter, Observation, Trial
 from refrt_conformance.case import EXACT
 from refrt_conformance.comparison import mismatch
@@ -167,3 +169,14 @@ def test_an_output_whose_shape_rounding_decides_must_keep_its_type():
     assert fault(arbiter, np.array([[1]])) is None
     assert fault(arbiter, np.array([[0, 1]])) is None
     assert fault(arbiter, np.float32([[0, 1]])).kind == "wrong type or shape"
+
+
+def test_an_index_made_from_integers_is_the_written_one_but_other_floats_stay_exact():
+    model = parse_model("""g (int64[1] n) => (int64[1] index, float[1] y) <float one = {1}> {
+        x = Cast <to = 1> (n)
+        position = Add(x, one)
+        index = Cast <to = 7> (position)
+        y = Add(x, one)
+    }""")
+    index, y = LiteralRun(Program(model), {"n": np.int64([2**24])}).exact
+    assert (index.item(), y.item()) == (2**24, 2**24 + 1)

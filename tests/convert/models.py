@@ -8,6 +8,7 @@ from onnx import numpy_helper
 import refrt
 from refrt.model.write import to_proto
 from refrt_conformance.convert.conversion import convert
+from refrt_conformance.distance import relative_error
 
 LOWEST = np.finfo(np.float32).min
 NORM = """square = Pow(h, two)  mean = ReduceMean<axes = [-1]>(square)  padded = Add(mean, epsilon)
@@ -62,7 +63,7 @@ def error(original, converted, feeds, runner=run):
         (np.float64(a), np.float64(b))
         for a, b in zip(runner(converted, feeds), run(original, feeds, precision="float64"), strict=True)
     ]
-    return max(np.nan_to_num(np.linalg.norm(a - b) / np.linalg.norm(b), nan=np.inf) for a, b in pairs)
+    return max(relative_error(a, b) for a, b in pairs)
 
 
 def converted(original, *data_sets, to="float16", tolerance=0.01, in_onnxruntime=True):

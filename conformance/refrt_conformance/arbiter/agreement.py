@@ -1,6 +1,6 @@
 """Whether two sets of a model's outputs agree: whether rounding alone sets each apart from the float64 run."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,7 +10,9 @@ from refrt_conformance.arbiter.excuses import without_open_elements
 from refrt_conformance.arbiter.open_questions import Openness
 from refrt_conformance.arbiter.overflow import find_overflow
 from refrt_conformance.arbiter.precision import STRICT, Precision, Standard
+from refrt_conformance.arbiter.program import Program
 from refrt_conformance.arbiter.trial import Arbiter, Observation, Trial
+from refrt_conformance.backends.base import Model
 from refrt_conformance.case import EXACT, Content, DataSet
 from refrt_conformance.comparison import StructureError, mismatch, paired_tensors
 from refrt_conformance.results import Status, one_line
@@ -40,8 +42,12 @@ def agreement(
     second: Mapping[str, Any],
     standard: Standard = STRICT,
     is_first_run: bool = True,
+    program_of: Callable[[Model, str | None], Program] = Program,
 ) -> Agreement:
-    """For a trial of one data set, on the outputs that `second` names. `is_first_run` matters to a model with state."""
+    """For a trial of one data set, on the outputs that `second` names.
+
+    `is_first_run` matters to a model with state. A caller with many data sets passes a cached `program_of`.
+    """
     names = list(second)
     sides = [[side[name] for name in names] for side in (first, second)]
     try:
@@ -51,7 +57,7 @@ def agreement(
     if mismatch(sides[0], sides[1], EXACT) is None:
         return Agreement()
     try:
-        arbiter = Arbiter(trial)
+        arbiter = Arbiter(trial, program_of(trial.model, trial.signature))
     except RefrtError as error:
         raise NoArbiterError(one_line(str(error))) from error
     if arbiter.program.has_state and not is_first_run:

@@ -7,6 +7,7 @@ import numpy as np
 import onnx_ir as ir
 
 from refrt.errors import RefrtError
+from refrt.model import graphs
 from refrt.values import dtypes
 from refrt.values.arrays import Array, Value
 from refrt.values.dtypes import DType
@@ -18,6 +19,7 @@ from refrt_conformance.randomness import RANDOM_OPERATORS
 BASIC_OPERATORS = frozenset({"Add", "Div", "Mul", "Range", "Reciprocal", "Sqrt", "Sub"})
 """IEEE 754 leaves these no choice when the result can be represented."""
 _MAX_SHAPE_LENGTH = 8
+_INDEX_TYPES = frozenset({dtypes.INT32, dtypes.INT64})
 
 
 class Draws:
@@ -77,10 +79,44 @@ class LiteralRun:
         if node.op_type == "BitCast":
             source, target = (self.types[v] for v in (node.inputs[0], node.outputs[0]) if v is not None)
             return [inputs[0].astype(source).view(target)] if source in dtypes.FLOATS else compute(*inputs)
+        if node in self._making_indices:
+            return self.as_written(node, inputs)
         results = compute(*inputs)
         if node.op_type == "CastLike" or self.computes_sizes(node, results):
             return [results[0].astype(self.types.get(node.outputs[0], results[0].dtype))]
         return results
+
+    def as_written(self, node: ir.Node, inputs: list[Value]) -> list[Value]:
+        """A node on tensors in the model's own types, amid a run in float64."""
+        operands = [x if v is None else x.astype(self.types[v]) for v, x in zip(node.inputs, inputs, strict=True)]
+        return self.program.kernel(node, False)(*operands)
+
+    @functools.cached_property
+    def from_integers(self) -> set[ir.Node]:
+        """The nodes that compute floats from integers and single constants alone."""
+        found = set[ir.Node]()
+        for node in self.program.graph.all_nodes():
+            tensors = [value for value in (*node.inputs, *node.outputs) if value is not None]
+            if node.op_type in RANDOM_OPERATORS or graphs.subgraphs(node) or not all(v in self.types for v in tensors):
+                continue
+            floats = [value for value in node.inputs if value is not None and self.types[value] in dtypes.FLOATS]
+            is_counted = all(
+                v.producer() in found or (v.const_value is not None and v.const_value.size == 1) for v in floats
+            )
+            if is_counted and any(self.types[value] in dtypes.FLOATS for value in node.outputs):
+                found.add(node)
+        return found
+
+    @functools.cached_property
+    def _making_indices(self) -> set[ir.Node]:
+        """Those of them whose result is cast to int64 or int32, as T5 does with the logarithm of a distance.
+
+        In float64, that can be another index. The others stay exact: a whole network may follow from uint8 pixels.
+        """
+        casts = [node for node in self.program.graph.all_nodes() if node.op_type in ("Cast", "CastLike")]
+        sources = [node.inputs[0] for node in casts if self.types.get(node.outputs[0]) in _INDEX_TYPES]
+        counted = self.from_integers
+        return counted & graphs.ancestors(filter(None, sources), lambda node, _: node in counted)
 
     def computes_sizes(self, node: ir.Node, results: list[Value]) -> bool:
         """Float arithmetic on shapes must come out as written, since it decides other shapes."""

@@ -17,6 +17,7 @@ from refrt.values.arrays import Array, Value
 from refrt_conformance.arbiter.error_models import Exact, Rounded, typical
 from refrt_conformance.arbiter.error_table import error_model
 from refrt_conformance.arbiter.literal import LiteralRun
+from refrt_conformance.arbiter.poles import at_pole
 from refrt_conformance.arbiter.precision import Standard, rounds, unit
 from refrt_conformance.arbiter.program import Compute
 from refrt_conformance.comparison import is_float, tensors_in, widened
@@ -25,9 +26,7 @@ from refrt_conformance.distance import distances
 _Place: TypeAlias = tuple[ir.Value, int]
 """A value, and how often it has been computed before, in a loop."""
 
-_POLES = frozenset({"Atanh", "Div", "Log", "Log1p", "LogSoftmax", "Reciprocal", "ReduceLogSum"})
-"""Infinity is the true result of these for some finite inputs."""
-_DECIDING = frozenset({"ArgMax", "ArgMin", "Greater", "GreaterOrEqual", "Hardmax", "Less", "LessOrEqual", "TopK"})
+DECIDING = frozenset({"ArgMax", "ArgMin", "Greater", "GreaterOrEqual", "Hardmax", "Less", "LessOrEqual", "TopK"})
 """These turn a NaN into a result that looks sound."""
 _HARMFUL_UNITS, _STAND_IN = 16, 100.0
 
@@ -75,7 +74,7 @@ class _Events:
 
     def __call__(self, node: ir.Node, compute: Compute, inputs: list[Value]) -> list[Value]:
         results = [self._standard.stored(y, getattr(y, "dtype", None)) for y in compute(*inputs)]
-        if node.op_type in _DECIDING and any(is_float(x) and np.isnan(x).any() for x in inputs):
+        if node.op_type in DECIDING and any(is_float(x) and np.isnan(x).any() for x in inputs):
             self.deciding[node] = None
         for value, result in zip(node.outputs, results, strict=True):
             if is_float(result) and not np.isfinite(result).all() and not graphs.subgraphs(node):
@@ -101,8 +100,7 @@ def _made(node: ir.Node, inputs: Sequence[Value], result: Array) -> str | None:
     nan, endless = (mask if by_element else mask.any() for mask in (fed(np.isnan), fed(lambda x: ~np.isfinite(x))))
     if (np.isnan(result) & ~nan).any():
         return "NaN"
-    is_pole = inputs[0] == 0 if node.op_type == "Pow" else node.op_type in _POLES
-    return "overflow" if (np.isinf(result) & ~endless & ~np.asarray(is_pole)).any() else None
+    return "overflow" if (np.isinf(result) & ~endless & ~at_pole(node, inputs, result)).any() else None
 
 
 def _by_range(run: LiteralRun, events: _Events) -> Overflow | None:
@@ -195,18 +193,10 @@ def outputs_that_depend(run: LiteralRun, hider: ir.Node) -> tuple[str, ...]:
 
 def _sources(output: ir.Value, carriers: set[ir.Value]) -> set[ir.Node]:
     """The nodes that lead to an output through values that are not finite, or through containers and bodies."""
-    found: set[ir.Node] = set()
-    waiting = [output]
-    while waiting:
-        node = waiting.pop().producer()
-        if node is not None and node not in found:
-            found.add(node)
-            waiting += [value for body in graphs.subgraphs(node).values() for value in body.outputs]
-            passes_on = isinstance(error_model(node), Exact)
-            waiting += [v for v in graphs.operands(node) if v in carriers or _is_opaque(v, passes_on)]
-    return found
+    return graphs.ancestors([output], lambda node, operand: operand in carriers or _is_opaque(operand, node))
 
 
-def _is_opaque(value: ir.Value, passes_on: bool) -> bool:
-    node = value.producer()
-    return node is not None and (bool(graphs.subgraphs(node)) or (passes_on and "Sequence" in node.op_type))
+def _is_opaque(operand: ir.Value, reader: ir.Node) -> bool:
+    if (node := operand.producer()) is None:
+        return False
+    return bool(graphs.subgraphs(node)) or ("Sequence" in node.op_type and isinstance(error_model(reader), Exact))

@@ -124,7 +124,7 @@ class _Examination:
     def _fails_on_any_feeds(self, run: Run, failure: Failure) -> bool:
         """Whether the node is malformed, or neither a size nor an index comes from the feeds."""
         varying = varying_values(self._program, through_shapes=False)
-        upstream = [*notes.ancestors(graphs.operands(failure.node)), failure.node]
+        upstream = [*graphs.ancestors(graphs.operands(failure.node)), failure.node]
         steering = (v for node in upstream for v in (*node.inputs, *node.outputs) if v in varying)
         has_choices = axes.dynamic_axes(self._program, run.feeds) or _without_shape(self._program)
         is_fixed = not has_choices and all(graphs.dtype_of(value) in dtypes.FLOATS for value in steering)

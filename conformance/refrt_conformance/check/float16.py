@@ -14,7 +14,6 @@ from refrt_conformance.arbiter.literal import LiteralRun
 from refrt_conformance.arbiter.overflow import Overflow, find_overflow
 from refrt_conformance.arbiter.precision import Precision, Standard
 from refrt_conformance.check.findings import Finding, Kind, Severity
-from refrt_conformance.check.notes import ancestors
 from refrt_conformance.check.run import Extent, Run
 
 LARGEST = float(np.finfo(np.float16).max)
@@ -40,7 +39,7 @@ def overflows(runs: Sequence[Run], literals: Sequence[LiteralRun], is_spoiled: b
     if all(_WIDER.isdisjoint(literal.types.values()) for literal in literals):
         return
     harms = (find_overflow(literal, Standard(Precision.FLOAT16)) for literal in literals if not is_spoiled)
-    harm, live = next(filter(None, harms), None), ancestors(runs[0].program.outputs)
+    harm, live = next(filter(None, harms), None), graphs.ancestors(runs[0].program.outputs)
     beyond = {node: extent for node, extent in extents(runs).items() if extent.peak >= _ROUNDS_TO_INFINITY}
     if harm is not None:
         yield _harm(harm, beyond.get(harm.node))

@@ -1,9 +1,8 @@
 """What is worth knowing of a model, though it is no fault."""
 
 import collections
-from collections.abc import Container, Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 
-import onnx_ir as ir
 from onnx import defs
 
 from refrt.errors import printable, quoted
@@ -16,21 +15,8 @@ from refrt_conformance.check.findings import Finding, Kind, Severity
 from refrt_conformance.check.node_rules import SUCCESSORS
 
 
-def ancestors(values: Iterable[ir.Value], through: Container[ir.Node] | None = None) -> set[ir.Node]:
-    """The nodes that the values depend on, within bodies too. With `through`, only by way of those nodes."""
-    found: set[ir.Node] = set()
-    waiting = list(values)
-    while waiting:
-        node = waiting.pop().producer()
-        if node is not None and node not in found and (through is None or node in through):
-            found.add(node)
-            waiting += graphs.operands(node)
-            waiting += [value for body in graphs.subgraphs(node).values() for value in body.outputs]
-    return found
-
-
 def unused_inputs(program: Program) -> Iterator[Finding]:
-    read = {value for node in ancestors(program.graph.outputs) for value in node.inputs}
+    read = {value for node in graphs.ancestors(program.graph.outputs) for value in node.inputs}
     for value in program.graph.inputs:
         if value not in read and value.const_value is None and not value.is_graph_output():
             message = f"no output depends on the input {quoted(value.name)}."

@@ -13,17 +13,16 @@ from refrt.values.arrays import Value
 from refrt_conformance.arbiter.error_models import Exact
 from refrt_conformance.arbiter.error_table import error_model
 from refrt_conformance.arbiter.literal import LiteralRun
-from refrt_conformance.arbiter.overflow import find_overflow, outputs_that_depend
+from refrt_conformance.arbiter.overflow import DECIDING, find_overflow, outputs_that_depend
+from refrt_conformance.arbiter.poles import POLES, at_pole
 from refrt_conformance.arbiter.precision import STRICT
 from refrt_conformance.arbiter.program import Compute
 from refrt_conformance.check.findings import Finding, Kind, Severity
-from refrt_conformance.check.notes import ancestors
-from refrt_conformance.check.run import POLES, Run, at_pole
+from refrt_conformance.check.run import Run
 from refrt_conformance.comparison import is_float, tensors_in
 
 DOMAIN_REMEDY = "Keep its input within the operator's domain, as with a small constant or a Clip before it."
-_HIDE_NAN = frozenset({"ArgMax", "ArgMin", "Cast", "CastLike", "DynamicQuantizeLinear", "Hardmax", "QuantizeLinear"})
-_HIDE_NAN |= {"Greater", "GreaterOrEqual", "Less", "LessOrEqual", "TopK"}
+_HIDE_NAN = DECIDING | {"Cast", "CastLike", "DynamicQuantizeLinear", "QuantizeLinear"}
 _MASKING = frozenset({"Attention", "NGramRepeatBlock"})
 """They give masked scores as -inf."""
 
@@ -83,7 +82,7 @@ def _pole(run: Run, literal: LiteralRun) -> Iterator[tuple[ir.Node, Finding]]:
 
 
 def _absorbed_poles(run: Run) -> Iterator[Finding]:
-    live = ancestors(run.program.outputs)
+    live = graphs.ancestors(run.program.outputs)
     for node in (node for node in run.poles if node in live):
         deed = f"{POLES[node.op_type][0]}, though the infinity reaches no output"
         yield Finding.at(node, Severity.NOTE, Kind.NUMBERS, deed, "That is fine if a later node is meant to absorb it.")
@@ -117,7 +116,7 @@ def _hidden_nan(run: Run, literal: LiteralRun) -> Iterator[Finding]:
         if not (has_nan if is_cast_to_integer else any(has_nan) and "Cast" not in node.op_type):
             continue
         changed = outputs_that_depend(literal, node)
-        sources = ancestors(graphs.operands(node), through=run.not_finite)
+        sources = graphs.ancestors(node.outputs, lambda _, operand: operand.producer() in run.not_finite)
         if changed and not _is_fed(run, has_nan=True):
             first = next(source for source in run.not_finite if source in sources)
             deed = "makes NaN" if run.not_finite[first] else POLES.get(first.op_type, ("makes infinity",))[0]
@@ -141,7 +140,7 @@ def _handed_on(run: Run, literal: LiteralRun) -> Iterator[Finding]:
             message = f"the output {quoted(value.name)} holds {what}, as the input {quoted(fed[0])} does."
             yield Finding(Severity.NOTE, Kind.NUMBERS, message, "Check with finite inputs too.", value=value.name)
             continue
-        sources = ancestors([value])
+        sources = graphs.ancestors([value])
         nodes = [node for node, nan in run.not_finite.items() if node in sources and nan >= has_nan]
         readers = (
             (node, weight)

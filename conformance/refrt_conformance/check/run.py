@@ -1,7 +1,6 @@
 """Watches one literal run of a model, and keeps what the checks need of it."""
 
 import collections
-from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -12,21 +11,12 @@ from refrt.model import graphs
 from refrt.values.arrays import Array, Value
 from refrt.values.dtypes import DType
 from refrt.values.sequence import TensorSequence
+from refrt_conformance.arbiter.poles import at_pole
 from refrt_conformance.arbiter.program import Compute, Program
 from refrt_conformance.case import Feeds
 from refrt_conformance.check import node_rules
 from refrt_conformance.check.findings import Finding
 from refrt_conformance.comparison import is_float, widened
-
-POLES: dict[str, tuple[str, Callable[..., Array]]] = {
-    "Atanh": ("is given 1 or -1", lambda x: np.abs(x) == 1),
-    "Div": ("divides by zero", lambda _, divisor: divisor == 0),
-    "Log": ("takes the logarithm of zero", lambda x: x == 0),
-    "Pow": ("raises zero to a negative power, which divides by zero", lambda base, _: base == 0),
-    "Reciprocal": ("divides by zero", lambda x: x == 0),
-    "ReduceLogSum": ("takes the logarithm of zero", lambda x, *_: np.isfinite(x).all()),
-}
-"""For each operator that has one: what happens at its pole, and the elements that may lie there."""
 
 
 class Form(NamedTuple):
@@ -67,11 +57,6 @@ class Failure(NamedTuple):
     node: ir.Node
     inputs: list[Value]
     error: RefrtError
-
-
-def at_pole(node: ir.Node, inputs: list[Value], result: Array) -> Array:
-    """The elements of a result that are infinite because of a pole."""
-    return np.asarray(np.isinf(result) & POLES[node.op_type][1](*inputs))
 
 
 class Run:
@@ -124,6 +109,6 @@ class Run:
             self.extents[node] = self.extents.get(node, Extent()).joined(result)
             if not np.isfinite(result).all():
                 self.not_finite[node] = self.not_finite.get(node, False) or bool(np.isnan(result).any())
-                if node.op_type in POLES and not node.domain and at_pole(node, inputs, result).any():
+                if at_pole(node, inputs, result).any():
                     self.poles[node] = None
         return results

@@ -11,7 +11,7 @@ from refrt_conformance.arbiter.open_questions import Question
 from refrt_conformance.arbiter.overflow import Overflow
 from refrt_conformance.arbiter.precision import Precision, Standard
 from refrt_conformance.arbiter.trial import Arbiter, Fault, Observation
-from refrt_conformance.diff.labels import Label
+from refrt_conformance.diff.labels import Label, label
 
 
 class Verdict(enum.StrEnum):
@@ -62,8 +62,6 @@ class Record:
     """The nodes that the backend would not run beside the one before, in any stretch."""
     undecided: list[str] = field(default_factory=list)
     """The outputs on which the run of the whole model says too little, since rounding decides them."""
-    closest: tuple[float, Label] | None = None
-    """The node that came nearest to its bound, and the share of it that it used."""
     shares: dict[ir.Node, float] = field(default_factory=dict)
     """The share of its bound that each node used when it was judged alone. That of a wrong node is above 1."""
     half_sums: int = 0
@@ -72,6 +70,11 @@ class Record:
     """Those of them that are too inexact to have been accumulated in 32 bits."""
     wrong_nodes: int = 0
     """How many nodes were found wrong. Counting ends once no coarser precision explains them all."""
+
+    @property
+    def closest(self) -> tuple[float, Label] | None:
+        """The largest share of its bound that a right node used, and that node."""
+        return max(((share, label(node)) for node, share in self.shares.items() if share <= 1), default=None)
 
 
 @dataclass(frozen=True)

@@ -178,7 +178,6 @@ class _Batch:
             record.unjudged[label(node)] = "rounding decides its result on these inputs"
         else:
             record.nodes += 1
-            record.closest = max(filter(None, (record.closest, (ruling.share, label(node)))))
 
     def _rule_either_way(self, hearing: Hearing, node: ir.Node, answer: Sequence[Results]) -> Ruling:
         """A 16-bit type may be computed in 32 bits or in 16. The record notes which it is."""

@@ -70,11 +70,8 @@ class Pieces:
         """All values from each of the graph's runs, which become the data sets of a part."""
 
     def ancestors(self, outputs: Sequence[str]) -> list[ir.Node]:
-        needed = {value for value in self._graph.outputs if value.name in outputs}
-        for node in reversed(self.nodes):
-            if not needed.isdisjoint(node.outputs):
-                needed.update(graphs.operands(node))
-        return [node for node in self.nodes if not needed.isdisjoint(node.outputs)]
+        needed = graphs.ancestors(value for value in self._graph.outputs if value.name in outputs)
+        return [node for node in self.nodes if node in needed]
 
     @functools.cached_property
     def members(self) -> list[ir.Node]:
