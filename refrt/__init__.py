@@ -6,11 +6,13 @@
 Names are imported on first use, so that the command line starts quickly.
 """
 
+import functools
 from typing import TYPE_CHECKING, Any
 
 from refrt import _forks, limits
 from refrt._version import __version__
 from refrt.errors import InvalidInputError, InvalidModelError, LimitError, ProviderError, RefrtError, UnsupportedError
+from refrt.values import operators as _operators
 
 if TYPE_CHECKING:
     from refrt._cache import CacheStats
@@ -138,6 +140,9 @@ __all__ = [
     "op",
     "print_exec_phase_profile",
 ]
+
+
+_operators.implementation = functools.cache(lambda: _forks.imported("refrt.eager._python_operators").apply)
 
 
 def __getattr__(name: str) -> Any:

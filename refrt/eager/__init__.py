@@ -7,7 +7,7 @@ with eager.opset(11):
 """
 
 from refrt._cache import CacheStats
-from refrt.eager import _python_operators, ops
+from refrt.eager import ops
 from refrt.eager._cache import KernelCache, KernelCacheKey
 from refrt.eager._context import EagerContext, dispatch, global_context, infer, resolve_opset
 from refrt.eager._creation import from_dlpack, tensor
@@ -15,7 +15,7 @@ from refrt.eager._devices import CpuFallbackWarning, TransferStats
 from refrt.eager._domains import LATEST_ONNX_OPSET, DomainInfo, DomainRegistry
 from refrt.eager._scopes import device, opset
 from refrt.eager._specs import TensorSpec
-from refrt.values.tensor import Tensor, set_operator_hook
+from refrt.values.tensor import Tensor
 
 __all__ = [
     "LATEST_ONNX_OPSET",
@@ -39,5 +39,3 @@ __all__ = [
     "resolve_opset",
     "tensor",
 ]
-
-set_operator_hook(_python_operators.apply)

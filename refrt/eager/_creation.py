@@ -11,10 +11,9 @@ from refrt.eager._scopes import MEMORY
 from refrt.errors import InvalidInputError
 from refrt.ops.cast import convert
 from refrt.values import dtypes, literals
-from refrt.values.allocator import checked_dtype
 from refrt.values.arrays import Array
 from refrt.values.device import HOST, Device
-from refrt.values.dtypes import DType
+from refrt.values.dtypes import DType, checked_dtype
 from refrt.values.tensor import Tensor
 
 

@@ -13,9 +13,9 @@ from refrt.errors import InvalidInputError, InvalidModelError, RefrtError, quote
 from refrt.ops.failures import located
 from refrt.ops.signature import Parameter, Signature
 from refrt.values import dtypes
-from refrt.values.allocator import checked_dtype
 from refrt.values.arrays import Value, read_only
 from refrt.values.device import HOST, Memory, memory_of
+from refrt.values.dtypes import checked_dtype
 from refrt.values.literals import may_be_rounded
 from refrt.values.sequence import TensorSequence
 from refrt.values.tensor import Tensor

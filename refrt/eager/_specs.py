@@ -8,8 +8,7 @@ from numpy.typing import DTypeLike
 
 from refrt.errors import InvalidInputError, quoted
 from refrt.values import dtypes
-from refrt.values.allocator import checked_dtype
-from refrt.values.dtypes import DType
+from refrt.values.dtypes import DType, checked_dtype
 
 _MAX_SIZE = 2**63 - 1
 

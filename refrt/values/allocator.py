@@ -17,7 +17,7 @@ from refrt.errors import InvalidInputError, LimitError, quoted
 from refrt.values import dtypes
 from refrt.values.arrays import Array
 from refrt.values.device import HOST, Device, Memory
-from refrt.values.dtypes import DType
+from refrt.values.dtypes import DType, checked_dtype
 from refrt.values.memory import byte_size, owner
 from refrt.values.tensor import Tensor
 
@@ -86,14 +86,6 @@ def checked_shape(shape: Any, what: str) -> tuple[int, ...]:
     if not is_list or not all(isinstance(size, int | np.integer) and size >= 0 for size in shape):
         raise InvalidInputError(f"{what} is a list of sizes, none of them negative, not {quoted(shape)}.")
     return tuple(map(int, shape))
-
-
-def checked_dtype(given: Any) -> DType:
-    try:
-        dtype: DType = np.dtype(given)
-    except (TypeError, ValueError, SyntaxError):  # NumPy parses a text as a list of fields.
-        raise InvalidInputError(f"{quoted(given)} is no element type.\nGive one such as np.float32.") from None
-    return dtypes.STRING if dtype.kind in "UT" else dtypes.from_code(dtypes.to_code(dtype))
 
 
 def _aligned_zeros(shape: tuple[int, ...], dtype: DType) -> Array:

@@ -5,7 +5,7 @@ from typing import Any, TypeAlias
 import ml_dtypes
 import numpy as np
 
-from refrt.errors import InvalidInputError, InvalidModelError
+from refrt.errors import InvalidInputError, InvalidModelError, quoted
 
 DType: TypeAlias = np.dtype[Any]
 
@@ -94,3 +94,11 @@ def bit_width(dtype: DType) -> int:
         return 8 * dtype.itemsize
     describe: Any = ml_dtypes.finfo if dtype in FLOATS else ml_dtypes.iinfo
     return int(describe(dtype).bits)
+
+
+def checked_dtype(given: Any) -> DType:
+    try:
+        dtype: DType = np.dtype(given)
+    except (TypeError, ValueError, SyntaxError):  # NumPy parses a text as a list of fields.
+        raise InvalidInputError(f"{quoted(given)} is no element type.\nGive one such as np.float32.") from None
+    return STRING if dtype.kind in "UT" else from_code(to_code(dtype))

@@ -6,47 +6,30 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
-from refrt import _forks
 from refrt.errors import InvalidInputError
-from refrt.values import dlpack, dtypes, literals
+from refrt.values import dlpack, dtypes, literals, operators
 from refrt.values.arrays import Array
 from refrt.values.device import HOST, Device, Memory, memory_of
 from refrt.values.dtypes import DType
 from refrt.values.memory import byte_size
+from refrt.values.methods import ArrayMethods
 
-_OperatorHook = Callable[..., Any]
-"""Takes the name of a function in Python's `operator` module, such as "add", and then its operands in order."""
-
-_operator_hook: _OperatorHook | None = None
 _MAX_SHOWN_ELEMENTS = 64
 
 
-def set_operator_hook(hook: _OperatorHook) -> None:
-    """`refrt.eager` calls this when it is imported, and so gives Python's operators their meaning."""
-    global _operator_hook
-    _operator_hook = hook
-
-
-def _apply(name: str, *operands: Any) -> Any:
-    if _operator_hook is None:
-        _forks.imported("refrt.eager")
-    assert _operator_hook is not None
-    return _operator_hook(name, *operands)
-
-
 def _unary(name: str) -> Callable[["Tensor"], Any]:
-    return lambda x: _apply(name, x)
+    return lambda x: operators.implementation()(name, x)
 
 
 def _binary(name: str) -> Callable[["Tensor", Any], Any]:
-    return lambda x, y: _apply(name, x, y)
+    return lambda x, y: operators.implementation()(name, x, y)
 
 
 def _both_ways(name: str) -> tuple[Callable[["Tensor", Any], Any], Callable[["Tensor", Any], Any]]:
-    return _binary(name), lambda y, x: _apply(name, x, y)
+    return _binary(name), lambda y, x: operators.implementation()(name, x, y)
 
 
-class Tensor:
+class Tensor(ArrayMethods):
     """A tensor on the host or on a device. It shares the memory of the array or DLPack object that it is made from.
 
     Args:
@@ -54,12 +37,8 @@ class Tensor:
         memory: For a provider's own tensor, the memory that it came from.
     """
 
-    __slots__ = ("__weakref__", "data", "memory")
+    __slots__ = ("__weakref__",)
     __array_priority__ = 1000  # So that `array + tensor` is the tensor's to compute.
-
-    data: Any
-    """The NumPy array, the CuPy array or the provider's own object."""
-    memory: Memory
 
     def __init__(self, data: Any, memory: Memory | None = None) -> None:
         if isinstance(data, Tensor):
@@ -119,6 +98,12 @@ class Tensor:
         if copy is False and self.memory is not HOST:
             raise ValueError(f"a tensor on {self.device} cannot become a NumPy array without a copy")
         return np.array(self.numpy(), dtype, copy=copy)
+
+    def __array_function__(self, function: Any, types: Any, arguments: Any, keywords: Any) -> Any:
+        """NumPy's functions give NumPy's results. Left alone, they would call the methods of the same names."""
+        arguments = tuple(map(_for_numpy, arguments))
+        keywords = {name: _for_numpy(value) for name, value in keywords.items()}
+        return np.empty(0).__array_function__(function, (), arguments, keywords)
 
     def __dlpack_device__(self) -> tuple[int, int]:
         kind, index = self._exporter().__dlpack_device__()
@@ -190,10 +175,14 @@ class Tensor:
     __hash__ = object.__hash__
 
     def __eq__(self, other: object) -> Any:
-        return NotImplemented if other is None else _apply("eq", self, other)
+        return NotImplemented if other is None else operators.implementation()("eq", self, other)
 
     def __ne__(self, other: object) -> Any:
-        return NotImplemented if other is None else _apply("ne", self, other)
+        return NotImplemented if other is None else operators.implementation()("ne", self, other)
+
+
+def _for_numpy(x: Any) -> Any:
+    return x.numpy() if isinstance(x, Tensor) else x
 
 
 def _as_array(data: Any) -> Any:

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from refrt import InvalidInputError, Tensor, UnsupportedError
-from refrt.values import tensor as tensor_module
+from refrt.values import operators
 from tests.session.fakes import FakeMemory, OpaqueTensor
 
 
@@ -97,7 +97,7 @@ def test_an_unknown_device_is_refused():
 
 
 def test_operators_reach_the_hook_in_written_order(monkeypatch):
-    monkeypatch.setattr(tensor_module, "_operator_hook", lambda name, *operands: (name, *map(id, operands)))
+    monkeypatch.setattr(operators, "implementation", lambda: lambda name, *operands: (name, *map(id, operands)))
     x, array = Tensor([1.0]), np.ones(1)
     for name in ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "matmul", "and_", "or_", "xor", "lshift"):
         assert getattr(operator, name)(x, array) == (name, id(x), id(array))

@@ -12,9 +12,9 @@ from refrt.errors import InvalidInputError, UnsupportedError, listed, quoted
 from refrt.session.meta import IoMeta
 from refrt.session.planning.cache import PlanCache
 from refrt.values import dtypes
-from refrt.values.allocator import Allocator, DeviceAllocationCounts, checked_dtype, checked_shape
+from refrt.values.allocator import Allocator, DeviceAllocationCounts, checked_shape
 from refrt.values.device import CPU, HOST, Device
-from refrt.values.dtypes import DType
+from refrt.values.dtypes import DType, checked_dtype
 from refrt.values.memory import has_views, owner
 from refrt.values.tensor import Tensor
 
