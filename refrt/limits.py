@@ -13,6 +13,7 @@ from pathlib import Path
 from refrt.errors import LimitError
 
 __all__ = [
+    "CONFINE_ONNX",
     "MAX_COPIED_BYTES",
     "MAX_EXPANDED_BYTES",
     "MAX_FOLDED_BYTES",
@@ -62,6 +63,9 @@ MAX_EXPANDED_BYTES: int = 1 << 30
 
 MAX_NESTING: int = 64
 """The depth of subgraphs and function calls within one another."""
+
+CONFINE_ONNX: bool = True
+"""Whether onnx's shape inference, checker and text parser run in a helper process. A malformed model can crash them."""
 
 MAX_AXES = 64  # NumPy's own limit, which cannot be raised.
 

@@ -1,10 +1,12 @@
 """Tells by its content what a file is: a model in one of ONNX's text formats, or something that is no model at all."""
 
+import io
+import json
 import re
 
 import onnx
 
-from refrt.errors import InvalidModelError, quoted
+from refrt.errors import InvalidModelError, RefrtError, quoted
 from refrt.model import native
 
 HEAD = 4096
@@ -86,6 +88,8 @@ def parse_text(data: bytes, form: str, label: str) -> bytes:
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
         raise InvalidModelError(f"line {line} of {label} is not UTF-8.\nSave the file as UTF-8.") from error
+    except RefrtError:
+        raise
     except Exception as error:  # Each parser has its own kinds.
         raise InvalidModelError(f"{label} is not a model in ONNX's {form} format: {_reason(error)}") from error
 
@@ -111,5 +115,5 @@ def unreadable(head: bytes, label: str) -> InvalidModelError:
 
 
 def _decoded(data: bytes, errors: str = "replace") -> str:
-    text = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig", errors)
-    return text.replace("\r\n", "\n").replace("\r", "\n")
+    """The library tells UTF-8 from UTF-16 and UTF-32, with or without a mark, and takes any line ends."""
+    return io.TextIOWrapper(io.BytesIO(data), json.detect_encoding(data), errors).read()

@@ -1,6 +1,6 @@
 """onnx's shape inference, checker and text parser, run in a helper process, since a malformed model can crash them.
 
-The helper starts on first use and serves the whole process. Where no interpreter can be started, they run in this one.
+The helper starts on first use and serves the whole process. They run in this one only if the user says so.
 """
 
 import atexit
@@ -11,7 +11,8 @@ import sys
 import onnx
 from onnx import onnx_cpp2py_export
 
-from refrt import _forks
+from refrt import _forks, limits
+from refrt.errors import UnsupportedError, quoted
 from refrt.model import _native_server as server
 
 
@@ -43,7 +44,6 @@ class _Helper:
     def __init__(self) -> None:
         self._lock = _forks.Exclusive()  # A child would keep a new pipe open, or send half a request again.
         self._process: subprocess.Popen[bytes] | None = None
-        self._possible = bool(sys.executable) and not getattr(sys, "frozen", False)
         _forks.renewed(self)
 
     def _after_fork(self) -> None:
@@ -55,10 +55,10 @@ class _Helper:
 
     def ask(self, job: bytes, payload: bytes) -> tuple[bytes, bytes]:
         with self._lock:
-            if self._possible and (self._process is None or self._process.poll() is not None):
-                self._start()
-            if not self._possible:
+            if not limits.CONFINE_ONNX:
                 return server.answer(onnx_cpp2py_export, job, payload)
+            if self._process is None or self._process.poll() is not None:
+                self._start()
             try:
                 return self._exchange((job, payload))
             except (OSError, EOFError):
@@ -66,6 +66,8 @@ class _Helper:
 
     def _start(self) -> None:
         self.stop()
+        if not sys.executable or getattr(sys, "frozen", False):
+            raise _no_helper("this program has no Python interpreter of its own")
         try:
             self._process = subprocess.Popen(
                 [sys.executable, "-I", "-S", server.__file__, onnx_cpp2py_export.__file__],
@@ -75,8 +77,8 @@ class _Helper:
                 start_new_session=True,  # Ctrl-C is for the caller.
             )
             self._exchange(None)
-        except (OSError, EOFError):
-            self._possible = False
+        except (OSError, EOFError) as error:
+            raise _no_helper(str(error) or f"{quoted(sys.executable)} ended at once") from error
 
     def _exchange(self, request: tuple[bytes, bytes] | None) -> tuple[bytes, bytes]:
         process = self._process
@@ -94,6 +96,13 @@ class _Helper:
         if process is not None:
             with contextlib.suppress(OSError), process:
                 process.terminate()
+
+
+def _no_helper(reason: str) -> UnsupportedError:
+    return UnsupportedError(
+        f"onnx's C++ code must run in a helper process, and none can be started: {reason}.\n"
+        "If you trust your models, set refrt.limits.CONFINE_ONNX = False to run it in this process."
+    )
 
 
 _helper = _Helper()

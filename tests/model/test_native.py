@@ -47,7 +47,11 @@ def test_threads_get_their_own_answers():
 
 
 @pytest.mark.parametrize("executable", ["", "/no/such/python"])
-def test_without_an_interpreter_the_work_is_done_in_place(monkeypatch, executable):
+def test_without_an_interpreter_the_work_is_done_in_place_only_on_request(monkeypatch, executable):
     monkeypatch.setattr(sys, "executable", executable)
     monkeypatch.setattr(native, "_helper", native._Helper())
+    for job in (lambda: inferred_size(5), lambda: refrt.load(b"<ir_version: 10> g (float x) => (x) {}")):
+        with pytest.raises(refrt.UnsupportedError, match="CONFINE_ONNX = False"):
+            job()
+    monkeypatch.setattr(refrt.limits, "CONFINE_ONNX", False)
     assert inferred_size(5) == 5
