@@ -15,7 +15,7 @@ from refrt.values.arrays import Array
 
 _VERSION = 3
 _MAX_AXES = 32
-_BLOCKWISE = 2
+_BLOCKWISE, _MULTI_AXIS = 2, 3
 _Item = TypeVar("_Item")
 
 
@@ -161,6 +161,11 @@ def _tensor(table: Table, siblings: Sequence[Table] | None, buffers: Sequence[Ar
     parameters, quantization = table.table(4, "quantization"), None
     if parameters and siblings and element.dtype is not None and element.dtype.kind in "iu":
         quantization = _quantization(parameters, shape, siblings, buffers)
+        if quantization and quantization.block and raw is None and parameters.scalar(4, "B") == _MULTI_AXIS:
+            raise UnsupportedError(
+                f"tensor {quoted(name)} has multi-axis quantization, but is no constant.\n"
+                "Quantize activations by tensor or by channel."
+            )
     sparsity = _sparsity(sparse) if (sparse := table.table(6, "sparsity")) else None
     return Tensor(name, element, shape, signature, table.scalar(5, "?"), quantization, raw, sparsity)
 
@@ -170,7 +175,10 @@ def _quantization(
 ) -> Quantization | None:
     kind, details = table.scalar(4, "B"), table.table(5, "details")
     if kind == _BLOCKWISE and details:
-        return _blockwise(details, shape, siblings, buffers)
+        block = details.integers(3, "block shape") or (*[1] * (len(shape) - 1), details.scalar(2, "i"))
+        return _blockwise(details, block, shape, siblings, buffers)
+    if kind == _MULTI_AXIS and details:
+        return _multi_axis(details, shape, siblings, buffers)
     if kind > _BLOCKWISE:
         raise UnsupportedError(
             f"{table.label} is of kind {kind}.\nQuantize the model by tensor, by channel or in blocks."
@@ -190,11 +198,36 @@ def _quantization(
     return Quantization(scale, zero_point, axis)
 
 
-def _blockwise(
+def _multi_axis(
     table: Table, shape: tuple[int, ...], siblings: Sequence[Table], buffers: Sequence[Array | None]
 ) -> Quantization:
+    """A scale for each combination of indices along some axes: a block that spans all the other axes."""
+    axes = table.integers(3, "quantized axes")
+    if not axes or len(set(axes)) < len(axes) or not set(axes) <= set(range(len(shape))):
+        raise InvalidModelError(f"{table.label} name the axes {list(axes[:16])} for the shape {list(shape)}.")
+    # The schema says neither along which axis such blocks lie, nor in which order the scales of unsorted axes are.
+    if (size := table.scalar(2, "i")) or list(axes) != sorted(axes):
+        form = f"blocks of {size}" if size else f"the unsorted axes {list(axes)}"
+        raise UnsupportedError(
+            f"{table.label} ask for multi-axis quantization with {form}, which refrt does not read.\n"
+            "Quantize the model by tensor, by channel or blockwise."
+        )
+    block = tuple(1 if axis in axes else max(size, 1) for axis, size in enumerate(shape))
+    found = _blockwise(table, block, shape, siblings, buffers)
+    if len(axes) > 1:
+        return found
+    along = tuple(slice(None) if axis in axes else 0 for axis in range(len(shape)))
+    return Quantization(found.scale[along], found.zero_point[along], axes[0])
+
+
+def _blockwise(
+    table: Table,
+    block: Sequence[int],
+    shape: tuple[int, ...],
+    siblings: Sequence[Table],
+    buffers: Sequence[Array | None],
+) -> Quantization:
     """The scales and zero points are tensors of their own. They are spread so that only the last axis has blocks."""
-    block = table.integers(3, "block shape") or (*[1] * (len(shape) - 1), table.scalar(2, "i"))
     if len(block) != len(shape) or min(block) < 1:
         raise InvalidModelError(f"{table.label} give blocks of {list(block[:16])} for the shape {list(shape)}.")
     counts = [-(-size // step) for size, step in zip(shape, block, strict=True)]

@@ -121,8 +121,3 @@ class MLGraphBuilder(AllOperators):
         model = self._recording.finish(named)
         inputs = {str(value.name): self._recording.inputs[str(value.name)].descriptor for value in model.graph.inputs}
         return MLGraph(self.context, model, Ports(inputs, {name: y.descriptor for name, y in named.items()}), compile)
-
-
-def own_operand(builder: MLGraphBuilder, what: str, operand: object) -> MLOperand:
-    """`operand`, if it is one that `builder` made."""
-    return builder._recording.own(what, operand)

@@ -172,3 +172,8 @@ def broadcasts_to(shape: Shape, target: Shape) -> bool:
 def replaced(shape: Shape, axis: int, *sizes: int) -> Shape:
     """`shape` with `sizes` in the place of one axis."""
     return (*shape[:axis], *sizes, *shape[axis + 1 :])
+
+
+def own_operand(builder: Operators, what: str, operand: object) -> MLOperand:
+    """`operand`, if it is one that `builder` made."""
+    return builder._recording.own(what, operand)

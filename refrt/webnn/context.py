@@ -277,7 +277,7 @@ class PreparedExecution(Resource):
 
     def __init__(self, graph: MLGraph) -> None:
         graph._compiled()
-        self._graph = graph
+        self._graph, self._ports = graph, graph._ports
         create = graph.context.create_tensor
         self.inputs: Mapping[str, MLTensor] = {n: create(d, writable=True) for n, d in graph.inputs.items()}
         self.outputs: Mapping[str, MLTensor] = {n: create(d, readable=True) for n, d in graph.outputs.items()}
@@ -291,7 +291,7 @@ class PreparedExecution(Resource):
 
     def run(self, inputs: Inputs) -> Outputs:
         """Write all inputs, dispatch and read all outputs, as one step that no other thread's run can enter."""
-        context, ports = self._graph.context, self._graph._ports
+        context, ports = self._graph.context, self._ports
         with self._lock:
             self._require_open()
             feeds = ports.feeds(inputs)

@@ -58,6 +58,10 @@ class MLOperandDescriptor:
         object.__setattr__(self, "data_type", data_type_name(data_type))
         if len(self.shape) > MAX_RANK:
             raise InvalidInputError(f"the shape has {len(self.shape)} axes, but may have at most {MAX_RANK}.")
+        if (count := math.prod(self.shape)) > MAX_DIMENSION:
+            raise InvalidInputError(
+                f"the shape {list(self.shape)} has {count:,} elements, but WebNN allows at most {MAX_DIMENSION:,}."
+            )
         limits.check_tensor_size(self.shape, np.dtype(self.data_type).itemsize)
 
     def __str__(self) -> str:

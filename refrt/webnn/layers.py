@@ -14,8 +14,8 @@ from numpy.typing import ArrayLike
 
 from refrt.errors import InvalidInputError, quoted, suggestion
 from refrt.values.arrays import Array
-from refrt.webnn.builder import MLGraphBuilder, own_operand
-from refrt.webnn.call import broadcasts_to
+from refrt.webnn.builder import MLGraphBuilder
+from refrt.webnn.call import broadcasts_to, own_operand
 from refrt.webnn.descriptors import Shape, whole_numbers
 from refrt.webnn.recording import MLOperand
 from refrt.webnn.signatures import FLOATS

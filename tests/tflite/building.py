@@ -28,6 +28,8 @@ class Tensor:
     sparsity: object = None
     blocks: tuple | None = None
     """A tensor of scales, and the size of a block."""
+    axes: tuple | None = None
+    """With `blocks`, those of a multi-axis quantization."""
 
 
 def constant(value, dtype=None, **details):
@@ -184,6 +186,15 @@ def _tensor(model, tensor, index, block_scales):
     if tensor.blocks:
         details = record("BlockwiseQuantization", scales=block_scales, zeroPoints=-1, blockSize=tensor.blocks[1])
         item.quantization = record("QuantizationParameters", detailsType=2, details=details)
+    if tensor.axes is not None:
+        details = record(
+            "MultiAxisQuantization",
+            scales=block_scales,
+            zeroPoints=-1,
+            blockSize=tensor.blocks[1],
+            quantizedDimensions=tensor.axes,
+        )
+        item.quantization = record("QuantizationParameters", detailsType=3, details=details)
     return item
 
 

@@ -159,6 +159,38 @@ def test_blocked_sparse_weights():
     agree(blocked_sparse(), [[floats(4, 6).value]])
 
 
+def multi_axis(axes, block=0, role="constant"):
+    """A model that dequantizes a table and gathers from it, its input, and the table's real numbers."""
+    levels = cases.rng.integers(-99, 99, (2, 3, 4)).astype(np.int8)
+    scales = cases.rng.uniform(0.01, 0.1, [n if axis in axes else 1 for axis, n in enumerate(levels.shape)])
+    table = Tensor(levels, role, blocks=(constant(scales.squeeze(), np.float32), block), axes=axes)
+    main = Chain(rows := Tensor(np.int32([1, 0])))
+    whole, looked_up = main("DEQUANTIZE", table), main("EMBEDDING_LOOKUP", rows, table)
+    return build(main.giving(whole, looked_up)), rows.value, levels * scales.astype(np.float32)
+
+
+@pytest.mark.parametrize("axes", [(0,), (2,), (0, 1), (0, 2), (1, 2), (0, 1, 2)])
+def test_multi_axis_quantization_has_a_scale_for_each_combination_of_indices(axes):
+    data, rows, real = multi_axis(axes)
+    ((whole, looked_up),) = run(data, [[rows]])
+    assert np.array_equal(whole, real) and np.array_equal(looked_up, real[rows])
+
+
+@pytest.mark.parametrize(
+    ("arguments", "error", "message"),
+    [
+        (((0, 1), 2), refrt.UnsupportedError, "multi-axis quantization with blocks of 2"),
+        (((1, 0),), refrt.UnsupportedError, "multi-axis quantization with the unsorted axes"),
+        (((0, 1), 0, "variable"), refrt.UnsupportedError, "multi-axis quantization, but is no constant"),
+        (((1, 1),), refrt.InvalidModelError, r"axes \[1, 1\]"),
+        (((0, 3),), refrt.InvalidModelError, r"axes \[0, 3\]"),
+    ],
+)
+def test_other_multi_axis_quantization_is_refused_by_name(arguments, error, message):
+    with pytest.raises(error, match=message):
+        lower(multi_axis(*arguments)[0])
+
+
 def test_strings():
     offsets = np.array([2, 16, 19, 23], "<i4").tobytes()
     labels = constant([0, 0], type="string", raw=offsets + "catdög".encode())

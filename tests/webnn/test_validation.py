@@ -181,9 +181,19 @@ def test_a_bad_descriptor(shape, data_type):
         new_builder().input("x", shape, data_type)
 
 
-def test_a_size_beyond_memory():
+def test_a_size_beyond_memory(monkeypatch):
+    monkeypatch.setattr(refrt.limits, "MAX_TENSOR_BYTES", 2**20)
     with pytest.raises(refrt.LimitError):
-        new_builder().input("x", [2**30, 2**30])
+        new_builder().input("x", [2**10, 2**10])
+
+
+def test_an_operand_has_no_more_elements_than_an_axis_may_have(monkeypatch):
+    monkeypatch.setattr(refrt.limits, "MAX_TENSOR_BYTES", 2**40)
+    b = new_builder()
+    assert b.input("most", [2**31 - 1], "uint8").shape == (2**31 - 1,)
+    for make in (lambda: b.input("x", [2**16, 2**15]), lambda: b.add(b.input("a", [2**16, 1]), b.input("b", [2**15]))):
+        with pytest.raises(refrt.InvalidInputError, match="2,147,483,648 elements"):
+            make()
 
 
 @pytest.mark.parametrize(

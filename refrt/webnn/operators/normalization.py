@@ -4,10 +4,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from refrt.webnn.call import BuilderCall, Operators, Source
+from refrt.webnn.call import BuilderCall, Operators
 from refrt.webnn.descriptors import Shape
 from refrt.webnn.operators.windows import Layout
-from refrt.webnn.recording import MLOperand
+from refrt.webnn.recording import MLOperand, Source
 
 
 def _affine(
