@@ -3,6 +3,7 @@
 import functools
 import re
 from collections.abc import Callable
+from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
@@ -98,6 +99,9 @@ class RunnerCache(LeaseCache[RunnerKey, Runner]):
             artifact = await as_artifact_async(model)
             return await run_in_turn(self, artifact, feeds, outputs, device, pool_size, state, compiler)
 
+    def _runner_async(self, *request: Any) -> AbstractAsyncContextManager[tuple[Runner, bool]]:
+        return self._lease_async(*self._request(*request))
+
     def _request(
         self, artifact: ModelArtifact, device: DevicePreference | str, pool_size: int, compiler: Compiler | None
     ) -> tuple[RunnerKey, Callable[[], tuple[Runner, int]]]:
@@ -117,7 +121,7 @@ async def run_in_turn(
     compiler: Compiler | None = None,
 ) -> Results:
     """For a caller whose turn on `state` has come. A runtime keeps that turn through its retry."""
-    async with cache._lease_async(*cache._request(artifact, device, pool_size, compiler)) as (runner, _):
+    async with cache._runner_async(artifact, device, pool_size, compiler) as (runner, _):
         return await runner.run_async(feeds, outputs, state=state)
 
 

@@ -6,9 +6,7 @@ import copy
 import dataclasses
 import functools
 import inspect
-import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from types import FrameType
 from typing import Any
 
 import numpy as np
@@ -240,7 +238,7 @@ def _version(tensor: Any) -> int:
 
 def _line() -> str | None:
     """The innermost line of the module's code that is running and is not torch's own."""
-    frame: FrameType | None = sys._getframe()
+    frame = inspect.currentframe()
     while frame is not None and frame.f_code is not _Watch.follow.__code__:
         if frame.f_code.co_filename != __file__ and not is_torch_itself(frame.f_code.co_filename):
             return f"{frame.f_code.co_filename}:{frame.f_lineno}"
