@@ -71,9 +71,11 @@ def outcomes(backend: str, cases: Sequence[Case], jobs: int) -> dict[str, Outcom
 
 def verdict(ours: Outcome, theirs: Outcome) -> tuple[str, str] | None:
     """The heading under which a case goes, and its cause."""
-    if ours.status in UNCLAIMED and theirs.status in UNCLAIMED:
+    if ours.status in UNCLAIMED and not theirs.digest:
         return None
-    if theirs.status in UNCLAIMED:
+    if theirs.status == Status.UNSUPPORTED:
+        return f"onnxruntime cannot load the model (refrt: {ours.status})", gist(theirs.detail)
+    if theirs.status == Status.DECLINED:
         return f"taken only under refrt ({ours.status})", gist(theirs.detail)
     if ours.status in UNCLAIMED:
         return f"taken only under onnxruntime ({theirs.status})", gist(ours.detail)

@@ -11,6 +11,7 @@ from refrt.model import graphs, native, write
 from refrt.model.types import read_type
 from refrt.ops.registry import is_builtin
 from refrt.passes.nodes import Semantics
+from refrt.passes.stand_ins import add_stand_ins
 from refrt.values import dtypes
 from refrt.values.dtypes import DType
 
@@ -98,6 +99,7 @@ def infer_shapes(model: ir.Model) -> None:
     """
     forget_shapes(model.graph)
     proto, _ = write.hold_weights(model)
+    add_stand_ins(proto)
     # Inference refuses some models that run well; they keep what they declare.
     with contextlib.suppress(native.NativeError, DecodeError):
         _adopt(model.graph, native.infer_shapes(proto).graph)

@@ -1,7 +1,9 @@
 """The state that belongs to one call, and the memory account that a session's calls share."""
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from types import MappingProxyType
+from typing import Any, NamedTuple
 
 from refrt import _forks
 from refrt.errors import LimitError
@@ -31,6 +33,26 @@ class MemoryBudget:
             self.used -= size
 
 
+class TraceEvent(NamedTuple):
+    """A span in a profile's trace, by `perf_counter_ns`."""
+
+    name: str
+    category: str
+    start: int
+    end: int
+    thread: int
+    details: Mapping[str, str]
+
+
+@dataclass
+class RunRecording:
+    """A run that its provider is recording as a whole."""
+
+    number: int
+    kept: list[object] = field(default_factory=list)
+    """Programs add whatever holds the memory that they use, since replays use it again."""
+
+
 class RunContext:
     """Passed to every program of one run."""
 
@@ -40,5 +62,10 @@ class RunContext:
     """Raises once the run is cancelled or out of time. A long program calls it between its kernels."""
     on_kernel: Callable[[str, str, int, int], None] | None = None
     """While profiling: takes a kernel's node name, its operator, and its start and end by `perf_counter_ns`."""
+    on_events: Callable[[Sequence[TraceEvent]], None] | None = None
+    """While profiling: takes what a provider's own profiler has seen, for the trace alone."""
+    options: Mapping[str, str] = MappingProxyType({})
+    """The caller's, for the providers that take any."""
+    recording: RunRecording | None = None
     observer: Any = None
     """The session's own: it sees each step of the executor."""

@@ -36,6 +36,8 @@ class ProviderSettings:
     kernel_cache_size: int = 256
     allow_native_code: bool = False
     """Whether native code that a model file holds may run."""
+    strict: bool = False
+    """Whether it is an error for a node to fall back on the CPU."""
 
 
 @dataclass(frozen=True)
@@ -144,6 +146,30 @@ class ProviderStats:
     """Runs of its partitions that it handed to the reference kernels after all."""
 
 
+class RunRecorder(ABC):
+    """A provider's means to record all that it does between the start and the end of a run, under a number."""
+
+    allows_host_steps: bool = False
+    """Whether other providers may compute shapes in such a run."""
+
+    @abstractmethod
+    def serves(self, options: Mapping[str, str]) -> bool:
+        """Whether a run with these options is to be recorded."""
+
+    @abstractmethod
+    def new_number(self) -> int: ...
+
+    @abstractmethod
+    def is_recorded(self, number: int) -> bool: ...
+
+    @abstractmethod
+    def replay(self, number: int) -> None:
+        """The results are complete when it returns."""
+
+    @abstractmethod
+    def release(self, number: int) -> None: ...
+
+
 class Provider(ABC):
     """One session's instance of an execution provider."""
 
@@ -159,6 +185,9 @@ class Provider(ABC):
     """Whether it may leave nodes in the graph that only it can run."""
     stream_count: int = 0
     """How many streams it would like a run to spread its partitions over."""
+    takes_run_options: bool = False
+    recorder: RunRecorder | None = None
+    """Set if it wants whole runs recorded and replayed."""
 
     @abstractmethod
     def claim(self, nodes: Sequence[ir.Node], context: GraphContext) -> Claim:
@@ -172,6 +201,14 @@ class Provider(ABC):
 
     def create_stream(self) -> Stream:
         raise NotImplementedError(f"{self.name} sets stream_count, so it must create streams")
+
+    def on_planned(self) -> None:
+        """Called when all partitions of a plan are compiled."""
+        return
+
+    def set_dynamic_options(self, options: Mapping[str, str]) -> bool:
+        """Change options between runs. False means that it has none to change."""
+        return False
 
     def on_run_start(self, context: RunContext) -> None:
         """Called before a run, if the provider overrides it."""

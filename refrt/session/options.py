@@ -100,6 +100,7 @@ class Options:
             budget=MemoryBudget(self.memory_limit),
             kernel_cache_size=self.kernel_cache_size,
             allow_native_code=self.allow_native_code,
+            strict=bool(self.strict),
         )
 
     @_forks.cached_property
@@ -212,10 +213,17 @@ def _providers(name: str, value: Any) -> tuple[tuple[str, Mapping[str, str]], ..
     return chosen
 
 
+def provider_options(given: Mapping[str, Any]) -> dict[str, str]:
+    """Providers take all options as text."""
+    if not isinstance(given, Mapping):
+        raise InvalidInputError(f"options are a dict from names to values, not {type(given).__name__}.")
+    return {str(key): str(int(value) if isinstance(value, bool) else value) for key, value in given.items()}
+
+
 def _provider(name: str, item: Any) -> tuple[str, Mapping[str, str]]:
     pair: Any = (item, {}) if isinstance(item, str) else item
     if isinstance(pair, Sequence) and len(pair) == 2 and isinstance(pair[0], str) and isinstance(pair[1], Mapping):
-        return pair[0], {str(key): str(int(v) if isinstance(v, bool) else v) for key, v in pair[1].items()}
+        return pair[0], provider_options(pair[1])
     raise _refusal(name, item, 'names such as "jit", "cuda:1" and "plugin:PATH", or (name, options) pairs')
 
 

@@ -12,6 +12,7 @@ from typing import Any
 from refrt import _forks
 from refrt._files import write_atomically
 from refrt.errors import printable
+from refrt.providers.context import TraceEvent
 
 _MAX_EVENTS = 500_000  # The totals go on beyond it; only the trace stops.
 
@@ -45,7 +46,7 @@ class Profile:
         with self._lock:
             self._phases: dict[str, tuple[int, int]] = {}
             self._nodes: dict[tuple[str, str, str], tuple[int, int]] = {}
-            self._events: list[tuple[str, str, int, int, int, dict[str, str]]] = []
+            self._events: list[TraceEvent] = []
             self._dropped = 0
 
     @property
@@ -75,7 +76,7 @@ class Profile:
         origin, process = events[0][2] if events else 0, os.getpid()
         return {
             "traceEvents": [
-                {"name": name, "cat": category, "ph": "X", "pid": process, "tid": thread, "args": details}
+                {"name": name, "cat": category, "ph": "X", "pid": process, "tid": thread, "args": dict(details)}
                 | {"ts": (start - origin) / 1e3, "dur": (end - start) / 1e3}
                 for name, category, start, end, thread, details in events
             ],
@@ -86,9 +87,9 @@ class Profile:
     def save_chrome_trace(self, path: str | os.PathLike[str]) -> None:
         write_atomically(path, json.dumps(self.chrome_trace()))
 
-    def _add_event(self, name: str, category: str, start: int, end: int, details: dict[str, str]) -> None:
-        if len(self._events) < _MAX_EVENTS or (category == "phase" and len(self._events) < 2 * _MAX_EVENTS):
-            self._events.append((name, category, start, end, threading.get_native_id(), details))
+    def _add_event(self, event: TraceEvent) -> None:
+        if len(self._events) < _MAX_EVENTS or (event.category == "phase" and len(self._events) < 2 * _MAX_EVENTS):
+            self._events.append(event)
         else:
             self._dropped += 1
 
@@ -111,7 +112,7 @@ def _timed(profile: Profile, name: str) -> Iterator[None]:
         with profile._lock:
             calls, spent = profile._phases.get(name, (0, 0))
             profile._phases[name] = calls + 1, spent + end - start
-            profile._add_event(name, "phase", start, end, {})
+            profile._add_event(TraceEvent(name, "phase", start, end, threading.get_native_id(), {}))
 
 
 def record_node(
@@ -121,7 +122,15 @@ def record_node(
     with profile._lock:
         calls, spent = profile._nodes.get((node, operator, provider), (0, 0))
         profile._nodes[node, operator, provider] = calls + 1, spent + end - start - nested
-        profile._add_event(node, "node", start, end, {"operator": operator, "provider": provider})
+        details = {"operator": operator, "provider": provider}
+        profile._add_event(TraceEvent(node, "node", start, end, threading.get_native_id(), details))
+
+
+def record_events(profile: Profile, events: Sequence[TraceEvent]) -> None:
+    """They lie within the time of nodes, so they add to no total."""
+    with profile._lock:
+        for event in events:
+            profile._add_event(event)
 
 
 def _table(headings: list[str], rows: Sequence[tuple[list[str], int, float]], limit: int | None) -> str:

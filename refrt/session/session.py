@@ -34,7 +34,7 @@ from refrt.session.devices import check_providers
 from refrt.session.ep_context import writer
 from refrt.session.loading import load_model
 from refrt.session.meta import IoMeta, meta_of, metadata_of
-from refrt.session.options import Options, checked_path
+from refrt.session.options import Options, checked_path, provider_options
 from refrt.session.planning.cache import PlanCache
 from refrt.session.planning.fallback import ExecutionProviderFallbackReport
 from refrt.session.planning.placement import NodePlacement
@@ -124,6 +124,7 @@ class InferenceSession:
         cancel: CancellationToken | None = None,
         profile: Profile | None = None,
         as_tensors: bool = False,
+        options: Mapping[str, Any] | None = None,
     ) -> dict[str, Any]:
         """Compute the model's outputs, or any values of its graph that `outputs` names.
 
@@ -135,19 +136,30 @@ class InferenceSession:
             bindings: Buffers that stand in for feeds and receive outputs. Those outputs are not returned.
             timeout: In seconds. Like `cancel`, it takes effect between kernels.
             as_tensors: Return `Tensor`s, each on the device that computed it.
+            options: Config entries of this run, for the session's plugins.
         """
         check = None if timeout is None and cancel is None else make_check(timeout, cancel)
-        plain = bindings == () and profile is None and not as_tensors
+        plain = bindings == () and profile is None and not as_tensors and options is None
         if plain and type(feeds) is dict and (outputs is None or type(outputs) in (list, tuple)):
             results = self._runner.run_known(feeds, outputs, check)
             if results is not None:
                 return results
-        request = self._runner.request(feeds, outputs, bindings, check, profile, as_tensors)
+        request = self._runner.request(feeds, outputs, bindings, check, profile, as_tensors, options)
         if not self._stateful:
             return self._runner.run(request, remember=plain and request.profile is None)
         with self._state_lock:
             results, self._state = self._runner.advance(request, self._state)
         return results
+
+    def set_dynamic_options(self, options: Mapping[str, Any]) -> None:
+        """Change options of the session's plugins between runs, as in `{"ep.dynamic.workload_type": "Efficient"}`."""
+        texts = provider_options(options)
+        with self._runner:
+            taken = [provider.set_dynamic_options(texts) for provider in self._resources.providers]
+        if not any(taken):
+            raise UnsupportedError(
+                f"none of {listed(self.providers)} has options that change after loading.\nGive them to refrt.load."
+            )
 
     def reset_state(self) -> None:
         """Return a stateful TFLite model to its first state."""

@@ -15,6 +15,7 @@ from refrt_capi.api import (  # noqa: F401
     kernels,
     metadata,
     options,
+    profiling,
     schemas,
     streams,
     types,

@@ -98,6 +98,7 @@ class EpDevice(Handle):
         self.device = device
         self._metadata, self._options = KeyValuePairs(metadata), KeyValuePairs(options)
         self._memories: dict[int, MemoryInfo] = {}
+        self._read_only_memory: MemoryInfo | None = None
 
     @property
     def ep_metadata(self) -> dict[str, str]:
@@ -120,6 +121,11 @@ def device_memory(device: EpDevice) -> MemoryInfo | None:
 
 def memories(device: EpDevice) -> list[MemoryInfo]:
     return list(device._memories.values())
+
+
+def read_only_memory(device: EpDevice) -> MemoryInfo | None:
+    """Where the device wants its constants, if that is a place of their own."""
+    return device._read_only_memory
 
 
 def metadata_pairs(device: EpDevice) -> KeyValuePairs:
@@ -153,7 +159,9 @@ def _copied(pairs: KeyValuePairs | None) -> dict[str, str]:
 
 @slot
 def EpDevice_AddAllocatorInfo(device: EpDevice, info: MemoryInfo) -> None:
-    if info.allocator_type != _READ_ONLY_ALLOCATOR:  # Constants go to the ordinary allocator, as they may.
+    if info.allocator_type == _READ_ONLY_ALLOCATOR:
+        device._read_only_memory = info
+    else:
         device._memories[info.device.memory_type] = info
 
 

@@ -45,13 +45,26 @@ class NodeComputeContext(Handle):
 @dataclass(eq=False)
 class KernelInfo(Handle):
     node: Node
-    constants: Mapping[int, Value]
+    constants: dict[int, Value]
     around: Surroundings
 
     def attribute(self, name: str) -> OpAttr:
         if name not in self.node.by_name:
             raise SlotError(f"the node has no attribute {name!r}", "ORT_FAIL")
         return self.node.by_name[name]
+
+
+class SharedPrePackedWeightCache(Handle):
+    """It takes over the blocks of one packed weight."""
+
+    def __init__(self, pool: Pool) -> None:
+        self.pool = pool
+        self.addresses: list[int] = []
+        self.sizes: list[int] = []
+
+    def clear(self) -> None:
+        while self.addresses:
+            self.pool.free(self.addresses.pop())
 
 
 class KernelContext(Handle):
@@ -225,6 +238,16 @@ def KernelInfo_GetOperatorType(info: KernelInfo, target: int, size: c.Pointer) -
 @slot
 def KernelInfo_GetConfigEntries(info: KernelInfo) -> KeyValuePairs:
     return KeyValuePairs(info.around.config).give()
+
+
+@slot
+def SharedPrePackedWeightCache_StoreWeightData(
+    cache: SharedPrePackedWeightCache, addresses: c.Pointer, sizes: c.Pointer, count: int
+) -> None:
+    if not (count and addresses and sizes):
+        raise SlotError("needs at least one buffer")
+    cache.clear()
+    cache.addresses, cache.sizes = list(addresses[0:count]), list(sizes[0:count])
 
 
 @slot

@@ -14,13 +14,39 @@ from refrt_capi.abi import c
 from refrt_capi.abi.native import Native
 from refrt_capi.api import values
 from refrt_capi.api.allocators import PluginPool
-from refrt_capi.api.devices import HOST_MEMORY
+from refrt_capi.api.devices import HOST_MEMORY, MemoryInfo
 from refrt_capi.api.streams import NativeStream, SyncStream
 from refrt_capi.api.values import Value
 
 
 def record_of(stream: object) -> SyncStream | None:
     return stream.record if isinstance(stream, NativeStream) else None
+
+
+def adopt_allocator(factory: Native, address: int, info: MemoryInfo, releases: contextlib.ExitStack) -> PluginPool:
+    """An allocator that the plugin has just made. `releases` gives it back."""
+    factory.require("ReleaseAllocator")
+    releases.callback(factory.call, "ReleaseAllocator", address)
+    pool = PluginPool(Native("OrtAllocator", address), info)
+    releases.callback(pool.close)
+    return pool
+
+
+def create_transfer(factory: Native, releases: contextlib.ExitStack) -> Native | None:
+    if not (factory.has("CreateDataTransfer") and (address := factory.get("CreateDataTransfer"))):
+        return None
+    transfer = Native("OrtDataTransferImpl", address)
+    releases.callback(transfer.call, "Release")
+    return transfer
+
+
+def open_memory(
+    info: MemoryInfo, pool: PluginPool | None, transfer: Native | None, lock: contextlib.AbstractContextManager[Any]
+) -> "PluginMemory":
+    if pool is None or transfer is None:
+        lacking = "allocator" if pool is None else "data transfer"
+        raise ProviderError(f"the plugin keeps tensors in {info.name}, but makes no {lacking} for it.")
+    return PluginMemory(pool, transfer, lock)
 
 
 class PluginMemory(Memory):

@@ -21,14 +21,17 @@ from refrt.values.sequence import TensorSequence
 from refrt_capi.abi import c, native, table
 from refrt_capi.abi.native import Native
 from refrt_capi.api import containers, values
-from refrt_capi.api.allocators import HOST_POOL, Pool
+from refrt_capi.api.allocators import HOST_POOL, Allocator, Pool
 from refrt_capi.api.devices import DEFAULT_MEM_TYPE
-from refrt_capi.api.kernel_calls import KernelContext, KernelInfo
+from refrt_capi.api.kernel_calls import KernelContext, KernelInfo, SharedPrePackedWeightCache
 from refrt_capi.api.kernels import KernelDef
 from refrt_capi.api.values import AnyValue, Value
 from refrt_capi.api.views import ModelView, Node
 from refrt_capi.host.ep import Ep
 from refrt_capi.host.memory import record_of
+
+_UNPROFILED = contextlib.nullcontext()
+_NO_PACKING = "session.disable_prepacking"
 
 supervisors: list[Callable[["NativeProgram", KernelContext, Any], None]] = []
 """The last one gets each program, its context and its stream, and calls `compute` itself. Only checks add any."""
@@ -41,15 +44,16 @@ class Prepared:
         self.ep, self.model = ep, model
         self.releases = contextlib.ExitStack()
         self.programs: weakref.WeakKeyDictionary[NativeProgram, None] = weakref.WeakKeyDictionary()
-        self._uploaded: dict[ir.Value, Value] = {}
+        self._uploaded: weakref.WeakValueDictionary[ir.Value, Value] = weakref.WeakValueDictionary()
 
     def constant(self, value: ir.Value, on_host: bool) -> Value | None:
-        """A constant where the plugin wants it. Each goes to the device once."""
-        if self.ep.memory is None or on_host:
+        """A constant where the plugin wants it. It is on the device once, for as long as a program keeps it."""
+        if self.ep.constant_memory is None or on_host:
             return self.model.constant(value)
-        if value not in self._uploaded and (array := graphs.constant(value)) is not None:
-            self._uploaded[value] = self.ep.memory.upload(array)
-        return self._uploaded.get(value)
+        uploaded = self._uploaded.get(value)
+        if uploaded is None and (array := graphs.constant(value)) is not None:
+            uploaded = self._uploaded[value] = self.ep.constant_memory.upload(array)
+        return uploaded
 
     def release_later(self, struct: Native, name: str, *arguments: object, keeping: object = None) -> None:
         """`keeping` is what the plugin may use until then."""
@@ -122,7 +126,10 @@ class NativeProgram(Program):
             for fed in self._fed:
                 arguments[fed.position] = self._argument(inputs[fed.source], fed)
             call = KernelContext(arguments, self._wanted, record_of(context.stream), self.ep.around)
-            with self.ep.lock:
+            if context.recording is not None:
+                context.recording.kept.append(call)
+            profiler = self.ep.profilers.get(context)
+            with self.ep.lock, profiler.event(*self._event()) if profiler else _UNPROFILED:
                 self.ep.check_open()
                 if supervisors:
                     supervisors[-1](self, call, context.stream)
@@ -131,6 +138,11 @@ class NativeProgram(Program):
             return [_result(call, position, value) for value, position in self._kept.items()]
         except RefrtError as error:
             raise located(error, self.place, inputs)  # noqa: B904 (it sets the cause)
+
+    def _event(self) -> tuple[str, dict[str, str]]:
+        """The name and the details that onnxruntime gives a node's event."""
+        first = self.partition.nodes[0]
+        return f"{graphs.node_name(first)}_kernel_time", {"op_name": first.op_type, "provider": self.ep.name}
 
     def _argument(self, given: arrays.Value, fed: _Fed) -> AnyValue:
         """Native code trusts the types that it was shown, so a value of another must not reach it."""
@@ -175,9 +187,30 @@ class KernelProgram(NativeProgram):
         try:
             native.call("OrtKernelCreateFunc", creator, kernel.create, kernel.state, info, made)
             self._kernel = Native("OrtKernelImpl", made[0])
+            memory = self.ep.constant_memory
+            allocator, caches = Allocator(memory.pool if memory else HOST_POOL), contextlib.ExitStack()
+            prepared.releases.push(caches)
+            prepared.release_later(self._kernel, "Release", keeping=(info, allocator))
+            if self._kernel.has("PrePackWeight") and self.ep.around.config.get(_NO_PACKING) != "1":
+                for position, weight in list(constants.items()):
+                    if self._pack(position, weight, allocator, caches):  # As in onnxruntime, the original goes.
+                        self.constants[position] = None
+                        del constants[position]
         except RefrtError as error:
             raise located(error, self.place)  # noqa: B904 (it sets the cause)
-        prepared.release_later(self._kernel, "Release", keeping=info)
+
+    def _pack(self, position: int, weight: Value, allocator: Allocator, caches: contextlib.ExitStack) -> bool:
+        """Let the kernel lay a constant out anew. In host memory, it may hand the result to the host to keep."""
+        cache = SharedPrePackedWeightCache(allocator.pool)
+        caches.callback(cache.clear)
+        offered = cache if allocator.pool.info.device.on_host else None
+        packed = bool(self._kernel.get("PrePackWeight", weight, position, allocator, offered))
+        if cache.addresses:
+            if not packed:
+                raise ProviderError("the plugin's PrePackWeight stored a packed weight, but says that it packed none.")
+            sizes = c.ffi.new("size_t[]", cache.sizes)
+            self._kernel.call("SetSharedPrePackedWeight", c.addresses(cache.addresses), sizes, len(sizes), position)
+        return packed
 
     def compute(self, context: KernelContext) -> None:
         self._kernel.call("Compute", context)

@@ -20,10 +20,11 @@ from refrt_capi.api.views import ModelView, whole_graph
 from refrt_capi.host import registry
 from refrt_capi.host.claims import PluginClaim
 from refrt_capi.host.compiling import COMPATIBILITY_KEY, CONTEXT_KEYS, CompiledProgram, Saved, Staging, compile_together
-from refrt_capi.host.ep import Ep, is_stream_aware
+from refrt_capi.host.ep import Ep, is_stream_aware, option_prefix
 from refrt_capi.host.library import Library
 from refrt_capi.host.negotiation import negotiate
 from refrt_capi.host.programs import KernelProgram, Prepared
+from refrt_capi.host.runs import graph_capture, start_run
 
 HARDWARE, _STREAMS = "refrt.hardware", "refrt.streams"
 _MAX_STREAMS = 64
@@ -37,6 +38,8 @@ def create_provider(argument: str, settings: ProviderSettings) -> "PluginProvide
             raise InvalidInputError(f"the host has no option {quoted(key)}; it has {listed((HARDWARE, _STREAMS))}.")
         if key in CONTEXT_KEYS:
             raise InvalidInputError(f"{quoted(key)} is the session's to set.\nGive it an EpContextDumpConfig instead.")
+    if settings.strict:  # Some plugins then take nodes that they would rather leave to the CPU.
+        options.setdefault("session.disable_cpu_ep_fallback", "1")
     if settings.semantics.double:
         raise InvalidInputError('a plugin computes in the model\'s own types.\nLeave out precision="float64".')
     with registry.lock:
@@ -49,8 +52,7 @@ def create_provider(argument: str, settings: ProviderSettings) -> "PluginProvide
 
 def session_config(devices: Sequence[EpDevice], options: Mapping[str, str]) -> dict[str, str]:
     """A plugin finds its options among the session's config entries, after the devices' defaults."""
-    name = devices[0].ep_name
-    prefix = "ep.cuda." if name == "CUDAExecutionProvider" else f"ep.{name.lower()}."
+    prefix = option_prefix(devices[0].ep_name)
     defaults = {key: value for device in reversed(devices) for key, value in device.ep_options.items()}
     return {k if k.startswith(("ep.", "session.")) else prefix + k: v for k, v in (defaults | dict(options)).items()}
 
@@ -81,7 +83,7 @@ class _Offer:
 
 
 class PluginProvider(Provider):
-    needs_shapes = rewrites = True
+    needs_shapes = rewrites = takes_run_options = True
 
     def __init__(self, library: Library, devices: Sequence[EpDevice], config: Mapping[str, str], streams: int) -> None:
         self.name = f"plugin:{devices[0].ep_name}"
@@ -92,6 +94,7 @@ class PluginProvider(Provider):
         self._releases.callback(registry.detach, library, self)
         self._prepared: dict[ir.Model, Prepared] = {}
         self._offers: dict[ir.Graph, _Offer] = {}
+        self._runs: dict[RunContext, contextlib.ExitStack] = {}
         self._staging: Staging | None = None
         self._first_staging: Staging | None = None
 
@@ -102,6 +105,8 @@ class PluginProvider(Provider):
         ep = Ep(self._library, self._devices, {**self._config, **(self._staging.config if self._staging else {})})
         self._releases.callback(ep.close)
         self._releases.callback(self._release_plans)
+        self.stream_count *= ep.memory is not None
+        self.recorder = graph_capture(ep)
         return ep
 
     @_forks.cached_property
@@ -178,18 +183,24 @@ class PluginProvider(Provider):
         ep = Ep(self._library, self._devices, {**self._config, **staging.config})
         with contextlib.closing(ep), contextlib.closing(Prepared(ep, prepared.model)) as again:
             for graph, programs in batches.items():
-                ep.capability(whole_graph(prepared.model, graph))
+                ep.capability(whole_graph(prepared.model, graph))  # A plugin may prepare there for its Compile.
                 staging.add(ep, programs, compile_together(again, programs)[1])
 
     def create_stream(self) -> Stream:
         self.ep.check_open()
         return self.ep.create_stream()
 
+    def on_planned(self) -> None:
+        self.ep.end_initialization()
+
+    def set_dynamic_options(self, options: Mapping[str, str]) -> bool:
+        return self.ep.set_dynamic_options(options)
+
     def on_run_start(self, context: RunContext) -> None:
-        self.ep.start_run()
+        self._runs[context] = start_run(self.ep, context, self.recorder is not None)
 
     def on_run_end(self, context: RunContext) -> None:
-        self.ep.end_run()
+        self._runs.pop(context).close()
 
     def close(self) -> None:
         self._releases.close()

@@ -1,7 +1,7 @@
 """One run's feeds and bindings, checked and matched to a plan, and the way back from that plan's results."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -35,6 +35,7 @@ class Request:
     check: Check | None = None
     profile: Profile | None = None
     as_tensors: bool = False
+    options: Mapping[str, str] = field(default_factory=dict)
 
 
 class PlannedCall:

@@ -1,5 +1,6 @@
 """Takes a run from a caller's arguments to results: in full, or by a short path for feeds like earlier ones."""
 
+import functools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -17,8 +18,9 @@ from refrt.session.calls.results import hand_over
 from refrt.session.cancellation import Check
 from refrt.session.execution.executor import Executor
 from refrt.session.execution.observer import Observer
+from refrt.session.options import provider_options
 from refrt.session.planning.cache import PlanCache
-from refrt.session.profile import Profile, phase
+from refrt.session.profile import Profile, phase, record_events
 from refrt.values.arrays import Value, read_only
 
 _MAX_ROUTES = 1024
@@ -89,6 +91,7 @@ class SessionRunner:
         check: Check | None = None,
         profile: Profile | None = None,
         as_tensors: bool = False,
+        options: Mapping[str, Any] | None = None,
     ) -> Request:
         """The arguments of `InferenceSession.run`, checked."""
         if isinstance(outputs, Mapping) and not isinstance(feeds, Mapping):
@@ -106,7 +109,10 @@ class SessionRunner:
         names = self.output_names if outputs is None else checked_list(outputs, str, "outputs")
         bound = bound_buffers(bindings)
         profile = profile or self.plans.resources.profile
-        return Request(dict(feeds or {}), names, outputs is None, bound, check, profile, as_tensors)
+        texts = {} if options is None else provider_options(options)
+        if texts and not any(provider.takes_run_options for provider in self.plans.resources.providers):
+            raise InvalidInputError("options of a run are for plugins, and this session has none.\nLeave them out.")
+        return Request(dict(feeds or {}), names, outputs is None, bound, check, profile, as_tensors, texts)
 
     def run_known(
         self, feeds: dict[str, Any], outputs: Sequence[str] | None, check: Check | None
@@ -164,7 +170,9 @@ class SessionRunner:
     def execute(self, call: PlannedCall, executor: Executor) -> tuple[list[Value], dict[str, list[Value]]]:
         """The plan's results, and the values fetched from within bodies."""
         request, context, budget = call.request, RunContext(), self.plans.resources.settings.budget
-        context.check = request.check
+        context.check, context.options = request.check, request.options
+        if request.profile is not None:
+            context.on_events = functools.partial(record_events, request.profile)
         observer = Observer(request.profile, budget)
         if request.profile is not None or budget.limit is not None or call.planned.inner_values:
             context.observer = observer

@@ -50,6 +50,23 @@ class Plan:
     outputs: tuple[int, ...]
 
 
+def split_at_borders(steps: Sequence[Step]) -> tuple[list[Step], list[Step], list[Step]]:
+    """The uploads of feeds, the steps between, and the downloads of results."""
+    written = {slot for step in steps for slot in step.outputs}
+    read = {slot for step in steps for slot in step.inputs}
+    first: list[Step] = []
+    between: list[Step] = []
+    last: list[Step] = []
+    for step in steps:
+        if step.direction == "upload" and written.isdisjoint(step.inputs):
+            first.append(step)
+        elif step.direction == "download" and read.isdisjoint(step.outputs):
+            last.append(step)
+        else:
+            between.append(step)
+    return first, between, last
+
+
 class Copy(Program):
     """Moves a tensor to a device, or back."""
 

@@ -9,7 +9,7 @@ from typing import Any, Protocol, runtime_checkable
 from refrt.providers.context import RunContext
 from refrt.providers.protocol import Destination, Provider
 from refrt.providers.streams import Notification, Stream
-from refrt.session.execution.plan import Copy, Plan, Step
+from refrt.session.execution.plan import Copy, Plan, Step, split_at_borders
 from refrt.values.arrays import Array, Value
 
 _Lane = tuple[Provider, int]
@@ -100,18 +100,7 @@ class StreamSchedule:
     """Feeds go to their devices first and results come back last. Notifications last only for the steps between."""
 
     def __init__(self, plan: Plan) -> None:
-        written = {slot for step in plan.steps for slot in step.outputs}
-        read = {slot for step in plan.steps for slot in step.inputs}
-        first: list[Step] = []
-        between: list[Step] = []
-        last: list[Step] = []
-        for step in map(_with_queued_download, plan.steps):
-            if step.direction == "upload" and written.isdisjoint(step.inputs):
-                first.append(step)
-            elif step.direction == "download" and read.isdisjoint(step.outputs):
-                last.append(step)
-            else:
-                between.append(step)
+        first, between, last = split_at_borders(list(map(_with_queued_download, plan.steps)))
         self._tasks = _tasks([*first, *between, *last], plan.outputs)
         self._first, self._last = len(first), len(first) + len(between)
         awaited = sorted({source for task in self._tasks for source in (*task.host_waits, *task.device_waits)})

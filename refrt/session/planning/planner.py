@@ -15,6 +15,7 @@ from refrt.providers.reference import ReferenceProvider
 from refrt.session.execution import blas
 from refrt.session.execution.executor import Executor, has_run_hooks
 from refrt.session.execution.plan import Plan, Step
+from refrt.session.execution.recorded import RecordedExecutor, check_recordable
 from refrt.session.options import DecodePrecision
 from refrt.session.planning import selection
 from refrt.session.planning.bodies import PlannedBody
@@ -52,13 +53,15 @@ class PlannedModel:
             finally:
                 body_steps, compiler.body_steps = compiler.body_steps, []
             plan = lower(self.compiled, list(model.graph.inputs), list(model.graph.outputs))
-        self.executor = Executor(plan, resources.streams, list(filter(has_run_hooks, resources.providers)))
+        self.executor = _executor(plan, resources)
         self.placements = compiler.placements
         self.steps = [*body_steps, *plan.steps]
         self.uses_numpy = any(step.on_reference for step in self.steps)
         self.fallback = fallback_report(self.placements, resources.providers, resources.options)
         if self.fallback is not None and resources.options.strict:
             raise UnsupportedError(f"{self.fallback}\nLoad without strict to let them run there.")
+        for provider in resources.providers:
+            provider.on_planned()
         resources.plans_built += 1
 
     def release(self) -> None:
@@ -88,6 +91,15 @@ class PlannedModel:
             for position, value in enumerate(partition.outputs)
             if provider.memory is not HOST and position not in program.host_outputs
         }
+
+
+def _executor(plan: Plan, resources: SessionResources) -> Executor:
+    hooked = list(filter(has_run_hooks, resources.providers))
+    for provider in resources.providers:
+        if provider.recorder is not None:
+            check_recordable(plan, provider, resources.settings.semantics)
+            return RecordedExecutor(plan, resources.streams, hooked, provider)
+    return Executor(plan, resources.streams, hooked)
 
 
 def rewrite(model: ir.Model, resources: SessionResources, prune: bool = False) -> None:
