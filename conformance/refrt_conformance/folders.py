@@ -39,6 +39,10 @@ def load(folder: Path) -> Suite:
         raise InvalidInputError(f"{quoted(folder)} is not a folder.\nGive one that holds cases in ONNX's test layout.")
     root = folder.resolve()
     names = {path: path.relative_to(root).as_posix() if path != root else root.name for path in _case_folders(root)}
+    if not names and layout.data_sets(root):
+        raise InvalidInputError(
+            f"{quoted(folder)} holds test data, but no model.\nCopy the model into it as model.onnx."
+        )
     return Suite(printable(root.name), [_case(printable(name), path) for path, name in names.items()])
 
 

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from refrt._feeds import layout
+from refrt._feeds import layout, saved_model
 from refrt._files import Drafts, Folder, atomic_writer
 from refrt.errors import InvalidInputError, listed, quoted
 from refrt.values import dtypes
@@ -22,7 +22,7 @@ _SUFFIXES = (".npz", ".npy", ".pb")
 _FORMAT = re.compile(r"\.([a-z]+|h5|hdf5|bz2|7z|mp3|mp4|f16|f32|f64)")  # "run-1.2" and "a.seed1" name folders.
 
 
-def target(name: str) -> Path | Folder:
+def target(name: str, model: Path) -> Path | Folder:
     """What saving to `name` writes: a file of a known format, or test data in a folder."""
     path, suffix = Path(name), Path(name).suffix.lower()
     is_folder = name.endswith(("/", os.sep)) or path.is_dir()
@@ -39,16 +39,27 @@ def target(name: str) -> Path | Folder:
             f"{quoted(path)} holds test_data_set_N folders, which would be read in place of what is saved.\n"
             f"Save to one of them, such as {quoted(path / 'test_data_set_0')}."
         )
-    return Folder(path, [layout.VALUE])
+    return Folder(path, [layout.VALUE, *saved_model.owned(path, model)])
 
 
-def save_outputs(name: str, session: "InferenceSession", feeds: Mapping[str, Any], outputs: Mapping[str, Any]) -> None:
-    """As .npz, .npy or .pb. A folder gets the feeds too, as ONNX test data."""
-    path, suffix = target(name), Path(name).suffix.lower()
+def save_outputs(
+    name: str,
+    model: Path,
+    signature: str | None,
+    session: "InferenceSession",
+    feeds: Mapping[str, Any],
+    outputs: Mapping[str, Any],
+) -> None:
+    """As .npz, .npy or .pb. A folder gets the feeds and the model too, as a case in ONNX's test-data layout."""
+    path, suffix = target(name, model), Path(name).suffix.lower()
     if isinstance(path, Folder):
-        files = layout.value_files("input", feeds, session.inputs)
+        outputs = {meta.name: outputs[meta.name] for meta in session.outputs if meta.name in outputs} | dict(outputs)
+        is_own_case = path.claims(path.path.resolve() / saved_model.MODEL)
+        files = layout.value_files("input", feeds, session.inputs) | layout.value_files(
+            "output", outputs, session.outputs
+        )
         with Drafts() as drafts:
-            drafts.write_folder(path, files | layout.value_files("output", outputs, session.outputs))
+            drafts.write_folder(path, files | (saved_model.files(model, signature, outputs) if is_own_case else {}))
     elif suffix == ".npz":
         _save_archive(path, outputs)
     elif suffix == ".npy":

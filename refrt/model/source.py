@@ -142,6 +142,15 @@ def rereadable(model: _T) -> _T | bytes:
     return read_file(model) if isinstance(model, str | os.PathLike) and _is_stream(model) else model
 
 
+def stands_alone(content: bytes) -> bool:
+    """Whether it is binary ONNX with no external data, and so can be copied as it is."""
+    try:
+        open_model(content).build()
+    except RefrtError:
+        return False
+    return True
+
+
 def read_file(path: str | os.PathLike[str], size: int = -1) -> bytes:
     """A model file's bytes, or the first `size` of them."""
     try:

@@ -102,8 +102,8 @@ def save_model(
         weights: A file for the weights, even if they would fit.
     """
     _check_opsets(model)
-    folder, tensors = Path(path).parent, _initializers(model)
-    if weights is None and sum(tensor.nbytes for tensor in tensors) > _MAX_MESSAGE_BYTES:
+    folder = Path(path).parent
+    if weights is None and not fits_one_file(model):
         weights = WeightsFile(f"{Path(path).name}.data")
     names = [*(beside or ()), *([weights.name] if weights else [])]
     refuse_conflicts(read, [path, *(folder / name for name in names)])
@@ -115,6 +115,10 @@ def save_model(
             drafts.write(folder / name, content, follow_link=False)
         proto = to_proto(model) if weights is None else _with_external_data(model, folder, weights, drafts)
         drafts.write(path, proto.SerializeToString())
+
+
+def fits_one_file(model: ir.Model) -> bool:
+    return sum(tensor.nbytes for tensor in _initializers(model)) <= _MAX_MESSAGE_BYTES
 
 
 def _initializers(model: ir.Model) -> list[ir.TensorProtocol]:

@@ -125,7 +125,7 @@ def test_a_save_leaves_nothing_of_an_earlier_one():
     assert call("run", "two.onnx", "-p", "reference", "--save", "data").status == 0
     Path("data/notes").touch()
     assert call("run", "none.onnx", "-p", "reference", "--save", "data").status == 0
-    assert sorted(contents("data")) == ["notes", "output_0.pb"]
+    assert sorted(contents("data")) == [".saved-model", "model.onnx", "notes", "output_0.pb"]
 
 
 def test_an_export_is_written_whole_or_not_at_all():

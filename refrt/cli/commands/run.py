@@ -40,7 +40,8 @@ def run(
     save: Annotated[
         str | None,
         typer.Option(
-            metavar="PATH", help="Save the outputs as .npz, .npy or .pb, or with the inputs as a test-data folder."
+            metavar="PATH",
+            help="Save the outputs as .npz, .npy or .pb, or with the inputs and the model as a case folder.",
         ),
     ] = None,
     check: Annotated[
@@ -94,7 +95,7 @@ def run(
     demonstrating = model is None and check is None and not chooses_values
     model = model or digits.MODEL
     files.refuse_overwriting(
-        None if save is None else saving.target(save),
+        None if save is None else saving.target(save, model),
         trace,
         json_file,
         models=[model],
@@ -142,7 +143,7 @@ def run(
         if data_sets:
             report |= checker.check_all(session, data_sets, values, timeout)
         if save is not None:
-            saving.save_outputs(save, session, feeds, values)
+            saving.save_outputs(save, model, signature, session, feeds, values)
             out.print(plain(f"Saved to {save}."), soft_wrap=True)
         if profile or trace is not None:
             record = refrt.Profile()

@@ -16,7 +16,7 @@ from refrt import _feeds
 from refrt._files import signals, write_atomically
 from refrt.compat._exec import journal
 from refrt.errors import RefrtError
-from refrt.model.source import open_model, read_file
+from refrt.model.source import read_file, stands_alone
 from refrt.model.write import save_model
 from refrt.session.loading import load_model
 
@@ -65,7 +65,7 @@ class Recorder:
         content = model if isinstance(model, bytes) else read_file(model)
         stem = "model" if isinstance(model, bytes) else re.sub(r"[^\w-]+", "_", Path(model).stem)[:60]
         with self._draft() as draft:
-            if _stands_alone(content):
+            if stands_alone(content):
                 write_atomically(draft / "model.onnx", content)
             else:
                 save_model(load_model(model, None).source.build(), draft / "model.onnx")
@@ -105,15 +105,6 @@ def _publish(draft: Path, target: Path) -> bool:
     except OSError:
         if not target.exists():
             raise
-        return False
-    return True
-
-
-def _stands_alone(content: bytes) -> bool:
-    """Whether it is binary ONNX with no external data, and so can be copied as it is."""
-    try:
-        open_model(content).build()
-    except RefrtError:
         return False
     return True
 
