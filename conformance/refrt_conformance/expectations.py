@@ -205,7 +205,7 @@ class Expectations:
         # What someone wrote of a case may still be true while the case fails, even if it now fails in another way.
         spared = {group.reason for group in groups if not group.names or any(map(group.holds, failing))}
         for part in parts:
-            _drop_empty_groups(part, {reason for reason in spared if not reason.startswith(_UNEXPLAINED)})
+            _drop_empty_groups(part, {reason for reason in spared if reason != f"{_UNEXPLAINED}."})
         last = next((part for part in reversed(parts) if "known" in part), parts[-1])
         _add_groups(last, [ran[name] for name in sorted(unclaimed & ran.keys())])
 
@@ -272,7 +272,8 @@ def _drop_empty_groups(table: Any, spared_reasons: Collection[str]) -> None:
     for position in reversed(range(len(known))):
         entry = known[position]
         has_comment = "#" in entry.as_string().replace(entry.item("reason").as_string(), "") + entry.trivia.comment
-        if not entry["cases"] and not has_comment and entry["reason"] not in spared_reasons:
+        is_needed = len(known) == 1 and "corpus" not in table  # tomlkit would write an empty part's header again.
+        if not (entry["cases"] or has_comment or is_needed or entry["reason"] in spared_reasons):
             del known[position]
 
 

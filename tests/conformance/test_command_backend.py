@@ -44,7 +44,7 @@ def identity(*values, kind="float[2]"):
     [
         (f'{ECHO}; echo log > "$3/log.txt"; echo noise >&2', "pass", ""),
         (f"sleep 2 & {ECHO}; cat", "pass", ""),
-        ("echo no kernel >&2; exit 3", "unsupported", "no kernel"),
+        ('echo no kernel for "$1" >&2; exit 3', "unsupported", "no kernel for MODEL"),
         (f"{ECHO}; seq 100000 >&2; printf '\\033[31mthe end\\377' >&2; exit 1", "error", "100000\nthe end"),
         ("echo said here; exit 2", "error", "status 2: said here"),
         (f"{ECHO}; kill -SEGV $$", "crash", "signal 11"),

@@ -1,10 +1,11 @@
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import pytest
 
 from refrt.errors import InvalidInputError
 from refrt_conformance.expectations import Expectations
-from refrt_conformance.results import Result, Status
+from refrt_conformance.results import Flaw, Result, Status
 from tests.support import ROOT
 
 TEXT = """# Our gate.
@@ -43,6 +44,11 @@ def file(tmp_path):
 
 def results(statuses, backend="mine"):
     return [Result(backend, name, Status(status), f"no kernel for '{name}'") for name, status in statuses.items()]
+
+
+def measured(statuses, flaw, backend="mine"):
+    wrong = {"y": flaw, 'a "b".c': Flaw(form=True)}
+    return [replace(r, flaws=wrong if r.status == "wrong" else None) for r in results(statuses, backend)]
 
 
 @pytest.mark.parametrize(
@@ -127,8 +133,42 @@ def test_another_suite_may_not_erase_the_reasons(file):
 def test_an_update_holds_in_any_layout(file, text):
     file.write_text(text)
     now = NOW | {"sum_b": "pass", "pool": "pass", "relu": "timeout", "tanh": "wrong"}
-    Expectations(file, create=True).update(results(now), now)
-    assert {Expectations(file).judge(result).verdict for result in results(now)} == {"fine", "known"}
+    for backend in ("mine", "command:a 'b.c'", "mine"):
+        Expectations(file, create=True).update(ran := measured(now, Flaw(1, 0.01), backend), now)
+        assert {Expectations(file).judge(result).verdict for result in ran} == {"fine", "known"}
+        worse = [Expectations(file).judge(result) for result in measured(now, Flaw(1, 0.1), backend)]
+        assert {item.result.case for item in worse if item.worsening} == {"sum_a", "tanh"}
+        now["pool"] = "crash"
+    Expectations(file).update(results(dict.fromkeys(now, "pass")), now)
+    assert Expectations(file).judge(measured({"tanh": "wrong"}, Flaw(1, 0.01))[0]).verdict == "regression"
+
+
+def test_a_fault_cannot_creep_through_updates(file):
+    Expectations(file).update(measured(NOW, Flaw(1, 0.01)), NOW)
+    recorded = file.read_text()
+    assert Expectations(file).update(measured(NOW, Flaw(1, 0.03)), NOW) == 0
+    assert (file.read_text(), recorded.startswith(TEXT.replace("version = 1", "version = 2"))) == (recorded, True)
+    assert Expectations(file).update(measured(NOW, Flaw(1, 0.09)), NOW) == 2
+    Expectations(file).update(measured(NOW, Flaw(1, 0.001)), NOW)
+    assert Expectations(file).judge(measured(NOW, Flaw(1, 0.01))[0]).worsening
+
+
+@pytest.mark.parametrize(
+    "reason",
+    [
+        r"'C:\temp has  2 [spaces], 3.5e-4 … '",
+        r'"See #12,\tand \u00e9 or é\u2028 \"here\".  "',
+        '"""\nLine one.  \n\n  Line \\\n  two.\n[[mine.known]]\n"""',
+        "'''Not explained yet, but see\n# this'''",
+        '"Not explained yet: no kernel for … (Ann thinks it is the padding.)"',
+    ],
+)
+@pytest.mark.parametrize("news", [{"relu": "crash"}, {"pool": "error", "sum_b": "pass"}])
+def test_an_update_leaves_a_reason_exactly_as_it_was_written(file, reason, news):
+    file.write_text(TEXT.replace('"A null pointer."', reason), encoding="utf-8")
+    for _ in range(2):
+        Expectations(file).update(measured(NOW | news, Flaw(1, 0.01)), NOW)
+        assert f"reason = {reason}\n" in file.read_text(encoding="utf-8")
 
 
 def test_comments_among_the_cases_outlive_a_neighbour(file):
@@ -157,6 +197,8 @@ def test_a_file_saved_on_windows(file, encoding):
         ('cases = ["pool"]', 'case = ["pool"]', 'Did you mean "cases"'),
         ('cases = ["pool"]', "cases = [1]", "no `cases`"),
         ("mine", "onnx.reference", "in quotes"),
+        ("[mine]", "[measured.mine]\nsum_a = {y = {error = nan}}\n[mine]", 'measure of "sum_a"'),
+        ("[mine]", "[measured.mine]\nsum_a = 3\n[mine]", 'measure of "sum_a"'),
     ],
 )
 def test_a_faulty_file_is_explained(file, old, new, words):

@@ -71,6 +71,8 @@ class Command(Backend):
             if status == 0:
                 return
             words = _last_words(err) or _last_words(out)
+        for path, name in zip(paths, ("MODEL", "INPUTS", "OUTPUTS"), strict=True):  # They differ in every run.
+            words = words.replace(str(path), name)
         if status == _UNSUPPORTED:
             raise Unsupported(words or describe_ending(status))
         raise (Crashed if status < 0 else ProviderError)(describe_ending(status) + (f": {words}" if words else ""))
