@@ -1,5 +1,6 @@
 """What the compiler asks of a device's back end, and what the back end may ask of it in return."""
 
+import functools
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Sequence
 from typing import Any, ClassVar, NamedTuple, Protocol
@@ -58,6 +59,10 @@ class Backend(ABC):
     @abstractmethod
     def expand(self, anchor: Anchor) -> Tensor:
         """A product or a convolution, in the terms of the kernels that the back end has. That may be as it is."""
+
+    def expand_scaled(self, product: ValueProduct, factors: Sequence[Constant]) -> Tensor:
+        """A product times the scalars that were taken off its operands."""
+        return functools.reduce(Tensor.__mul__, factors, self.expand(product))
 
     @abstractmethod
     def multiplies_bytes(self, weights: Constant) -> bool:

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from refrt.compiler.backend import Backend, Scoring
 from refrt.compiler.fusion import Group, find_users, form_groups
-from refrt.compiler.ir.anchors import ValueProduct
+from refrt.compiler.ir.anchors import Scattered, ValueProduct
 from refrt.compiler.ir.assembly import Assembled, Symbolic
 from refrt.compiler.ir.formula import Sink, Term
 from refrt.compiler.ir.sizes import Dim, same, shapes_match
@@ -41,8 +41,8 @@ class Scheduler:
     def is_placed(self, tensor: Tensor) -> bool:
         return tensor in self._views
 
-    def place(self, tensor: Assembled, view: View, holds_first_part: bool) -> None:
-        """Assemble a tensor in the given memory."""
+    def place(self, tensor: Tensor, view: View, holds_first_part: bool = False) -> None:
+        """Assemble or scatter a tensor in the given memory."""
         self._views[tensor] = view
         if holds_first_part:
             self._in_place.add((tensor, 0))
@@ -83,7 +83,7 @@ class Scheduler:
             elif isinstance(tensor, Source):
                 return tensor.view
             else:
-                is_output = None in self._users[tensor] and isinstance(tensor, Assembled)
+                is_output = None in self._users[tensor] and isinstance(tensor, Assembled | Scattered)
                 self._views[tensor] = self._commands.allocate(
                     tensor.dtype, tensor.shape, None if is_output else tensor.order
                 )
@@ -137,9 +137,14 @@ class Scheduler:
             self._backend.launch_formula(sink, group.axis)
 
     def _destination(self, group: Group) -> View:
-        """A part of an assembled tensor is computed straight into its place."""
+        """A part of an assembled tensor, or what updates are scattered over, is computed straight into its place."""
         root = group.root
         user, *others = self._users[root]
+        underlies = isinstance(user, Scattered) and user.inputs[0] is root and self._groups[user].root is user
+        if user and underlies and not others and _suits(group, self.view(user)):
+            self._views[root] = self.view(user)
+        if root in self._views:
+            return self._views[root]
         if isinstance(user, Assembled) and not others and root.rank:
             index = user.positions[root]
             place = user.places[index](self.view(user))

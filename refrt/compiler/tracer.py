@@ -13,6 +13,7 @@ from refrt import limits
 from refrt.compiler import shape_arithmetic
 from refrt.compiler.backend import Backend
 from refrt.compiler.claims import is_dequantized_weight
+from refrt.compiler.ir.anchors import Scattered
 from refrt.compiler.ir.assembly import Assembled, Symbolic, from_sizes, sizes_in
 from refrt.compiler.ir.sizes import Dim, Shape, Sizes, hint, product, same
 from refrt.compiler.ir.tensors import HALVES, MAX_FOLDED, Constant, Source, Tensor, need
@@ -39,6 +40,7 @@ class Offer:
 
     position: int
     aliases: int | None
+    may_overwrite: bool = False
 
 
 @dataclass(frozen=True)
@@ -69,6 +71,10 @@ class Tracer:
             else:
                 tensor = self._content(position) if position in by_value else Source(self._external(position, value))
             self._define(value, tensor, ("", ""))
+        for output, offer in zip(region.outputs, offers, strict=True):
+            if offer and offer.may_overwrite and offer.aliases is not None:
+                held, writer = region.inputs[offer.aliases], output.producer()
+                self._values[held].is_overwritable = graphs.is_read_once(held) and writer in held.consumers()
         for node, kernel in region.nodes:
             try:
                 self._follow(node, kernel)
@@ -137,7 +143,7 @@ class Tracer:
         label = graphs.node_name(node), graphs.operator_name(node)
         for value, result in zip(node.outputs, self._lower(node, kernel), strict=False):
             tensor = result.cast(graphs.dtype_of(value) or result.dtype)
-            tensor.is_shared |= value.is_graph_output() or sum(use.node.op_type != "Shape" for use in value.uses()) > 1
+            tensor.is_shared |= not graphs.is_read_once(value)
             self._define(value, tensor, label)
 
     def _define(self, value: ir.Value, tensor: Tensor, label: tuple[str, str]) -> None:
@@ -204,15 +210,22 @@ class Tracer:
         if any(size > capacity for size, capacity in zip(tensor.shape, room.shape, strict=True)):
             return None
         target = replace(room, shape=tensor.shape)
-        assembled = (
-            isinstance(tensor, Assembled) and not isinstance(tensor, Symbolic) and not scheduler.is_placed(tensor)
+        placeable = (
+            isinstance(tensor, Assembled | Scattered)
+            and not isinstance(tensor, Symbolic)
+            and not scheduler.is_placed(tensor)
         )
         held = None if offer.aliases is None else self._values[region.inputs[offer.aliases]]
-        appends = held is not None and not held.is_empty
-        if appends and not (isinstance(tensor, Assembled) and assembled and _starts_with(tensor, target, held)):
+        if held is None or held.is_empty:
+            if placeable:
+                scheduler.place(tensor, target)
+            return target
+        overwrites = isinstance(tensor, Scattered) and tensor.may_overwrite and held.is_overwritable
+        base = tensor.inputs[0] if overwrites else tensor
+        if not placeable or not _starts_with(base, target, held):
             return None
-        if isinstance(tensor, Assembled) and assembled:
-            scheduler.place(tensor, target, holds_first_part=appends)
+        scheduler.place(tensor, target)
+        scheduler.place(base, target, holds_first_part=True)
         return target
 
     def _deliver(self, view: View, target: View) -> None:
@@ -232,11 +245,11 @@ def _dense_view(buffer: Buffer, tensor: Tensor) -> View:
     return View(buffer, tensor.dtype, tensor.shape, dense_strides(tensor.shape))
 
 
-def _starts_with(tensor: Assembled, target: View, held: Tensor | None) -> bool:
-    """Whether the input `held` already is the tensor's first part, in its place. It starts where the target does."""
-    if not isinstance(held, Source) or tensor.inputs[0] is not held:
+def _starts_with(tensor: Tensor, target: View, held: Tensor) -> bool:
+    """Whether the input `held`, which starts where the target does, is the tensor or its first part, in its place."""
+    first, place = (tensor.inputs[0], tensor.places[0](target)) if isinstance(tensor, Assembled) else (tensor, target)
+    if not isinstance(held, Source) or first is not held:
         return False
-    place = tensor.places[0](target)
     steps = zip(place.shape, place.strides, held.view.strides, strict=True)
     return same(place.offset, 0) and all(ours == theirs or size == 1 for size, ours, theirs in steps)
 

@@ -24,6 +24,11 @@ def constant(value: ir.Value | None) -> Array | None:
     return None if value is None or value.const_value is None else tensors.to_array(value.const_value)
 
 
+def is_read_once(value: ir.Value) -> bool:
+    """Whether its content goes to one input of one node, or nowhere."""
+    return not value.is_graph_output() and sum(use.node.op_type != "Shape" for use in value.uses()) <= 1
+
+
 def dtype_of(value: ir.Value | None) -> DType | None:
     """The element type of a tensor, where it is known."""
     return dtypes.from_code(value.type.dtype) if value is not None and isinstance(value.type, ir.TensorType) else None

@@ -85,11 +85,13 @@ class Destination:
 
     A program that uses it returns the view of its leading corner. One that does not returns an array of its own, which
     the caller then copies. If the buffer also holds the input at position `aliases`, that input must stay as it is,
-    so the buffer can serve only to append to it.
+    so the buffer can serve only to append to it. But with `may_overwrite` just one node reads that input, and if the
+    node updates a cache, it may do so in place.
     """
 
     buffer: Any
     aliases: int | None = None
+    may_overwrite: bool = False
 
 
 class NotCapturableError(Exception):

@@ -1,11 +1,12 @@
 """The kinds of heavy work, as plain data. A back end decides how each is computed."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
 from refrt.compiler.ir.sizes import Dim, matches, pinned, shapes_match
-from refrt.compiler.ir.tensors import Anchor, Constant, Order, Tensor, broadcast_shapes, extent, need
+from refrt.compiler.ir.tensors import Anchor, Apply, Constant, Order, Tensor, broadcast_shapes, extent, need
 from refrt.ops.windows import Window, counts_of
 from refrt.values.arrays import Array
 from refrt.values.dtypes import FLOAT32, FLOAT64, INT32, INT64, DType
@@ -40,16 +41,38 @@ class WeightProduct(Anchor):
         return regrouped
 
 
+class Band(NamedTuple):
+    """Row i of a matrix is zero, but for `before` columns before column `first + i` and `after` columns after it.
+
+    A bound of -1 is none. `first` is int64, and broadcasts over the batch axes and two of size 1.
+    """
+
+    first: Tensor
+    before: int
+    after: int
+
+
+class Truncated(Apply):
+    """Matrices that are zero from row `counts` on, whatever `whole` holds there. A product may stop at that row."""
+
+    def __init__(self, whole: Tensor, rows: Tensor, counts: Tensor) -> None:
+        super().__init__("where", [rows < counts, whole, whole.lift(0)], whole.dtype)
+        self.whole, self.counts = whole, counts
+
+
 class ValueProduct(Anchor):
-    """A product of two computed float tensors, each of at least two axes."""
+    """A product of two computed float tensors, each of at least two axes.
+
+    `band` is a fact about the left one, which a back end may use to skip work.
+    """
 
     can_score = True
 
-    def __init__(self, left: Tensor, right: Tensor, order: Order | None) -> None:
+    def __init__(self, left: Tensor, right: Tensor, order: Order | None, band: Band | None = None) -> None:
         need(left.shape[-1] == right.shape[-2], "the inner sizes differ")
         shape = (*broadcast_shapes(left.shape[:-2], right.shape[:-2]), left.shape[-2], right.shape[-1])
         super().__init__(shape, left.dtype, [left, right], order if order and len(order) == len(shape) else None)
-        self.left, self.right = left, right
+        self.left, self.right, self.band = left, right, band
 
     def attends_to(self, weights: Tensor) -> bool:
         return weights is self.left and shapes_match(weights.shape[:-1], self.shape[:-1])
@@ -139,8 +162,11 @@ class Scattered(Anchor):
     """The inverse of `Take`: `indices` and `kept` say, in the same way, where in `x` each update goes.
 
     The inputs are `x`, the updates and the indices. `op` combines an update with the present value. Without one, the
-    last of equal indices wins.
+    last of equal indices wins. The scheduler may give it the very buffer of `x`, and then nothing is to be copied.
     """
+
+    may_overwrite = False
+    """Whether it may be written over an input of the run. The operator must be one that updates a cache."""
 
     def __init__(
         self, x: Tensor, updates: Tensor, indices: dict[int, Tensor], kept: Sequence[int | None], op: str | None

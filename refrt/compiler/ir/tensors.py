@@ -50,6 +50,8 @@ class Tensor:
     """Whether several nodes read it, so that a lowering must not compute it again in another form."""
     has_firm_order = False
     """Whether a heavy kernel lays it out so. Other operands of an elementwise operation yield to it."""
+    is_overwritable = False
+    """Whether it is an input that one node reads, and that an output is about to replace in the caller's buffer."""
     reduced: tuple[int, Shape] | None = None
     """If it holds one value for each row of a reduction: that axis, and the shape before."""
 

@@ -6,7 +6,7 @@ from collections.abc import Callable
 import numpy as np
 import onnx_ir as ir
 
-from refrt.compiler.ir.anchors import ValueProduct
+from refrt.compiler.ir.anchors import Band, Truncated, ValueProduct
 from refrt.compiler.ir.assembly import concatenate, pad_axis
 from refrt.compiler.ir.sizes import Dim, Shape, pinned, same
 from refrt.compiler.ir.tensors import Constant, Moved, Tensor, need, scalar_of, where
@@ -52,7 +52,8 @@ class Scores:
     """The scaled products of queries and keys, which each method changes in turn.
 
     They are held as [batch, key heads, query heads of each, queries, keys], so that shared keys are only broadcast.
-    Operands broadcast to the usual `shape`, which has all query heads on one axis.
+    Operands broadcast to the usual `shape`, which has all query heads on one axis. Only `softmax` may follow
+    `keep_first` and `keep_window`, since `mix` relies on what they have masked.
     """
 
     def __init__(self, q: Tensor, k: Tensor, scale: float | None, site: Site) -> None:
@@ -63,7 +64,10 @@ class Scores:
         self._site = site
         self._groups = groups, q.shape[1] // groups
         factor = 1 / math.sqrt(pinned(q.shape[3])) if scale is None else scale
-        self._values = multiply(self._grouped(q.cast(FLOAT32)) * factor, swap_last_axes(self._shared(k)), site)
+        keys = swap_last_axes(self._shared(k)).cast(FLOAT32)
+        self._values = multiply(self._grouped(q.cast(FLOAT32)) * factor, keys, site)
+        self._band: Band | None = None
+        self._counts: Tensor | None = None
 
     def _grouped(self, x: Tensor) -> Tensor:
         return x.moved((x.shape[0], *self._groups, *x.shape[2:]), lambda view: view.split(1, *self._groups))
@@ -71,8 +75,8 @@ class Scores:
     def _shared(self, x: Tensor) -> Tensor:
         if x.shape[1] != self._groups[0]:
             repeated = _before_merging(x)
-            return (repeated if repeated and repeated.shape[1:3] == self._groups else self._grouped(x)).cast(FLOAT32)
-        return x.cast(FLOAT32).moved((*x.shape[:2], 1, *x.shape[2:]), lambda view: view.with_unit_axis(2))
+            return repeated if repeated and repeated.shape[1:3] == self._groups else self._grouped(x)
+        return x.moved((*x.shape[:2], 1, *x.shape[2:]), lambda view: view.with_unit_axis(2))
 
     def _operand(self, x: Tensor) -> Tensor:
         return self._grouped(x.broadcast_to(self.shape))
@@ -90,12 +94,18 @@ class Scores:
     def keep(self, visible: Tensor) -> None:
         self._values = where(self._operand(visible), self._values, -math.inf)
 
+    def keep_first(self, counts: Tensor) -> None:
+        """Mask the keys from `counts`, [batch, 1, 1, 1], on. Their values are not read, so they may be NaN."""
+        self.keep(positions(self.shape[3], 3, 4) < counts)
+        self._counts = counts.reshape([*counts.shape, 1])
+
     def keep_window(self, first_query: Tensor, left: int, right: int) -> None:
         """Mask the keys more than `left` before or `right` after each query. A bound of -1 is none."""
         ahead = positions(self.shape[3], 3, 4) - positions(self.shape[2], 2, 4) - first_query
         bounds = [ahead > -left - 1] * (left >= 0) + [ahead.apply("less_equal", right, dtype=BOOL)] * (right >= 0)
         if bounds:
             self.keep(bounds[0] if len(bounds) == 1 else bounds[0].apply("and", bounds[1]))
+            self._band = Band(first_query.reshape([*first_query.shape, 1]), left, right)
 
     def softmax(self, sinks: Tensor | None = None) -> None:
         """A row of nothing but -inf gives zeros. Each head's sink takes its share, and has no value to give for it."""
@@ -111,7 +121,10 @@ class Scores:
     def mix(self, v: Tensor) -> Tensor:
         """[batch, heads, queries, head size], laid out so that merging the heads moves nothing."""
         need(v.shape[:3] == (self.shape[0], self._key_heads, self.shape[3]), "the values do not fit the keys")
-        mixed = self._site.backend.expand(ValueProduct(self._values, self._shared(v), _HEADS_WITHIN_POSITIONS))
+        values = self._shared(v).cast(FLOAT32)
+        if self._counts is not None:
+            values = Truncated(values, positions(self.shape[3], 3, 5), self._counts)
+        mixed = self._site.backend.expand(ValueProduct(self._values, values, _HEADS_WITHIN_POSITIONS, self._band))
         return mixed.reshape([*self.shape[:3], v.shape[3]])
 
 
@@ -163,22 +176,22 @@ def attention(
     keys, values = appended(past_key, k), appended(past_value, v)
     scores = Scores(split_heads(q, q_num_heads), keys, scale, site)
     batch, _, length, total = scores.shape
-    first_query, read = scalar_of(total - k.shape[2]), values
+    first_query = scalar_of(total - k.shape[2])
     stages = [scores.tensor]
     if softcap:
         scores.cap(softcap)
     stages.append(scores.tensor)
     if mask is not None:
         _with_mask(scores, mask, may_be_short=site.version >= 24)
-    if key_counts is not None:  # The unused part of a cache may hold anything, NaN too.
+    if key_counts is not None:
         need(past_key is None and key_counts.shape == (batch,), "nonpad_kv_seqlen does not fit")
         counts = checked(key_counts, 0, total).reshape([batch, 1, 1, 1])
-        scores.keep(positions(total, 3, 4) < counts)
-        first_query, read = counts - scalar_of(length), where(positions(total, 2, 4) < counts, values, 0)
+        scores.keep_first(counts)
+        first_query = counts - scalar_of(length)
     scores.keep_window(first_query, left_window_size, 0 if is_causal else right_window_size)
     stages.append(scores.tensor)
     scores.softmax()
-    y = scores.mix(read)
+    y = scores.mix(values)
     return merge_heads(y) if q.rank == 3 else y, keys, values, [*stages, scores.tensor][qk_matmul_output_mode]
 
 

@@ -23,14 +23,12 @@ def multiply(a: Tensor, b: Tensor, site: Site, zero_point: Tensor | None = None)
             return sums.cast(FLOAT32) * Constant.of(exact.scales)
         return site.backend.expand(WeightProduct(a, b, zero_point))
     (a, left_factor), (b, right_factor) = (_without_factor(x, site) for x in (a, b))
-    result = site.backend.expand(ValueProduct(a, b, _order_of_reader(site)))
-    for factor in filter(None, (left_factor, right_factor)):
-        result = result * factor
-    return result
+    factors = [factor for factor in (left_factor, right_factor) if factor is not None]
+    return site.backend.expand_scaled(ValueProduct(a, b, _order_of_reader(site)), factors)
 
 
-def _without_factor(x: Tensor, site: Site) -> tuple[Tensor, Tensor | None]:
-    """Exporters scale queries and keys before their product. After it, the factor joins the softmax and costs no copy.
+def _without_factor(x: Tensor, site: Site) -> tuple[Tensor, Constant | None]:
+    """Exporters scale queries and keys before their product. Within attention's kernel, the factor costs no copy.
 
     The pass `merge_scales` spares the keys on every provider; this takes the factor that it leaves on the queries.
     """

@@ -57,6 +57,14 @@ def scatter_nd(x: Tensor, indices: Tensor, updates: Tensor, *, reduction: str = 
     return _scatter(x, updates, columns, [*[None] * len(points), *range(depth, x.rank)], reduction)
 
 
+def cache_update(cache: Tensor, update: Tensor, axis: int, places: Tensor) -> Tensor:
+    """Writing it twice gives what writing it once does, so the reference kernels can take over a run half done."""
+    kept = [other if other != axis else None for other in range(cache.rank)]
+    updated = Scattered(cache, update, {axis: places}, kept, None)
+    updated.may_overwrite = True
+    return updated
+
+
 def _wraps(node: ir.Node, attributes: Attributes) -> str | None:
     return None if attributes["mode"] == "linear" else "its mode is not linear"
 
@@ -72,4 +80,4 @@ def tensor_scatter(cache: Tensor, update: Tensor, starts: Tensor | None = None, 
     if starts is not None:
         first = checked(starts, 0, cache.shape[axis] - update.shape[axis])
         places = places + first.reshape([*first.shape, *[1] * (cache.rank - 1)])
-    return _scatter(cache, update, {axis: places}, kept, "none")
+    return cache_update(cache, update, axis, places)

@@ -1,6 +1,7 @@
 """The JIT as the compiler's back end for CPUs."""
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,7 +11,7 @@ from refrt.compiler.ir import anchors
 from refrt.compiler.ir.formula import Sink
 from refrt.compiler.ir.tensors import Anchor, Constant, Tensor
 from refrt.compiler.ir.views import View, constant_view
-from refrt.providers.jit.anchors import images, integers, products, sequential
+from refrt.providers.jit.anchors import attention, images, integers, products, sequential
 from refrt.providers.jit.anchors.launcher import Launcher
 from refrt.providers.jit.commands import CpuCommands
 from refrt.providers.jit.kernels.elementwise import launch_copy, launch_elementwise, launch_rowwise
@@ -19,7 +20,7 @@ from refrt.providers.jit.machine import Machine
 
 _LAUNCHES: dict[type[Anchor], Callable[[Any, Launcher, Sink], None]] = {
     anchors.WeightProduct: products.launch_with_weights,
-    anchors.ValueProduct: products.launch_with_values,
+    attention.DirectProduct: attention.launch_with_values,
     anchors.BlockProduct: products.launch_with_blocks,
     anchors.Convolution: images.launch_convolution,
     images.WinogradConvolution: images.launch_winograd,
@@ -43,7 +44,10 @@ class JitBackend(Backend):
             return products.expand(anchor, self._target, self._weights)
         if isinstance(anchor, anchors.Convolution):
             return images.expand(anchor, self._target, self._weights, self.fusions)
-        return anchor
+        return attention.DirectProduct(anchor) if isinstance(anchor, anchors.ValueProduct) else anchor
+
+    def expand_scaled(self, product: anchors.ValueProduct, factors: Sequence[Constant]) -> Tensor:
+        return attention.DirectProduct(product, math.prod(factor.load().item() for factor in factors))
 
     def multiplies_bytes(self, weights: Constant) -> bool:
         return integers.runs_in_bytes(weights, self._target, self._weights)

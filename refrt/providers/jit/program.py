@@ -77,7 +77,10 @@ class JitProgram(Program):
         if self._by_value:
             key += tuple(inputs[position].tobytes() for position in self._by_value)
         if out is not None:
-            key += tuple(d and (d.buffer.shape, d.buffer.strides, d.buffer.dtype, _aliasing(d, inputs)) for d in out)
+            key += tuple(
+                d and (d.buffer.shape, d.buffer.strides, d.buffer.dtype, _aliasing(d, inputs), d.may_overwrite)
+                for d in out
+            )
         launch: Launch | Fallback | None = self.machine.launches.get(key)
         if launch is None:
             launch = self._new_launch(inputs, out)
@@ -88,7 +91,9 @@ class JitProgram(Program):
         arrays, offers = list(inputs), list[Offer | None]()
         for destination in out or [None] * len(self.region.outputs):
             usable = destination is not None and _aliasing(destination, inputs) != _OVERLAPS
-            offers.append(Offer(len(arrays), destination.aliases) if destination and usable else None)
+            offers.append(
+                Offer(len(arrays), destination.aliases, destination.may_overwrite) if destination and usable else None
+            )
             arrays += [destination.buffer] if destination else []
         return self._traces.launch(arrays, offers)
 

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import onnx_ir as ir
 
+from refrt.model import graphs
 from refrt.passes.nodes import Semantics
 from refrt.providers.context import RunContext
 from refrt.providers.protocol import Destination, Program, Provider, Recording
@@ -33,6 +34,7 @@ class _Target(NamedTuple):
     buffer_slot: int
     aliases: int | None
     """The position of the step's input that shares the buffer."""
+    may_overwrite: bool = False
 
 
 class BoundPlan:
@@ -53,6 +55,7 @@ class BoundPlan:
             if step.direction is not None:
                 self._copies_of[step.inputs[0]].append(step)
         input_slots = {name: slot for slot, name in enumerate(planned.input_names)}
+        self._private = {slot for slot, value in enumerate(graph.inputs) if graphs.is_read_once(value)}
         output_slots = dict(zip(planned.output_names, plan.outputs, strict=True))
 
         self.input_transfers = {name: self._transfers_from(slot) for name, slot in input_slots.items()}
@@ -103,7 +106,7 @@ class BoundPlan:
                 if shared_slot is None:
                     targets.append(_Target(position, buffer_slot, None))
                 elif shared_slot in positions:  # Or else it is no append, and would overwrite what others still read.
-                    targets.append(_Target(position, buffer_slot, positions[shared_slot]))
+                    targets.append(_Target(position, buffer_slot, positions[shared_slot], shared_slot in self._private))
         return targets
 
     def _writing_into(self, step: Step, targets: Sequence[_Target]) -> Step:
@@ -121,7 +124,7 @@ class _Into(Program):
     def _destinations(self, inputs: Sequence[Value]) -> list[Destination | None]:
         out: list[Destination | None] = [None] * self._output_count
         for target, buffer in zip(self._targets, inputs[-len(self._targets) :], strict=True):
-            out[target.position] = None if buffer is None else Destination(buffer, target.aliases)
+            out[target.position] = None if buffer is None else Destination(buffer, target.aliases, target.may_overwrite)
         return out
 
     def run(

@@ -164,3 +164,29 @@ def test_a_lone_sequence_that_is_shorter_than_its_cache_goes_to_the_twin():
     session, twin = load(model), refrt.load(model, providers=["reference"])
     np.testing.assert_array_equal(session.run(feeds)["y0"], twin.run(feeds)["y0"])
     assert machine_of(session).fallbacks == 1
+
+
+@pytest.mark.parametrize("queries", [1, 9])
+@pytest.mark.parametrize("disabled", [[], ["fuse_epilogue"]])
+def test_scores_that_only_the_scale_keeps_finite(queries, disabled):
+    q, k = (np.full((1, 1, count, 64), 4e18, np.float32) for count in (queries, 3))
+    k[:, :, 1:] /= 2
+    model, feeds = node_model("Attention", [q, k, random(1, 1, 3, 8)], opset=23)
+    y = load(model, disabled_passes=disabled).run(feeds)["y0"]
+    np.testing.assert_allclose(y, np.broadcast_to(feeds["x2"][:, :, :1], y.shape), rtol=1e-6)
+
+
+@pytest.mark.parametrize("queries", [2, 150])
+def test_keys_outside_a_window_are_skipped_but_their_values_still_spread_nan(queries):
+    q, k, v = heads(queries=queries, keys=210)
+    v[0, 0, 205, 3], v[0, 1, 0, 18], v[1, 0, 180:] = np.nan, np.inf, np.nan
+    counts = np.array([210, 100])
+    check_node("Attention", q, k, v, None, None, None, counts, opset=25, is_causal=1, left_window_size=20)
+
+
+def test_counts_hold_without_the_fused_kernel():
+    q, k, v = heads(dtype=np.float16)
+    v[0, :, 4:] = np.nan
+    model, feeds = node_model("Attention", [q, k, v, None, None, None, np.array([4, 0])], opset=24)
+    for disabled in ([], ["fuse_attention"]):
+        check(model, feeds, targets=ONE, disabled_passes=disabled)

@@ -5,42 +5,49 @@ from collections.abc import Sequence
 import numpy as np
 import onnx_ir as ir
 
-from refrt.compiler.ir.sizes import Dim, larger, product
-from refrt.compiler.ir.tensors import Constant, Take, Tensor, need, required, scalar_of, where
+from refrt.compiler.ir.assembly import pad_axis
+from refrt.compiler.ir.sizes import Dim, Shape, larger, product
+from refrt.compiler.ir.tensors import Constant, Number, Take, Tensor, need, required, scalar_of, where
 from refrt.compiler.lowering.attention import Scores, appended, merge_heads, split_heads
 from refrt.compiler.lowering.contrib.attention import rotate_by_position
 from refrt.compiler.lowering.contrib.common import lowers_contrib, only_plain, split_parts, vector
 from refrt.compiler.lowering.indexing import checked, positions
 from refrt.compiler.lowering.normalization import standardize
+from refrt.compiler.lowering.scatter import cache_update
 from refrt.compiler.lowering.table import Attributes, Site
-from refrt.values.dtypes import FLOAT32, INT64
+from refrt.values.dtypes import FLOAT32, INT64, DType
 
 
 class _Timeline:
     """Where the new positions of each batch entry go in the cache. `start` and `end` are [batch, 1, 1, 1]."""
 
     def __init__(self, last_keys: Tensor, batch: Dim, length: Dim, held: Dim, total: Dim) -> None:
-        need(product(last_keys.shape) == batch and total > 0, "seqlens_k does not fit")
-        self._held, self._capacity = held, larger(held, total)
+        need(product(last_keys.shape) == batch and total >= length > 0, "seqlens_k does not fit")
+        self._held, self._total, self._capacity = held, total, larger(held, total)
         # A lone sequence has no padding, so its cache just grows.
-        self._appends = held > 0 and held + length == total and batch == 1
+        self.appends = held > 0 and held + length == total and batch == 1
         ends = last_keys.reshape([batch, 1, 1, 1]).cast(INT64) + 1
-        self.end = checked(ends, total if self._appends else 1, min(total, held + length))
+        self.end = checked(ends, total if self.appends else 1, min(total, held + length))
         self.start = (self.end - scalar_of(length)).apply("at_least", 0)
 
     def present(self, past: Tensor | None, new: Tensor) -> Tensor:
         batch, heads, length, size = new.shape
         need(past is None or (past.shape == (batch, heads, self._held, size) and past.dtype == new.dtype), "odd past")
-        if self._appends:
+        if self.appends:
             return appended(past, new)
-        shape = (batch, heads, self._capacity, size)
-        at, start, end = (t.broadcast_to(shape) for t in (positions(self._capacity, 2, 4), self.start, self.end))
+        places = self.start + positions(length, 2, 4)
+        room = self._room(past, (batch, heads, self._capacity, size), new.dtype)
+        return cache_update(room, where(places < self.end, new, 0), 2, places)
 
-        def picked(table: Tensor, index: Tensor, count: Dim) -> Tensor:
-            return Take(table, {2: index.clamp(0, scalar_of(count - 1))}, [0, 1, None, 3], shape)
-
-        added = where(at < end, picked(new, at - start, length), 0)
-        return added if past is None or past.is_empty else where(at < start, picked(past, at, self._held), added)
+    def _room(self, past: Tensor | None, shape: Shape, dtype: DType) -> Tensor:
+        """The past at the present's capacity. A copy is zero from `start` on; the caller's own buffer is left alone."""
+        if past is None or past.is_empty:
+            return Number(0, dtype).broadcast_to(shape)
+        if past.is_overwritable:
+            return past if self._held >= self._total else pad_axis(past, 2, 0, self._total - self._held, 0, range(4))
+        at = positions(self._capacity, 2, 4).broadcast_to(shape)
+        kept = Take(past, {2: at.apply("at_most", scalar_of(self._held - 1))}, [0, 1, None, 3], shape)
+        return where(at < self.start, kept, 0)
 
 
 def _normalized(x: Tensor, weight: Tensor | None, epsilon: float) -> Tensor:
@@ -123,7 +130,10 @@ def group_query_attention(
     if bias is not None:
         need(bias.shape[-1] >= total, "attention_bias does not cover every key")
         scores.add(bias.slice(bias.rank - 1, 0, total))
-    scores.keep(positions(total, 3, 4) < timeline.end)
+    if not timeline.appends:
+        scores.keep_first(timeline.end)
+    elif not causal:  # It masks nothing, but has seqlens_k checked.
+        scores.keep(positions(total, 3, 4) < timeline.end)
     if causal:
         scores.keep_window(timeline.start, max(local_window_size - 1, -1), 0)
     need(sinks is None or sinks.shape == (num_heads,), "it needs one sink for each head")

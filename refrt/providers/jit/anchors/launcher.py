@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 
 from refrt.compiler.backend import Operands
 from refrt.compiler.ir.sizes import Dim, Shape, same
-from refrt.compiler.ir.tensors import Constant, Order, Tensor
+from refrt.compiler.ir.tensors import HALVES, Apply, Constant, Order, Tensor
 from refrt.compiler.ir.views import View, constant_view, dense_strides
 from refrt.compiler.weights import Weights
 from refrt.providers.jit.commands import CpuCommands
@@ -36,6 +36,11 @@ class Launcher:
         assert view.buffer is not None
         view.buffer.overread = True
         return view
+
+
+def unwidened(x: Tensor) -> Tensor:
+    """The floats of 16 bits that `x` is a cast of, or else `x`. A kernel that reads them itself spares a copy."""
+    return x.inputs[0] if isinstance(x, Apply) and x.op == "cast" and x.inputs[0].dtype in HALVES else x
 
 
 def arithmetic_for(left: Tensor, weights: Constant) -> Arithmetic:

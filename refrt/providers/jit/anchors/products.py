@@ -1,19 +1,18 @@
-"""Matrix products, and attention."""
+"""Products with constant matrices."""
 
 import math
 
-from refrt.compiler.ir.anchors import BlockProduct, ValueProduct, WeightProduct
+from refrt.compiler.ir.anchors import BlockProduct, WeightProduct
 from refrt.compiler.ir.formula import Sink
 from refrt.compiler.ir.tensors import Tensor
-from refrt.compiler.ir.views import View, constant_view
+from refrt.compiler.ir.views import constant_view
 from refrt.compiler.weights import Weights
 from refrt.providers.jit.anchors.integers import IntegerOperands
 from refrt.providers.jit.anchors.launcher import Launcher, arithmetic_for
 from refrt.providers.jit.codegen.target import Target
-from refrt.providers.jit.kernels.attention import launch_attention
 from refrt.providers.jit.kernels.blockwise import BlockMicro
 from refrt.providers.jit.kernels.micro import Micro
-from refrt.providers.jit.kernels.product import launch_product, micro_for, pack_at_run_time
+from refrt.providers.jit.kernels.product import launch_product
 
 
 def expand(product: WeightProduct, target: Target, weights: Weights) -> Tensor:
@@ -31,23 +30,6 @@ def launch_with_weights(product: WeightProduct, launcher: Launcher, sink: Sink) 
     panels = launcher.packed_panels(micro, weights, tuple(batch)).broadcast(product.shape[:batch_rank])
     rows = launcher.left_operand(left, range(left.rank), inner, micro.arithmetic)
     launch_product(launcher.commands, micro, rows.broadcast((*product.shape[:-1], inner)), panels, sink, batch_rank)
-
-
-def launch_with_values(product: ValueProduct, launcher: Launcher, sink: Sink) -> None:
-    commands, operands = launcher.commands, launcher.operands
-
-    def rows_of(product: ValueProduct) -> View:
-        left = product.left
-        return operands.dense(left, range(left.rank)).broadcast((*product.shape[:-1], left.shape[-1]))
-
-    right = operands.view(product.right)
-    if scoring := operands.scoring(product):
-        scores, weights = scoring
-        launch_attention(commands, rows_of(scores), operands.view(scores.right), weights, right, sink)
-    else:
-        micro = micro_for(commands, right)
-        panels = pack_at_run_time(commands, micro, right).broadcast(product.shape[:-2])
-        launch_product(commands, micro, rows_of(product), panels, sink, product.rank - 2)
 
 
 def launch_with_blocks(product: BlockProduct, launcher: Launcher, sink: Sink) -> None:

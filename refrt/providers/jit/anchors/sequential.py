@@ -31,7 +31,8 @@ def launch_scattered(scatter: Scattered, launcher: Launcher, sink: Sink) -> None
     commands, (x, updates, *indices) = launcher.commands, map(launcher.operands.view, scatter.inputs)
     is_plain = len(sink.formula) == 1
     whole = sink.out if is_plain else commands.allocate(scatter.dtype, scatter.shape, scatter.order)
-    launch_copy(commands, x, whole)
+    if x.buffer is not whole.buffer:
+        launch_copy(commands, x, whole)
     strides = tuple(0 if axis is None else whole.strides[axis] for axis in scatter.kept)
     axes = [(whole.shape[axis], whole.strides[axis]) for axis in scatter.axes]
     target = replace(whole, shape=updates.shape, strides=strides)

@@ -5,34 +5,46 @@ reads keys and values where they lie. It chooses in each run, so that one trace 
 """
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from refrt.compiler.ir.formula import Formula, Sink
-from refrt.compiler.ir.sizes import ceil_div, larger, product, same, smaller
+from refrt.compiler.ir.sizes import ceil_div, larger, product, round_up, same, smaller
 from refrt.compiler.ir.views import View, coalesce
-from refrt.providers.jit.codegen.builder import Val, Variable
+from refrt.providers.jit.codegen.builder import Function, Val, Variable
 from refrt.providers.jit.commands import CpuCommands
 from refrt.providers.jit.kernels.carry import Carry, resumes
 from refrt.providers.jit.kernels.elementwise import allocate_stashes
-from refrt.providers.jit.kernels.evaluation import evaluate
+from refrt.providers.jit.kernels.evaluation import convert, evaluate
 from refrt.providers.jit.kernels.frame import Access, Cursor, Frame, Kernel, Lanes, describe_views
 from refrt.providers.jit.kernels.micro import Micro, call_micro
 from refrt.providers.jit.kernels.product import micro_for, pack_at_run_time
-from refrt.providers.jit.kernels.rows import Row, RowPasses, fold_lanes
+from refrt.providers.jit.kernels.rows import Row, RowPasses, fold_each
 from refrt.values.dtypes import FLOAT32
 
 _BLOCK_ROWS = 48
 _PASS_STEPS = 128
 _FEW_QUERIES = 2
 _DEEPEST_IN_PLACE = 2048  # A score in place is one float32 sum in each lane.
+_UNBOUNDED = 1 << 60
 _DENSE = Access("float32", Lanes.DENSE)
+
+
+class Reach(NamedTuple):
+    """The keys that matter. Those from `counts` on are never read, and the others have weight only within a `Band`."""
+
+    counts: View
+    first: View
+    before: int
+    after: int
 
 
 @dataclass(frozen=True)
 class Attention(Kernel):
-    """The operands are the queries, the keys and values, their panels, the row formula's, and the sink's."""
+    """The operands are the queries, the keys and values, their panels, the reach, the row formula's, and the sink's."""
 
     scoring: Micro
     mixing: Micro
+    inputs: tuple[Access, ...]
     row_formula: Formula
     """Its last operand is the row of scores."""
     row_accesses: tuple[Access, ...]
@@ -43,80 +55,117 @@ class Attention(Kernel):
     def run_task(self, frame: Frame) -> None:
         f = frame.f
         score, mix = frame.routine(), frame.routine()
-        packed, blocks, queries, depth, length, columns, pitch = frame.integers(7)
-        scores = frame.pointer().at(frame.thread * frame.integer(), "float")
-        stashes = frame.pointer().at(frame.thread * frame.integer())
+        packed, blocks, queries, depth, length, columns, pitch, query_pitch, before, after = frame.integers(10)
+        factor = f.load(frame.pointer(), "float")
+        scores, scaled, stashes = (frame.pointer().at(frame.thread * frame.integer()) for _ in range(3))
         batch_sizes = frame.integers(self.batch_rank)
-        cursors = frame.cursors((_DENSE,) * 5 + self.row_accesses + self.accesses, self.batch_rank + 2)
+        cursors = frame.cursors(self.inputs + self.row_accesses + self.accesses, self.batch_rank + 2)
         first, end = frame.share(frame.task % blocks, f.constant(_BLOCK_ROWS), queries)
-        query, keys, values, key_panels, value_panels, *rest = frame.locate(cursors, frame.task // blocks, batch_sizes)
+        located = frame.locate(cursors, frame.task // blocks, batch_sizes)
+        query, keys, values, key_panels, value_panels, counts, diagonal, *rest = located
         query, *rest = (cursor.along(-2, first) for cursor in (query, *rest))
         operands, sink = rest[: len(self.row_accesses)], rest[len(self.row_accesses) :]
-        rows = end - first
+        rows, count = end - first, counts.load()
+        # The block's queries see the keys from `low` to `high`.
+        high = f.at_least(f.at_most(diagonal.load() + end + after, count), 0)
+        low = f.at_most(f.at_least(diagonal.load() + first - before, 0), high)
+        low -= low % self.scoring.width
 
-        with f.when(packed > 0), f.loop(0, length, self.scoring.width) as key:
-            panel, tile = key_panels.pointer.at(key * depth, "float"), scores.at(key, "float")
-            _multiply(self.scoring, score, query.pointer, query.strides[-2], rows, depth, panel, tile, pitch)
-        with f.when(packed.equals(0)), f.loop(0, rows) as row, f.loop(0, length) as key:
-            f.store(
-                scores.at(row * pitch + key, "float"), _dot(frame, query.along(-2, row), keys.along(-2, key), depth)
+        with f.loop(0, rows) as row:
+            source, target = query.along(-2, row), scaled.at(row * query_pitch, "float")
+            frame.vectors(
+                0, depth, lambda at, mask: f.store(target.at(at, "float"), source.moved(at).load(mask) * factor)
             )
+        with f.when(packed > 0), f.loop(low, high, self.scoring.width) as key:
+            panel, tile = key_panels.pointer.at(key * depth, "float"), scores.at(key, "float")
+            _multiply(self.scoring, score, scaled, query_pitch, rows, depth, panel, tile, pitch)
+        with f.when(packed.equals(0)), f.loop(low, high, f.target.lanes) as key, f.loop(0, rows) as row:
+            dots = _dots(frame, scaled.at(row * query_pitch, "float"), keys, values, key, high, depth)
+            f.store(scores.at(row * pitch + key, "float"), dots)
 
         varies = [access.lanes is not Lanes.SAME for access in (*self.row_accesses, _DENSE)]
+        weights, seen = scores.at(low, "float"), high - low
         with f.loop(0, rows) as row:
-            line = Cursor(_DENSE, scores, (pitch,), row * pitch)
-            here = [cursor.along(-2, row) for cursor in operands]
-            Row(frame, RowPasses(self.row_formula, varies), [*here, line, line], length, stashes).emit()
+            line = Cursor(_DENSE, weights, (pitch,), row * pitch)
+            here = [cursor.along(-2, row).along(-1, low) for cursor in operands]
+            Row(frame, RowPasses(self.row_formula, varies), [*here, line, line], seen, stashes).emit()
 
         width = self.mixing.width
-        sums = f.stack("float", _BLOCK_ROWS * width)
+        sums, skipped = f.stack("float", _BLOCK_ROWS * width), f.stack("float", width)
         with f.loop(0, columns, width) as column:
-            count = f.at_most(columns - column, width)
+            filled, part = f.at_most(columns - column, width), values.along(-1, column)
+            self._mix_skipped(part, (low, high, count), filled, skipped)
             with f.when(packed > 0):
-                panel = value_panels.pointer.at(column * length, "float")
-                _multiply(self.mixing, mix, scores, pitch, rows, length, panel, sums, f.constant(width))
+                panel = value_panels.pointer.at(column * length + low * width, "float")
+                _multiply(self.mixing, mix, weights, pitch, rows, seen, panel, sums, f.constant(width))
             with f.loop(0, rows) as row:
                 results = sums.at(row * width, "float")
                 with f.when(packed.equals(0)):
-                    self._mix_in_place(
-                        scores.at(row * pitch, "float"), values.along(-1, column), length, count, results
-                    )
+                    self._mix_in_place(weights.at(row * pitch, "float"), part.along(-2, low), seen, filled, results)
 
                 def finish(position: Val, mask: Val | None) -> None:
-                    given = f.load(results.at(position, "float"), "float", f.target.lanes)
+                    mixed, rest = (f.load(p.at(position, "float"), "float", f.target.lanes) for p in (results, skipped))
                     here = [cursor.along(-2, row).along(-1, column + position) for cursor in sink]
-                    evaluate(frame, self.formula, here, given, mask)
+                    evaluate(frame, self.formula, here, f.select(seen > 0, mixed, 0) + rest, mask)
 
-                frame.vectors(0, count, finish)
+                frame.vectors(0, filled, finish)
 
-    def _mix_in_place(self, weights: Val, values: Cursor, length: Val, count: Val, results: Val) -> None:
-        """The weighted sum of the values' first `count` columns."""
+    def _masks(self, f: Function, columns: Val) -> dict[int, Val]:
+        lanes = self.mixing.lanes
+        return {start: f.first_lanes(columns - start, lanes) for start in range(0, self.mixing.width, lanes)}
+
+    def _mix_skipped(self, values: Cursor, edges: tuple[Val, Val, Val], columns: Val, results: Val) -> None:
+        """Zero times the values outside the band, so that one that is not finite spoils the sum as it should."""
+        f, (low, high, count) = results.f, edges
+        masks = self._masks(f, columns)
+        totals = [Variable(f.constant(0, "float", self.mixing.lanes)) for _ in masks]
+        with f.loop(0, count - (high - low)) as number:
+            _add_row(
+                totals, f.constant(0, "float"), values.along(-2, f.select(number < low, 0, high - low) + number), masks
+            )
+        for start, total in zip(masks, totals, strict=True):
+            f.store(results.at(start, "float"), total.get())
+
+    def _mix_in_place(self, weights: Val, values: Cursor, length: Val, columns: Val, results: Val) -> None:
+        """The weighted sum of the values' first columns."""
         f, lanes = weights.f, self.mixing.lanes
-        starts = range(0, self.mixing.width, lanes)
-        masks = [f.first_lanes(count - start, lanes) for start in starts]
-        carry = Carry(f, 1, self.mixing.width)
+        masks, carry = self._masks(f, columns), Carry(f, 1, self.mixing.width)
         with f.loop(0, length, _PASS_STEPS) as first:
             number, end = first // _PASS_STEPS, f.at_most(first + _PASS_STEPS, length)
-            totals = [Variable(f.constant(0, "float", lanes)) for _ in starts]
+            totals = [Variable(f.constant(0, "float", lanes)) for _ in masks]
             with f.loop(first, end) as key:
-                weight = f.load(weights.at(key, "float"), "float")
-                for start, mask, total in zip(starts, masks, totals, strict=True):
-                    total.set(f.math("fma", weight, values.along(-2, key).along(-1, start).load(mask), total.get()))
-            for start, total in zip(starts, totals, strict=True):
+                _add_row(totals, f.load(weights.at(key, "float"), "float"), values.along(-2, key), masks)
+            for start, total in zip(masks, totals, strict=True):
                 place = results.at(start, "float")
                 f.store(place, total.get() + f.select(resumes(number), f.load(place, "float", lanes), 0))
             carry.after_pass(number, end >= length, results, 0, 0, 1)
 
 
-def _dot(frame: Frame, a: Cursor, b: Cursor, length: Val) -> Val:
-    f = frame.f
-    total = Variable(f.constant(0, "float", f.target.lanes))
+def _floats(cursor: Cursor, mask: Val | None) -> Val:
+    return convert(cursor.load(mask), cursor.access.dtype, "float32")
+
+
+def _add_row(totals: list[Variable], weight: Val, row: Cursor, masks: dict[int, Val]) -> None:
+    for (start, mask), total in zip(masks.items(), totals, strict=True):
+        total.set(weight.f.math("fma", weight, _floats(row.along(-1, start), mask), total.get()))
+
+
+def _dots(frame: Frame, query: Val, keys: Cursor, values: Cursor, first: Val, end: Val, depth: Val) -> Val:
+    """A vector of scores, for the keys from `first` on. Meanwhile the next keys are fetched, and these keys' values."""
+    f, lanes = frame.f, frame.f.target.lanes
+    totals = [Variable(f.constant(0, "float", lanes)) for _ in range(lanes)]
 
     def accumulate(position: Val, mask: Val | None) -> None:
-        total.set(f.math("fma", a.along(-1, position).load(mask), b.along(-1, position).load(mask), total.get()))
+        part = f.load(query.at(position, "float"), "float", lanes, mask)
+        for lane, total in enumerate(totals):
+            key = f.at_most(first + lane, end - 1)
+            here = keys.along(-2, key).along(-1, position)
+            f.prefetch(here.along(-2, lanes).pointer, level=1)
+            f.prefetch(values.along(-2, key).moved(position).pointer, level=2)
+            total.set(f.math("fma", part, _floats(here, mask), total.get()))
 
-    frame.vectors(0, length, accumulate)
-    return fold_lanes(total.get(), Val.__add__)
+    frame.vectors(0, depth, accumulate)
+    return fold_each([total.get() for total in totals], Val.__add__)
 
 
 def _multiply(
@@ -148,36 +197,61 @@ def _multiply(
         carry.after_pass(step // _PASS_STEPS, step + length >= steps, sums, sums_pitch, 0, rows)
 
 
-def launch_attention(commands: CpuCommands, queries: View, keys: View, weights: Sink, values: View, sink: Sink) -> None:
-    """Compute `weights`(queries @ keys) @ values. Keys and values broadcast over the batch axes.
+def launch_attention(
+    commands: CpuCommands,
+    queries: View,
+    factor: View,
+    keys: View,
+    weights: Sink,
+    values: View,
+    reach: Reach,
+    sink: Sink,
+) -> None:
+    """Compute `weights`(queries * factor @ keys) @ values. Keys and values broadcast over the batch axes.
 
     `weights` turns the "given" scores, [batch..., queries, keys], into weights. Its `out` only tells their shape.
     """
     *batch, query_count, key_count = weights.out.shape
-    rank = len(batch)
+    rank, depth = len(batch), queries.shape[-1]
     by_key = [keys.permuted([*range(keys.rank - 2), -1, -2]), values]
-    readable = all(view.buffer is not None and view.dtype == FLOAT32 and view.is_dense_along(-1) for view in by_key)
-    excess = larger(query_count - _FEW_QUERIES, queries.shape[-1] - _DEEPEST_IN_PLACE)
+    readable = all(view.buffer is not None and view.is_dense_along(-1) for view in by_key)
+    excess = larger(query_count - _FEW_QUERIES, depth - _DEEPEST_IN_PLACE)
     packed = smaller(larger(excess, 0), 1) if readable else 1
+    before, after = (min(n, _UNBOUNDED) if readable and n >= 0 else _UNBOUNDED for n in (reach.before, reach.after))
     scoring, mixing = (micro_for(commands, view) for view in (keys, values))
     with commands.only_if(packed):
         panels = [pack_at_run_time(commands, micro, view) for micro, view in ((scoring, keys), (mixing, values))]
     factors = [*by_key, *(view.with_axes(view.rank, (1, 1), (0, 0), count=0) for view in panels)]
     factors = [view.broadcast((*batch, *view.shape[-2:])) for view in factors]
-    queries, *views = coalesce([queries, *factors, *weights.operands, *sink.views], 0, rank)
-    batch_sizes, count = queries.shape[:-2], len(weights.operands)
+    inputs = (
+        *(Access(view.dtype.name, Lanes.DENSE) for view in (queries, *factors)),
+        *(Access("int64", Lanes.SAME, view.buffer is not None) for view in (reach.counts, reach.first)),
+    )
+    edges = [view.broadcast((*batch, 1, 1)) for view in (reach.counts, reach.first)]
+    views = coalesce([queries, *factors, *edges, *weights.operands, *sink.views], 0, rank)
+    batch_sizes, count = views[0].shape[:-2], len(weights.operands)
     row_formula = weights.reading_given()
-    accesses = tuple(map(Access.of, views[len(factors) :]))
+    accesses = tuple(map(Access.of, views[len(inputs) :]))
     varies = [*(not same(view.strides[-1], 0) for view in weights.operands), True]
     pitch = scoring.panel_count(key_count) * scoring.width + 16  # Not a power of two, for the cache's sake.
-    scores = commands.allocate(FLOAT32, (commands.threads, smaller(query_count, _BLOCK_ROWS), pitch))
-    stashes = allocate_stashes(commands, RowPasses(row_formula, varies), key_count)
+    query_pitch = round_up(depth, 16)
+    scratch = [
+        *(
+            commands.allocate(FLOAT32, (commands.threads, smaller(query_count, _BLOCK_ROWS), n))
+            for n in (pitch, query_pitch)
+        ),
+        allocate_stashes(commands, RowPasses(row_formula, varies), key_count),
+    ]
     blocks = ceil_div(query_count, _BLOCK_ROWS)
     commands.launch(
-        Attention(scoring, mixing, row_formula, accesses[:count], sink.formula, accesses[count:], len(batch_sizes)),
+        Attention(
+            scoring, mixing, inputs, row_formula, accesses[:count], sink.formula, accesses[count:], len(batch_sizes)
+        ),
         product(batch_sizes) * blocks,
         [
-            *(scoring, mixing, packed, blocks, query_count, queries.shape[-1], key_count, sink.out.shape[-1], pitch),
-            *(scores, scores.strides[0], stashes, stashes.strides[0], *batch_sizes, *describe_views([queries, *views])),
+            *(scoring, mixing, packed, blocks, query_count, depth, key_count, sink.out.shape[-1], pitch, query_pitch),
+            *(before, after, factor),
+            *(argument for view in scratch for argument in (view, view.strides[0] * view.dtype.itemsize)),
+            *(*batch_sizes, *describe_views(views)),
         ],
     )

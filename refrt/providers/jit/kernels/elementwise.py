@@ -54,8 +54,10 @@ def launch_elementwise(commands: CpuCommands, sink: Sink) -> None:
 
 
 def launch_copy(commands: CpuCommands, source: View, target: View) -> None:
+    """It casts to the target's type."""
     if not launch_transpose(commands, source, target):
-        launch_elementwise(commands, Sink((Term("load", source.dtype.name),), (source,), target))
+        cast = [Term("cast", target.dtype.name, (0,))] * (source.dtype != target.dtype)
+        launch_elementwise(commands, Sink((Term("load", source.dtype.name), *cast), (source,), target))
 
 
 def _weight(formula: Formula) -> int:

@@ -187,3 +187,14 @@ def fold_lanes(vector: Val, combine: Callable[[Val, Val], Val]) -> Val:
         half = vector.lanes // 2
         vector = combine(f.shuffle(vector, range(half)), f.shuffle(vector, range(half, 2 * half)))
     return f.value(vector.kind, 0, f"extractelement {vector}, i32 0")
+
+
+def fold_each(vectors: Sequence[Val], combine: Callable[[Val, Val], Val]) -> Val:
+    """`fold_lanes` of as many vectors as one has lanes, as a vector."""
+    f, lanes = vectors[0].f, vectors[0].lanes
+    while len(vectors) > 1:
+        run = len(vectors)  # So many lanes still belong to each of the first vectors.
+        halves = [[lane for lane in range(2 * lanes) if (lane % run >= run // 2) == upper] for upper in (False, True)]
+        pairs = zip(vectors[::2], vectors[1::2], strict=True)
+        vectors = [combine(*(f.shuffle(a, half, b) for half in halves)) for a, b in pairs]
+    return vectors[0]

@@ -51,7 +51,7 @@ def _transposed(vectors: list[Val]) -> list[Val]:
 
 def launch_transpose(commands: CpuCommands, source: View, target: View) -> bool:
     """Whether the copy is one that this kernel does well, and so was launched."""
-    if source.buffer is None or not source.dtype.itemsize == target.dtype.itemsize == 4:
+    if source.buffer is None or source.dtype != target.dtype or source.dtype.itemsize != 4:
         return False
     views = coalesce([view.permuted(target.order()) for view in (source, target)])
     shape, last = views[0].shape, views[0].rank - 1

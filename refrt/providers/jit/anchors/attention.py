@@ -1,0 +1,92 @@
+"""Products of two computed tensors, and attention."""
+
+import numpy as np
+
+from refrt.compiler.ir.anchors import Truncated, ValueProduct
+from refrt.compiler.ir.formula import Sink, Term
+from refrt.compiler.ir.sizes import Dim
+from refrt.compiler.ir.views import View, constant_view
+from refrt.providers.jit.anchors.launcher import Launcher, unwidened
+from refrt.providers.jit.kernels.attention import Reach, launch_attention
+from refrt.providers.jit.kernels.elementwise import launch_elementwise
+from refrt.providers.jit.kernels.product import launch_product, micro_for, pack_at_run_time
+from refrt.values.dtypes import FLOAT32, INT64
+
+
+class DirectProduct(ValueProduct):
+    """A product that scales its left side, and widens and truncates its right side, as it reads them.
+
+    The factor comes before the sum, which could overflow without it.
+    """
+
+    def __init__(self, plain: ValueProduct, factor: float = 1) -> None:
+        right, self.counts = plain.right, None
+        if isinstance(right, Truncated):
+            right, self.counts = right.whole, right.counts
+        super().__init__(plain.left, unwidened(right), plain.order, plain.band)
+        self.inputs += tuple(filter(None, (self.counts, self.band and self.band.first)))
+        self.factor = np.array(factor, np.float32)
+
+
+def launch_with_values(product: DirectProduct, launcher: Launcher, sink: Sink) -> None:
+    commands, operands = launcher.commands, launcher.operands
+    if scoring := operands.scoring(product):
+        scores, weights = scoring
+        assert isinstance(scores, DirectProduct)
+        queries = operands.dense(scores.left, range(scores.left.rank))
+        keys, values = _right_side(scores, launcher), operands.view(product.right)
+        rows, factor = _rows(queries, scores), constant_view(scores.factor)
+        launch_attention(commands, rows, factor, keys, weights, values, _reach(product, launcher), sink)
+    else:
+        right = _right_side(product, launcher)
+        micro = micro_for(commands, right)
+        panels = pack_at_run_time(commands, micro, right).broadcast(product.shape[:-2])
+        launch_product(commands, micro, _rows(_left_side(product, launcher), product), panels, sink, product.rank - 2)
+
+
+def _rows(left: View, product: ValueProduct) -> View:
+    return left.broadcast((*product.shape[:-1], left.shape[-1]))
+
+
+def _scalar(size: Dim) -> View:
+    return View(None, INT64, (), (), size)
+
+
+def _reach(product: DirectProduct, launcher: Launcher) -> Reach:
+    view, band = launcher.operands.view, product.band
+    counts = _scalar(product.right.shape[-2]) if product.counts is None else view(product.counts)
+    return (
+        Reach(counts, _scalar(0), -1, -1) if band is None else Reach(counts, view(band.first), band.before, band.after)
+    )
+
+
+def _left_side(product: DirectProduct, launcher: Launcher) -> View:
+    left = product.left
+    if product.factor == 1:
+        return launcher.operands.dense(left, range(left.rank))
+    formula = Term("load", "float32"), Term("load", "float32", detail=1), Term("mul", "float32", (0, 1))
+    return _computed(formula, [launcher.operands.view(left), constant_view(product.factor)], launcher)
+
+
+def _right_side(product: DirectProduct, launcher: Launcher) -> View:
+    right = launcher.operands.view(product.right)
+    if product.counts is None:
+        return right
+    formula = (
+        Term("load", right.dtype.name),
+        Term("cast", "float32", (0,)),
+        Term("load", "int64", detail=1),
+        Term("load", "int64", detail=2),
+        Term("less", "bool", (2, 3)),
+        Term("number", "float32", detail="0"),
+        Term("where", "float32", (4, 1, 5)),
+    )
+    rows = View(None, INT64, (right.shape[-2], 1), (1, 0))
+    return _computed(formula, [right, rows, launcher.operands.view(product.counts)], launcher)
+
+
+def _computed(formula: tuple[Term, ...], operands: list[View], launcher: Launcher) -> View:
+    """In the shape of the first operand."""
+    out = launcher.commands.allocate(FLOAT32, operands[0].shape)
+    launch_elementwise(launcher.commands, Sink(formula, tuple(view.broadcast(out.shape) for view in operands), out))
+    return out
