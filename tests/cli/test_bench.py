@@ -2,6 +2,7 @@ import contextlib
 import math
 import os
 import signal
+from pathlib import Path
 
 import numpy as np
 import onnx
@@ -10,7 +11,7 @@ import pytest
 from refrt import ProviderError
 from refrt._samples import digits
 from refrt_conformance.bench import Engine, Timing, distances, measure
-from refrt_conformance.bench.turns import EngineProcess
+from refrt_conformance.bench.processes import EngineProcess
 from tests.cli.calling import call, eventually, state_of
 from tests.support import parse_model, shared_data
 
@@ -28,26 +29,26 @@ def test_engines_are_timed_and_compared():
 
 def test_different_answers_are_a_finding(tmp_path):
     onnx.save(parse_model("g (float[9] x) => (float[9] y) { y = RandomNormalLike(x) }"), tmp_path / "m.onnx")
-    result = call("bench", tmp_path / "m.onnx", "--against", "onnxruntime", *QUICKLY)
+    result = call("bench", tmp_path / "m.onnx", "--against", "onnxruntime", *QUICKLY, "--rounds", 1)
     assert result.status == 1
     assert 'The outputs differ: "y"' in result.out
 
 
 def test_a_pass_runs_every_feed():
     workload = [{"pixels": digits.held_out()["pixels"][:size]} for size in (1, 4, 2)]
-    (timing,) = measure(digits.MODEL, workload, [Engine("onnxruntime", label="peer")], rounds=3, seconds=0)
+    (timing,) = measure(digits.MODEL, workload, [Engine("onnxruntime", label="peer")], rounds=2, seconds=0)
     assert [len(outputs["probabilities"]) for outputs in timing.outputs] == [1, 4, 2]
-    assert (timing.engine, [len(turn) for turn in timing.rounds]) == ("peer", [1, 1, 1])
+    assert (timing.engine, [len(turn) for turn in timing.rounds]) == ("peer", [1, 1])
 
 
 def test_a_waiting_engine_is_suspended_and_failures_are_reported():
-    with contextlib.closing(EngineProcess("peer", 1)) as worker:
+    with contextlib.closing(EngineProcess(Engine("onnxruntime", label="peer"), 1, 60)) as process:
         with pytest.raises(ProviderError, match="peer failed: NoSuchFile"):
-            worker.call("prepare", Engine("onnxruntime"), "absent.onnx", [{}], 1, 0)
-        assert eventually(lambda: state_of(worker.pid) == "T")
-        os.kill(worker.pid, signal.SIGKILL)
+            process.prepare(Path("absent.onnx"), [{}], 0)
+        assert eventually(lambda: state_of(process.worker.pid) == "T")
+        os.kill(process.worker.pid, signal.SIGKILL)
         with pytest.raises(ProviderError, match="ended unexpectedly"):
-            worker.call("take_turn", 0, 1)
+            process.take_turn(0, 1)
 
 
 @pytest.mark.parametrize(
@@ -75,6 +76,15 @@ def test_distances(ours, theirs, expected):
         (["--max-ratio", 1], "--max-ratio needs"),
         (["--tolerance", 1], "--tolerance needs"),
         (["--runs", 1, "--seconds", 2], "Leave one"),
+        (["--max-memory-ratio", 1], "--max-memory-ratio needs"),
+        (["--against", "refrt", "--time-limit", 1], "--time-limit needs a threshold"),
+        (["--against", "refrt", "--max-ratio", "inf"], "finite"),
+        (["--against", "refrt", "--confidence", 95], "Write 0.99"),
+        (["-b", "onnxruntime", "-p", "jit"], 'for the engine "refrt"'),
+        (["--against-python", "absent"], "is no Python"),
+        (["-b", "command:absent"], "cannot be run"),
+        (["-b", "absent:Backend"], "No module named 'absent'"),
+        (["--cases", "."], "holds no case"),
     ],
 )
 def test_impossible_comparisons_are_refused(arguments, message):
@@ -86,7 +96,7 @@ def test_impossible_comparisons_are_refused(arguments, message):
 def test_a_quantized_tflite_model_agrees_with_litert():
     pytest.importorskip("ai_edge_litert")
     model = shared_data("tflite") / "mobilenet_v2_int8.tflite"
-    result = call("bench", model, "--against", "litert", *QUICKLY, "--json", "-")
+    result = call("bench", model, "--against", "litert", *QUICKLY, "--rounds", 1, "--json", "-")
     (comparison,) = result.report["comparisons"]
     assert (result.status, comparison["agrees"], comparison["decided"]) == (0, True, True)
     assert max(comparison["errors"].values()) > 1e-3

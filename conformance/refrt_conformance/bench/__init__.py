@@ -1,6 +1,8 @@
-"""Times engines side by side: each in a process of its own, taking turns, so that noise falls on all alike.
+"""Times engines side by side, and gates CI on their ratios of time and memory.
 
-An engine is refrt or a peer, with the options under which it is timed.
+`turns` lets `engines` take turns, each in one of `processes`, whose other half is the package `stopwatch`. `checks`
+draws verdicts from the `intervals` of the ratios, and `referee` judges the outputs. `gate` does all this for each of
+the `subjects` until it is decided. `report` and `ci` present the outcome.
 """
 
 from refrt_conformance.bench.agreement import distances

@@ -1,4 +1,4 @@
-"""How far two engines' answers lie apart. A time means nothing if the answer is wrong."""
+"""How far two engines' answers lie apart."""
 
 import math
 from typing import Any
@@ -6,7 +6,9 @@ from typing import Any
 import numpy as np
 
 from refrt.values import dtypes
-from refrt_conformance.bench.timing import Timing
+from refrt_conformance import distance
+from refrt_conformance.bench.timing import Outputs, Timing
+from refrt_conformance.comparison import StructureError, paired_tensors, widened
 
 
 def distances(ours: Timing, theirs: Timing) -> dict[str, float]:
@@ -14,12 +16,16 @@ def distances(ours: Timing, theirs: Timing) -> dict[str, float]:
 
     It is infinite where they differ in structure, type, shape or text, or in where they are not finite.
     """
+    return worst_distances(ours.outputs, theirs.outputs)
+
+
+def worst_distances(ours: Outputs, theirs: Outputs) -> dict[str, float]:
     worst: dict[str, float] = {}
-    for got, wanted in zip(ours.outputs, theirs.outputs, strict=True):
+    for got, wanted in zip(ours, theirs, strict=True):
         wanted = renamed(wanted, got)
         for name in got | wanted:
-            distance = _distance(got[name], wanted[name]) if name in got and name in wanted else math.inf
-            worst[name] = max(worst.get(name, 0.0), distance)
+            error = _distance(got[name], wanted[name]) if name in got and name in wanted else math.inf
+            worst[name] = max(worst.get(name, 0.0), error)
     return worst
 
 
@@ -30,10 +36,6 @@ def renamed(theirs: dict[str, Any], ours: dict[str, Any]) -> dict[str, Any]:
 
 
 def _distance(got: Any, wanted: Any) -> float:
-    # The workers import this package too, and a peer's memory should not count onnx's.
-    from refrt_conformance.comparison import StructureError, paired_tensors, widened
-    from refrt_conformance.distance import distances, l2_norm
-
     try:
         pairs = list(paired_tensors([got], [wanted]))
     except StructureError:
@@ -44,6 +46,6 @@ def _distance(got: Any, wanted: Any) -> float:
             error += 0.0 if (a == b).all() else math.inf
             continue
         b = widened(b)
-        error = math.hypot(error, l2_norm(distances(a, b)))
-        norm = math.hypot(norm, l2_norm(b[np.isfinite(b)]))
+        error = math.hypot(error, distance.l2_norm(distance.distances(a, b)))
+        norm = math.hypot(norm, distance.l2_norm(b[np.isfinite(b)]))
     return error / norm if norm else math.inf if error else 0.0

@@ -1,115 +1,88 @@
-"""How each engine loads and runs a model. An engine is imported only in the process that times it.
+"""An engine is a backend, in some environment, with the options under which it is timed."""
 
-These loaders are not those of `backends`, which set a peer up for accuracy on one thread, and import onnx beside it.
-"""
-
-import importlib
-import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
-from importlib import metadata
-from typing import Any, TypeAlias
+from pathlib import Path
+from typing import Any
 
-from refrt_conformance.environment import refuse_telemetry
+from refrt.errors import InvalidInputError, listed, quoted, suggestion
+from refrt_conformance.backends import runs_on_refrt
+from refrt_conformance.backends.base import is_tflite
+from refrt_conformance.backends.ort_plugin import Registration
+from refrt_conformance.backends.plugin_names import IN_ONNXRUNTIME, split_options
 
-_Runner: TypeAlias = Callable[[Mapping[str, Any]], dict[str, Any]]
+_BOTH = ("ONNX", "TFLite")
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """How an engine's process imports it and loads a model."""
+
+    module: str
+    loader: str
+    """A function of `stopwatch.loaders`."""
+    options: Mapping[str, Any] = field(default_factory=dict)
+    formats: tuple[str, ...] = ("ONNX",)
+    package: str | None = None
+    """The name to install it by."""
+
+
+_RECIPES = {
+    "refrt": Recipe("refrt", "refrt", {}, _BOTH, "refrt"),
+    "refrt:reference": Recipe("refrt", "refrt", {"providers": ["reference"], "optimization": "none"}, _BOTH, "refrt"),
+    "onnxruntime": Recipe("onnxruntime", "onnxruntime", package="onnxruntime"),
+    "onnxruntime:cuda": Recipe(
+        "onnxruntime",
+        "onnxruntime",
+        {"providers": ("CUDAExecutionProvider", "CPUExecutionProvider")},
+        package="onnxruntime-gpu",
+    ),
+    "onnx.reference": Recipe("onnx.reference", "onnx_reference", package="onnx"),
+    "openvino": Recipe("openvino", "openvino", {}, _BOTH, "openvino"),
+    "litert": Recipe("ai_edge_litert.interpreter", "litert", {}, ("TFLite",), "ai-edge-litert"),
+}
+PEERS = ("onnxruntime", "openvino", "litert")
 
 
 @dataclass(frozen=True)
 class Engine:
     kind: str
-    """Either "refrt" or one of `PEERS`."""
+    """The name of a backend, as `refrt conformance` takes it."""
     options: Mapping[str, Any] = field(default_factory=dict)
-    """Keywords of `refrt.load`, or of the peer's loader in this module."""
+    """Keywords of `refrt.load`, or of the peer's loader."""
     label: str = ""
     """Tells two engines of one kind apart."""
+    python: str | None = None
+    """The interpreter of another environment."""
 
     @property
     def name(self) -> str:
         return self.label or self.kind
 
+    @property
+    def is_program(self) -> bool:
+        return self.kind.startswith("command:")
 
-def _refrt(model: str, threads: int, **options: Any) -> _Runner:
-    import refrt
+    def recipe(self) -> Recipe:
+        """Of an engine that is no program."""
+        kind = self.kind
+        if kind in _RECIPES:
+            return _RECIPES[kind]
+        if runs_on_refrt(kind):
+            provider, options = split_options(kind.removeprefix("refrt:"))
+            return Recipe("refrt", "refrt", {"providers": [(provider, options)], "must_use": kind}, _BOTH, "refrt")
+        if kind.startswith(IN_ONNXRUNTIME):
+            return Recipe("onnxruntime", "onnxruntime_plugin", vars(Registration.of(kind)), package="onnxruntime")
+        module, colon, attribute = kind.partition(":")
+        if colon and module != "onnxruntime":
+            return Recipe(module, "standard", {"module": module, "attribute": attribute})
+        raise InvalidInputError(
+            f"there is no engine {quoted(kind)}.{suggestion(kind, _RECIPES)}\nGive one of {listed(_RECIPES)}, "
+            "refrt:PROVIDER, plugin:PATH, onnxruntime-plugin:PATH, command:PROGRAM, or module:attribute."
+        )
 
-    return refrt.load(model, threads=threads, **options).run
-
-
-def _import_refrt() -> None:
-    from refrt.ops.registry import all_operators
-
-    next(all_operators())
-    importlib.import_module("refrt.providers.jit")
-
-
-def _onnxruntime(model: str, threads: int, providers: tuple[str, ...] = ("CPUExecutionProvider",)) -> _Runner:
-    import onnxruntime
-
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads, options.log_severity_level = threads, 4
-    session = onnxruntime.InferenceSession(model, options, providers=list(providers))
-    names = [output.name for output in session.get_outputs()]
-    return lambda feeds: dict(zip(names, session.run(names, feeds), strict=True))
-
-
-def _openvino(model: str, threads: int) -> _Runner:
-    import openvino
-
-    # Without the hint, OpenVINO computes in bfloat16 wherever the processor can.
-    config = {"INFERENCE_PRECISION_HINT": "f32", "INFERENCE_NUM_THREADS": threads, "PERFORMANCE_HINT": "LATENCY"}
-    compiled = openvino.Core().compile_model(model, "CPU", config)
-    request, names = compiled.create_infer_request(), [output.any_name for output in compiled.outputs]
-    return lambda feeds: dict(zip(names, request.infer(dict(feeds), share_inputs=True).to_tuple(), strict=True))
-
-
-def _litert(model: str, threads: int, signature: str | None = None) -> _Runner:
-    from ai_edge_litert.interpreter import Interpreter
-
-    interpreter = Interpreter(model_path=model, num_threads=threads)
-    if signature is not None:
-        runner = interpreter.get_signature_runner(signature)
-        return lambda feeds: dict(runner(**feeds))
-    interpreter.allocate_tensors()
-    indices = [detail["index"] for detail in interpreter.get_input_details()]
-    shapes = [tuple(detail["shape"]) for detail in interpreter.get_input_details()]
-    outputs = {detail["name"]: detail["index"] for detail in interpreter.get_output_details()}
-
-    def run(feeds: Mapping[str, Any]) -> dict[str, Any]:
-        if (wanted := [value.shape for value in feeds.values()]) != shapes:
-            shapes[:] = wanted
-            for index, shape in zip(indices, shapes, strict=True):
-                interpreter.resize_tensor_input(index, shape)
-            interpreter.allocate_tensors()
-        for index, value in zip(indices, feeds.values(), strict=True):
-            interpreter.set_tensor(index, value)
-        interpreter.invoke()
-        return {name: interpreter.get_tensor(index) for name, index in outputs.items()}
-
-    return run
-
-
-@dataclass(frozen=True)
-class _Kind:
-    package: str
-    module: str
-    formats: tuple[str, ...]
-    load: Callable[..., _Runner]
-    finish_imports: Callable[[], None] = lambda: None
-    """Imports what the engine would otherwise import while it loads a model."""
-
-    def start(self) -> str:
-        """Import the engine, and give its version."""
-        refuse_telemetry()
-        importlib.import_module(self.module)
-        self.finish_imports()
-        root = sys.modules[self.module.partition(".")[0]]
-        return str(getattr(root, "__version__", None) or metadata.version(self.package)).partition("-")[0]
-
-
-KINDS = {
-    "refrt": _Kind("refrt", "refrt.session.builder", ("ONNX", "TFLite"), _refrt, _import_refrt),
-    "onnxruntime": _Kind("onnxruntime", "onnxruntime", ("ONNX",), _onnxruntime),
-    "openvino": _Kind("openvino", "openvino", ("ONNX", "TFLite"), _openvino),
-    "litert": _Kind("ai-edge-litert", "ai_edge_litert.interpreter", ("TFLite",), _litert),
-}
-PEERS = tuple(kind for kind in KINDS if kind != "refrt")
+    def check_format(self, model: Path) -> None:
+        form = "TFLite" if is_tflite(model) else "ONNX"
+        if form not in (("ONNX",) if self.is_program else self.recipe().formats):
+            able = [name for name in PEERS if form in _RECIPES[name].formats]
+            raise InvalidInputError(f"{self.kind} does not run {form} models.\nCompare with one of {listed(able)}.")

@@ -2,14 +2,17 @@
 
 import statistics
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
+
+Outputs: TypeAlias = list[dict[str, Any]]
+"""For each feed of the workload, the outputs by name."""
 
 
 @dataclass
 class Timing:
-    """All times are in seconds. A pass runs each feed of the workload once."""
+    """All times are in seconds. A pass runs each feed of the workload once. Single times are the first process's."""
 
     engine: str
     version: str
@@ -17,20 +20,26 @@ class Timing:
     first_run: float
     first_pass: float
     """After warm-up on the first feeds alone, so all other shapes are new to the engine."""
-    outputs: list[dict[str, Any]] = field(repr=False)
+    outputs: Outputs = field(repr=False)
     """Of the first pass."""
+    origin: str = ""
+    """The file that the engine was imported from."""
     rounds: list[list[float]] = field(default_factory=list, repr=False)
-    """For each turn, the time of each pass."""
-    peak_memory: int | None = None
-    """The bytes of the whole process, where the system tells."""
+    """For each round, the time of each pass."""
+    peaks: list[int] = field(default_factory=list, repr=False)
+    """For each round, the most bytes that the whole process held, where the system tells."""
 
     @property
     def passes(self) -> list[float]:
-        return [time for turn in self.rounds for time in turn]
+        return [time for times in self.rounds for time in times]
 
     @property
     def median(self) -> float:
         return statistics.median(self.passes)
+
+    @property
+    def peak_memory(self) -> int | None:
+        return statistics.median_high(self.peaks) if self.peaks else None
 
     def percentile(self, percent: float) -> float:
         return float(np.percentile(self.passes, percent))

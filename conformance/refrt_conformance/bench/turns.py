@@ -1,22 +1,104 @@
-"""Starts a process for each engine, and lets them take turns while the others are suspended."""
+"""Lets engines take turns on one model, round after round. Each round has new processes."""
 
 import contextlib
-import importlib.util
-import multiprocessing
+import itertools
 import os
-import signal
-import subprocess
-import sys
-import tempfile
-from collections.abc import Mapping, Sequence
+import random
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
+from time import perf_counter
 from typing import Any
 
-from refrt.errors import InvalidInputError, ProviderError, RefrtError, listed, quoted, suggestion
-from refrt_conformance import keeper
-from refrt_conformance.bench.engines import KINDS, PEERS, Engine
-from refrt_conformance.bench.timing import Timing
-from refrt_conformance.environment import available_cores, describe_ending
+from refrt.errors import InvalidInputError
+from refrt_conformance.bench.engines import Engine
+from refrt_conformance.bench.processes import EngineProcess
+from refrt_conformance.bench.timing import Outputs, Timing
+from refrt_conformance.environment import available_cores
+
+_TURNS = 20
+"""An engine's share of a round is cut into this many, so that a change of the machine's speed reaches all alike."""
+
+
+@dataclass(frozen=True)
+class Schedule:
+    threads: int
+    rounds: int = 5
+    seconds: float = 0.5
+    """How long each engine runs in a round."""
+    passes: int | None = None
+    """Or how many passes it makes."""
+    warmup: int = 3
+    timeout: float = 600.0
+    """For a load, a warm-up or a turn."""
+
+
+class Match:
+    """Raises a ProviderError if an engine fails."""
+
+    def __init__(
+        self, model: Path, workload: Sequence[Mapping[str, Any]], engines: Sequence[Engine], schedule: Schedule
+    ) -> None:
+        if not workload or schedule.rounds < 1 or (schedule.passes is not None and schedule.passes < 1):
+            raise InvalidInputError("there is nothing to time.\nGive at least one feed, one round and one pass.")
+        for engine in engines:
+            engine.check_format(model)
+        self._model, self._workload, self._engines, self._schedule = model, workload, engines, schedule
+        self.timings: list[Timing] = []
+
+    @property
+    def rounds(self) -> int:
+        return len(self.timings[0].rounds) if self.timings else 0
+
+    def rehearse(self) -> None:
+        """Start each engine once, so that no round pays for filling a cache on disk."""
+        with self._started():
+            pass
+
+    def play_round(self) -> list[list[Outputs]]:
+        """Gives each engine's outputs from before and after its timed runs."""
+        with self._started() as processes:
+            times: list[list[float]] = [[] for _ in processes]
+            for number, passes in self._turns():
+                times[number] += processes[number].take_turn(self._schedule.seconds / _TURNS, passes)
+            endings = [process.finish() for process in processes]
+        self.timings = self.timings or [timing for timing, _ in endings]
+        for total, own_times, (timing, _) in zip(self.timings, times, endings, strict=True):
+            total.rounds.append(own_times)
+            if total is not timing:
+                total.peaks += timing.peaks
+        return [[timing.outputs, last] for timing, last in endings]
+
+    @contextlib.contextmanager
+    def _started(self) -> Iterator[list[EngineProcess]]:
+        schedule = self._schedule
+        with contextlib.ExitStack() as stack:
+            processes = [
+                stack.enter_context(contextlib.closing(EngineProcess(engine, schedule.threads, schedule.timeout)))
+                for engine in self._engines
+            ]
+            first = self.rounds % len(processes)  # Nobody always has the first pick of memory.
+            for process in processes[first:] + processes[:first]:
+                process.prepare(self._model, self._workload, schedule.warmup)
+            yield processes
+
+    def _turns(self) -> Iterator[tuple[int, int | None]]:
+        """Whose turn it is, and its number of passes.
+
+        An order is followed by its reverse, which cancels a steady drift. It is random, so that it cannot fall into
+        step with a disturbance.
+        """
+        count, passes = len(self._engines), self._schedule.passes
+        deadline = perf_counter() + self._schedule.seconds * count
+        order: list[int] = []
+        for sweep in itertools.count():
+            order = order[::-1] if sweep % 2 else random.SystemRandom().sample(range(count), count)
+            share = None if passes is None else len(range(sweep, passes, _TURNS))
+            yield from ((number, share) for number in order)
+            if passes is not None and sweep + 1 == min(passes, _TURNS):
+                return
+            if passes is None and (sweep % 2 or count == 1) and perf_counter() >= deadline:
+                return
 
 
 def measure(
@@ -25,98 +107,17 @@ def measure(
     engines: Sequence[Engine],
     *,
     threads: int | None = None,
-    rounds: int = 5,
-    seconds: float = 0.5,
+    rounds: int = Schedule.rounds,
+    seconds: float = Schedule.seconds,
     passes: int | None = None,
-    warmup: int = 3,
+    warmup: int = Schedule.warmup,
 ) -> list[Timing]:
     """Time each engine on passes over `workload`, a list of feeds.
 
-    In each round every engine has one turn, of `passes` passes or else of about `seconds`.
+    In each round every engine makes `passes` passes, or else runs for about `seconds`.
     """
-    if not workload or rounds < 1 or (passes is not None and passes < 1):
-        raise InvalidInputError("there is nothing to time.\nGive at least one feed, one round and one pass.")
-    for engine in engines:
-        _check(engine, model)
-    threads = threads or available_cores()
-    with contextlib.ExitStack() as stack:
-        players = []
-        for engine in engines:
-            process = stack.enter_context(contextlib.closing(EngineProcess(engine.name, threads)))
-            players.append((process, process.call("prepare", engine, os.fspath(model), workload, threads, warmup)))
-        for number in range(rounds):
-            first = number % len(players)  # Nobody always follows the same engine.
-            for process, timing in players[first:] + players[:first]:
-                times, timing.peak_memory = process.call("take_turn", seconds, passes)
-                timing.rounds.append(times)
-    return [timing for _, timing in players]
-
-
-def _check(engine: Engine, model: str | os.PathLike[str]) -> None:
-    from refrt_conformance.backends.base import is_tflite  # Not at the top: the engines' processes import this module.
-
-    kind = KINDS.get(engine.kind)
-    if kind is None:
-        raise InvalidInputError(
-            f"there is no engine {quoted(engine.kind)}.{suggestion(engine.kind, KINDS)}\nThe peers are {listed(PEERS)}."
-        )
-    form = "TFLite" if is_tflite(Path(model)) else "ONNX"
-    if form not in kind.formats:
-        able = [name for name in PEERS if form in KINDS[name].formats]
-        raise InvalidInputError(f"{engine.kind} does not run {form} models.\nCompare with one of {listed(able)}.")
-    if importlib.util.find_spec(kind.module.partition(".")[0]) is None:
-        raise ProviderError(f"{engine.kind} is not installed.\nRun `pip install {kind.package}`.")
-
-
-class EngineProcess:
-    """An engine's process. It is suspended between calls, since idle thread pools spin and would slow the others."""
-
-    def __init__(self, name: str, threads: int) -> None:
-        self._name = name
-        self._log = tempfile.TemporaryFile()  # noqa: SIM115  # It lives until `close`.
-        self._connection, theirs = multiprocessing.Pipe()
-        pools = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"), str(threads))
-        with theirs:
-            self._keeper = subprocess.Popen(
-                [sys.executable, "-P", "-m", "refrt_conformance.bench.worker", str(theirs.fileno())],
-                stdin=subprocess.PIPE,
-                stdout=self._log,
-                stderr=self._log,
-                env=os.environ | pools | {"REFRT_EXEC": ""},  # Under `refrt exec`, the peer is still the real one.
-                pass_fds=[theirs.fileno()],
-            )
-        self.pid: int | None = None
-        """That of the engine, which is a child of the process that we start."""
-
-    def call(self, method: str, *arguments: object) -> Any:
-        try:
-            self.pid = self.pid or self._connection.recv()
-            self._signal("SIGCONT")
-            self._connection.send((method, arguments))
-            answer = self._connection.recv()
-            self._signal("SIGSTOP")
-        except (EOFError, OSError) as error:
-            raise self._crash() from error
-        if isinstance(answer, ProviderError):
-            raise ProviderError(f"{self._name} failed: {answer}")
-        if isinstance(answer, RefrtError):
-            raise answer
-        return answer
-
-    def _signal(self, name: str) -> None:
-        """To the engine's whole group. Where there is no job control, engines are not suspended."""
-        if self.pid and keeper.CAN_KEEP and hasattr(signal, "SIGSTOP") and hasattr(signal, "SIGCONT"):
-            os.kill(-self.pid, getattr(signal, name))
-
-    def _crash(self) -> ProviderError:
-        status = self._keeper.wait()
-        self._log.seek(0)
-        said = [f"Its last words: {quoted(line)}" for line in self._log.read().decode(errors="replace").splitlines()]
-        problem = f"the process of {self._name} ended unexpectedly: {describe_ending(status)}."
-        return ProviderError("\n".join([problem, *said[-1:]]))
-
-    def close(self) -> None:
-        self._keeper.terminate()
-        self._keeper.communicate()
-        self._connection.close()
-        self._log.close()
+    schedule = Schedule(threads or available_cores(), rounds, seconds, passes, warmup)
+    match = Match(Path(model), workload, engines, schedule)
+    for _ in range(rounds):
+        match.play_round()
+    return match.timings
