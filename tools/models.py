@@ -21,13 +21,16 @@ _SILERO_WHEEL = "silero-vad==6.3"
 _CLS, _SEP = 101, 102
 
 
+def _folder() -> Path:
+    return Path(os.environ.get("REFRT_MODELS_DIR") or Path.home() / ".cache" / "refrt-models")
+
+
 def _cached(build):
     """Turns a function that gives a model's bytes into one that gives its path, and runs it only once."""
 
     @functools.wraps(build)
     def path() -> Path:
-        folder = Path(os.environ.get("REFRT_MODELS_DIR") or Path.home() / ".cache" / "refrt-models")
-        file = folder / f"{build.__name__}.onnx"
+        file = _folder() / f"{build.__name__}.onnx"
         if not file.exists():
             write_atomically(file, build())
         return file
@@ -73,6 +76,18 @@ def minilm_optimized():
         return Path(file).read_bytes()
 
 
+@_cached
+def minilm_int4():
+    """MiniLM after onnxruntime's weight quantizer: 4 bits in blocks of 32, with `accuracy_level=4`."""
+    import onnx
+    from onnxruntime.quantization.matmul_nbits_quantizer import MatMulNBitsQuantizer
+
+    quantizer = MatMulNBitsQuantizer(onnx.load(minilm()), block_size=32, is_symmetric=True, accuracy_level=4)
+    quantizer.process()
+    quantizer.model.topological_sort()
+    return quantizer.model.model.SerializeToString()
+
+
 def minilm_feeds(batch: int = 1, length: int = 128) -> dict[str, np.ndarray]:
     """Random words between [CLS] and [SEP], as a tokenizer gives them. All rows but the first are padded."""
     rng = np.random.default_rng(0)
@@ -81,6 +96,28 @@ def minilm_feeds(batch: int = 1, length: int = 128) -> dict[str, np.ndarray]:
     words = rng.integers(1000, 30000, (batch, length))
     words[np.arange(batch), lengths - 1], words[:, 0] = _SEP, _CLS
     return {"input_ids": words * mask, "attention_mask": mask, "token_type_ids": np.zeros_like(mask)}
+
+
+def smollm2_int4() -> Path:
+    """SmolLM2-135M from onnxruntime-genai's builder, which needs that package, torch and transformers."""
+    folder = _folder() / "smollm2-int4"
+    if not (folder / "model.onnx").exists():
+        source = ["-m", "HuggingFaceTB/SmolLM2-135M-Instruct", "--extra_options", "hf_token=false"]
+        with tempfile.TemporaryDirectory() as cache:
+            options = ["-o", str(folder), "-c", cache, "-p", "int4", "-e", "cpu", *source]
+            subprocess.run([sys.executable, "-m", "onnxruntime_genai.models.builder", *options], check=True)
+    return folder / "model.onnx"
+
+
+def smollm2_feeds(length: int = 256, cached: int = 0) -> dict[str, np.ndarray]:
+    """Random tokens after a random cache. One step is `smollm2_feeds(1, 256)`."""
+    rng = np.random.default_rng(0)
+    names = [f"past_key_values.{layer}.{part}" for layer in range(30) for part in ("key", "value")]
+    return {
+        "input_ids": rng.integers(100, 49152, (1, length)),
+        "attention_mask": np.ones((1, cached + length), np.int64),
+        **{name: rng.standard_normal((1, 3, cached, 64), np.float32) for name in names},
+    }
 
 
 def piper() -> Path:
