@@ -4,6 +4,7 @@
 
     [onnxruntime]
     corpus = 2260
+    fingerprint = "2260:6f1d0c2a9b3e"
 
     [[onnxruntime.known]]
     result = "wrong"
@@ -14,12 +15,14 @@
     reducesum_int64_exact = {y = {wrong = 1, error = 1.1e-16}}
 
 A case that no group names must pass. The first group that names a case counts. `measured` says how wrong each wrong
-case was. Version 1 lacks it, and a file stays at version 1 until it has a measure.
+case was, and `fingerprint` stands for the names of all cases. Version 1 lacks both, and an update leaves a file at
+version 1 until it has a measure to record.
 """
 
 import collections
 import contextlib
 import glob
+import hashlib
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -33,7 +36,7 @@ from tomlkit.items import AoT, InlineTable
 from refrt._files import is_stream, write_atomically
 from refrt.errors import InvalidInputError, listed, quoted, suggestion
 from refrt_conformance import flaws
-from refrt_conformance.results import Flaws, Result, Status, gist, one_line
+from refrt_conformance.results import Flaws, Result, Status, counted, gist, one_line
 from refrt_conformance.suites import matches
 from refrt_conformance.verdicts import Judged, Known, Verdict
 
@@ -79,13 +82,14 @@ class Expectations:
         self._measures = self._read_measures(tables.pop(_MEASURED, {}))
         self._groups: dict[str, list[_KnownGroup]] = {}
         self._sizes: dict[str, int] = {}
+        self._fingerprints: dict[str, str] = {}
         for backend, table in tables.items():
-            self._check_keys(table, ("corpus", "known"), f"[{quoted(backend)}]")
+            self._check_keys(table, ("corpus", "fingerprint", "known"), f"[{quoted(backend)}]")
             size, known = table.get("corpus"), table.get("known", [])
             if type(size) is not int or size < 1 or not isinstance(known, list):
                 problem = f"[{quoted(backend)}] needs `corpus`, a number of cases, and its groups as [[....known]]"
                 raise self._error(problem, "Let --update write an example into a new file.")
-            self._sizes[backend] = size
+            self._sizes[backend], self._fingerprints[backend] = size, str(table.get("fingerprint", ""))
             self._groups[backend] = [self._group(g, f"group {n} of {quoted(backend)}") for n, g in enumerate(known, 1)]
 
     def _read_measures(self, tables: Any) -> dict[tuple[str, str], Flaws]:
@@ -136,6 +140,15 @@ class Expectations:
         named = {name for group in self._groups[backend] for name in group.names if not _is_pattern(name)}
         if lost := sorted(named.difference(cases)):
             raise self._error(f"the corpus has no case {listed(lost, 3)}", remedy)
+        if (recorded := self._fingerprints[backend]).startswith(f"{len(cases)}:") and recorded != _fingerprint(cases):
+            raise self._error("the corpus has as many cases as before, but not the same ones", remedy)
+
+    def gaps(self, results: Sequence[Result], corpus: Collection[str]) -> Iterator[str]:
+        """What could go wrong without failing the gate, until the next update."""
+        if count := sum(map(self._lacks_measure, results)):
+            yield f"The file does not measure {counted(count, 'known wrong result')}, which could grow worse unseen."
+        if grown := len(corpus) - min(self._sizes[result.backend] for result in results):
+            yield f"The corpus has grown by {counted(grown, 'case')}, so as many could vanish unseen."
 
     def check_suite(self, backend: str, cases: Collection[str]) -> None:
         """Refuse to record what is plainly another suite, since that would erase every reason in the file."""
@@ -145,6 +158,10 @@ class Expectations:
         if len(groups) > 1 and not any(group.holds(case) for group in groups for case in cases):
             problem = f"none of the {len(groups)} groups of {quoted(backend)} names a case of this suite"
             raise self._error(problem, "Choose the suite that they are for, or give --expect a new file.")
+
+    @property
+    def backends(self) -> list[str]:
+        return list(self._sizes)
 
     def known(self, backend: str, case: str) -> _KnownGroup | None:
         return next((group for group in self._groups.get(backend, ()) if group.holds(case)), None)
@@ -161,7 +178,7 @@ class Expectations:
     def _measure(self, result: Result, group: Known | None) -> Flaws | None:
         return self._measures.get((result.backend, result.case)) if group and Status.WRONG in group.results else None
 
-    def lacks_measure(self, result: Result) -> bool:
+    def _lacks_measure(self, result: Result) -> bool:
         """Whether the result passes as known however wrong it is."""
         judged = self.judge(result)
         is_known = judged.verdict == Verdict.KNOWN
@@ -186,17 +203,26 @@ class Expectations:
         self._parse(tomlkit.dumps(self._document))
         for backend, ran in by_backend.items():
             self._record_measures(backend, ran, corpus)
+        for backend in by_backend if self._document["version"] == _VERSION else ():
+            self._set(backend, "fingerprint", _fingerprint(corpus))
         text = tomlkit.dumps(self._document)
         self._parse(text)
         write_atomically(self._path, text.replace("\n", "\r\n") if self._crlf else text)
         return news
 
+    def _parts(self, backend: str) -> list[Any]:
+        """Other backends' groups may stand between those of this one. tomlkit then holds its table in parts."""
+        return [part for key, part in self._document.body if key is not None and key.key == backend]
+
+    def _set(self, backend: str, key: str, value: object) -> None:
+        parts = self._parts(backend)
+        next((part for held in (key, "corpus") for part in parts if held in part), parts[0])[key] = value
+
     def _record(self, backend: str, ran: Mapping[str, Result], corpus: Collection[str]) -> None:
         if backend not in self._document:
             self._document[backend] = tomlkit.table()
-        # Other backends' groups may stand between those of this one. tomlkit then holds its table in parts.
-        parts = [part for key, part in self._document.body if key is not None and key.key == backend]
-        next((part for part in parts if "corpus" in part), parts[0])["corpus"] = len(corpus)
+        parts = self._parts(backend)
+        self._set(backend, "corpus", len(corpus))
         entries, unclaimed = [entry for part in parts for entry in part.get("known", [])], set(corpus)
         groups = self._groups.get(backend, [])
         failing = [case for case, result in ran.items() if result.status != Status.PASS]
@@ -221,6 +247,11 @@ class Expectations:
                 self._document["version"] = _VERSION
                 tables = self._document.setdefault(_MEASURED, tomlkit.table(is_super_table=True))
                 tables.setdefault(backend, tomlkit.table())[case] = _inline(flaws.as_data(new))
+
+
+def _fingerprint(cases: Collection[str]) -> str:
+    digest = hashlib.sha256("\0".join(sorted(cases)).encode(errors="backslashreplace"))
+    return f"{len(cases)}:{digest.hexdigest()[:12]}"
 
 
 def _inline(values: Mapping[str, Any]) -> InlineTable:

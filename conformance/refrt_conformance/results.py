@@ -60,6 +60,10 @@ def one_line(text: str, most: int = 160) -> str:
     return line if len(line) <= most else line[: most - 3] + "..."
 
 
+def counted(count: int, noun: str, plural: str = "") -> str:
+    return f"{count:,} {noun if count == 1 else plural or noun + 's'}"
+
+
 def without_sources(message: str) -> str:
     """A native runtime's message without the file and the C++ signature that stand before its reason."""
     return re.sub(

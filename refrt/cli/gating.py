@@ -68,6 +68,10 @@ class Gate:
 
         return None if self.expect is None else Expectations(self.expect, create=self.update)
 
+    def absent(self, backends: Iterable[str]) -> list[str]:
+        """The backends that have expectations, but are not among these."""
+        return [] if self._known is None else sorted(set(self._known.backends).difference(backends))
+
     def admit(self, backends: Iterable[str], scope: "Scope") -> None:
         """Refuse a suite or a backend that the expectations were not recorded for."""
         if self._known is None:
@@ -84,7 +88,8 @@ class Gate:
         self, scope: "Scope", versions: Mapping[str, str], results: Iterable["Result"], seconds: float
     ) -> "Report":
         """With `--update` it records the results first, so that none of them is news."""
-        from refrt_conformance.reports.report import Report, counted
+        from refrt_conformance.reports.report import Report
+        from refrt_conformance.results import counted
         from refrt_conformance.verdicts import judge_alone
 
         known, ordered = self._known, sorted(results, key=lambda result: result.case)
@@ -93,10 +98,7 @@ class Gate:
         if self.update:
             news = counted(known.update(ordered, scope.corpus), "changed result")
             self.out.print(f"Recorded {news} in {plain(self.expect)}.", soft_wrap=True)
-        remarks = []
-        if count := sum(map(known.lacks_measure, ordered)):
-            unmeasured = counted(count, "known wrong result")
-            remarks.append(f"The file does not measure {unmeasured}, which could grow worse unseen. Run --update.")
+        remarks = [f"{gap} Run --update." for gap in known.gaps(ordered, scope.corpus)]
         judged = list(map(known.judge, ordered))
         return Report(scope, versions, judged, seconds, gated=True, strict=self.strict, remarks=remarks)
 

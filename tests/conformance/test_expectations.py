@@ -138,16 +138,26 @@ def test_an_update_holds_in_any_layout(file, text):
         assert {Expectations(file).judge(result).verdict for result in ran} == {"fine", "known"}
         worse = [Expectations(file).judge(result) for result in measured(now, Flaw(1, 0.1), backend)]
         assert {item.result.case for item in worse if item.worsening} == {"sum_a", "tanh"}
+        Expectations(file).check_corpus(backend, now)
         now["pool"] = "crash"
     Expectations(file).update(results(dict.fromkeys(now, "pass")), now)
     assert Expectations(file).judge(measured({"tanh": "wrong"}, Flaw(1, 0.01))[0]).verdict == "regression"
+
+
+def test_a_new_case_cannot_cover_for_one_that_has_vanished(file):
+    Expectations(file).update(ran := measured(NOW, Flaw(1, 0.01)), NOW)
+    known = Expectations(file)
+    assert not list(known.gaps(ran, NOW))
+    with pytest.raises(InvalidInputError, match="not the same ones"):
+        known.check_corpus("mine", NOW.keys() ^ {"relu", "tanh"})
+    assert "grown by 1 case" in "".join(known.gaps(ran, NOW.keys() ^ {"relu", "tanh", "sin"}))
 
 
 def test_a_fault_cannot_creep_through_updates(file):
     Expectations(file).update(measured(NOW, Flaw(1, 0.01)), NOW)
     recorded = file.read_text()
     assert Expectations(file).update(measured(NOW, Flaw(1, 0.03)), NOW) == 0
-    assert (file.read_text(), recorded.startswith(TEXT.replace("version = 1", "version = 2"))) == (recorded, True)
+    assert file.read_text() == recorded
     assert Expectations(file).update(measured(NOW, Flaw(1, 0.09)), NOW) == 2
     Expectations(file).update(measured(NOW, Flaw(1, 0.001)), NOW)
     assert Expectations(file).judge(measured(NOW, Flaw(1, 0.01))[0]).worsening

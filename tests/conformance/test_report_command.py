@@ -121,6 +121,7 @@ def test_the_merged_run_is_recorded_as_a_whole_one_would_be():
     assert call("report", "whole.json", "--expect", "merged.toml", "--strict").status == 0
     assert call("report", "again.json").status == 0
     assert call("report", "sound.json", "--expect", "merged.toml").status == 2
+    assert "but no report" in call("report", "sound.json", "--expect", "merged.toml", "--update").out
 
 
 def test_a_known_wrong_case_that_gets_much_worse_fails_each_gate():
@@ -205,4 +206,5 @@ def test_expectations_of_the_first_release_gate_and_gain_their_measures():
     result = call("report", "whole.json", "--expect", "known.toml")
     assert (result.status, "does not measure 1 known wrong result" in result.out) == (0, True)
     assert "does not measure" not in call("report", "whole.json", "--expect", "known.toml", "--update").out
-    assert Path("known.toml").read_text().startswith((OLD / "known.toml").read_text().replace("n = 1", "n = 2"))
+    old, new = (set(path.read_text().splitlines()) for path in (OLD / "known.toml", Path("known.toml")))
+    assert old - new == {"version = 1"}

@@ -4,8 +4,8 @@ import dataclasses
 
 from refrt.errors import InvalidInputError, listed, quoted
 from refrt_conformance.flaws import worsening
-from refrt_conformance.reports.report import Change, Report, Trend, counted
-from refrt_conformance.results import Result, Status
+from refrt_conformance.reports.report import Change, Report, Trend
+from refrt_conformance.results import Result, Status, counted
 from refrt_conformance.verdicts import Judged, Known, Verdict
 
 # Another result of the same rank counts as worse, since it is a new fault.

@@ -7,7 +7,8 @@ from pathlib import Path
 
 from refrt.errors import InvalidInputError, listed, quoted
 from refrt_conformance.reports import stored
-from refrt_conformance.reports.report import Report, Scope, counted
+from refrt_conformance.reports.report import Report, Scope
+from refrt_conformance.results import counted
 
 _Part = tuple[Path, Report]
 _MOST_LIKELY_SHARDS = 16

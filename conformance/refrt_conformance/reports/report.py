@@ -11,7 +11,7 @@ import onnx
 import refrt
 from refrt.errors import listed, quoted
 from refrt_conformance.case import Suite
-from refrt_conformance.results import AFTER_A_CRASH, Status, printable
+from refrt_conformance.results import AFTER_A_CRASH, Status, counted, printable
 from refrt_conformance.suites import Selection
 from refrt_conformance.verdicts import Judged, Verdict
 
@@ -161,10 +161,6 @@ class Report:
                 yield f"No case passes on {quoted(name)}. Check that it starts, and reads its inputs."
         if shaky := [item.result.case for item in self.judged if item.result.detail == AFTER_A_CRASH]:
             yield f"These passed in a new process, after they had crashed a used one: {listed(shaky)}."
-
-
-def counted(count: int, noun: str, plural: str = "") -> str:
-    return f"{count:,} {noun if count == 1 else plural or noun + 's'}"
 
 
 def _percent(part: int, whole: int) -> str:

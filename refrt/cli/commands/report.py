@@ -8,6 +8,7 @@ import typer
 
 from refrt.cli import files, gating
 from refrt.cli.output import JsonOption
+from refrt.errors import quoted
 
 
 def register(app: typer.Typer) -> None:
@@ -45,5 +46,6 @@ def report(
     if expect is not None:
         gate.admit(merged.versions, merged.scope)
         judged = gate.judge(merged.scope, merged.versions, (item.result for item in merged.judged), merged.seconds)
-        merged = dataclasses.replace(judged, remarks=[*merged.remarks, *judged.remarks])
+        absent = [f"There are expectations for {quoted(name)}, but no report." for name in gate.absent(merged.versions)]
+        merged = dataclasses.replace(judged, remarks=[*merged.remarks, *judged.remarks, *absent])
     gate.publish(merged if earlier is None else changes.since(earlier, merged))
