@@ -36,6 +36,13 @@ def lay_out(commands: Sequence[Command], alignment: int) -> tuple[dict[Buffer, D
     Buffers that never live at once share a slot. Which ones do is settled now, so that offsets stay cheap.
     """
     used = [[b for b in dict.fromkeys(c.buffers) if b.array is None and b.external is None] for c in commands]
+    fixed, middle = _in_slots([[b for b in buffers if b.is_fixed] for buffers in used], 0, alignment)
+    others, end = _in_slots([[b for b in buffers if not b.is_fixed] for buffers in used], middle, alignment)
+    return fixed | others, end
+
+
+def _in_slots(used: Sequence[Sequence[Buffer]], end: Dim, alignment: int) -> tuple[dict[Buffer, Dim], Dim]:
+    """`used` has the buffers of each command, and `end` is that of the memory that is already taken."""
     last_use = {buffer: index for index, buffers in enumerate(used) for buffer in buffers}
     slot_of: dict[Buffer, int] = {}
     slots: list[dict[str, Dim]] = []
@@ -55,7 +62,6 @@ def lay_out(commands: Sequence[Command], alignment: int) -> tuple[dict[Buffer, D
         for slot in (slot_of[buffer] for buffer in buffers if last_use[buffer] == index):
             free.add(slot, capacities[slot])
     starts: list[Dim] = []
-    end: Dim = 0
     for sizes in slots:
         starts.append(end)
         largest: Dim = 0

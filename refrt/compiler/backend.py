@@ -9,7 +9,7 @@ from refrt.compiler.commands import CommandList
 from refrt.compiler.ir.anchors import ValueProduct
 from refrt.compiler.ir.formula import Sink
 from refrt.compiler.ir.sizes import Dim
-from refrt.compiler.ir.tensors import Anchor, Constant, Order, Tensor
+from refrt.compiler.ir.tensors import Anchor, Apply, Constant, Order, Tensor
 from refrt.compiler.ir.views import View
 from refrt.values.dtypes import DType
 
@@ -52,13 +52,24 @@ class Backend(ABC):
 
     types: ClassVar[Collection[DType]]
     """The element types that its kernels can hold."""
+    stores_halves: ClassVar[bool] = False
+    """Whether 16-bit floats are widened after a view of them is taken, and narrowed before, so that none lies wide."""
+    has_own_memory: ClassVar[bool] = False
+    """Whether outputs that follow from sizes alone are left to the host, which could otherwise not read them."""
 
     def __init__(self, commands: CommandList, fusions: Collection[str]) -> None:
         self.commands, self.fusions = commands, fusions
 
     @abstractmethod
     def expand(self, anchor: Anchor) -> Tensor:
-        """A product or a convolution, in the terms of the kernels that the back end has. That may be as it is."""
+        """An anchor in the terms of the kernels that the back end has. That may be as it is."""
+
+    def epilogue_end(self, anchor: Anchor, chain: Sequence[Apply]) -> Tensor | None:
+        """The last tensor to compute within the anchor's kernel, or None if that kernel takes any formula.
+
+        `chain` has the elementwise operations that follow the anchor, each the only reader of the one before.
+        """
+        return None
 
     def expand_scaled(self, product: ValueProduct, factors: Sequence[Constant]) -> Tensor:
         """A product times the scalars that were taken off its operands."""

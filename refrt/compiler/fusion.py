@@ -3,7 +3,8 @@
 from collections import defaultdict
 from collections.abc import Collection, Sequence
 
-from refrt.compiler.ir.sizes import shapes_match
+from refrt.compiler.backend import Backend
+from refrt.compiler.ir.sizes import same, shapes_match
 from refrt.compiler.ir.tensors import Anchor, Apply, Reduce, Take, Tensor
 
 _MAX_MEMBERS = 48
@@ -76,22 +77,43 @@ def find_users(tensors: Sequence[Tensor], outputs: Sequence[Tensor]) -> dict[Ten
 
 
 def form_groups(
-    tensors: Sequence[Tensor], users: dict[Tensor, list[Tensor | None]], fusions: Collection[str]
+    tensors: Sequence[Tensor], users: dict[Tensor, list[Tensor | None]], backend: Backend
 ) -> dict[Tensor, Group]:
     """From the outputs backwards, each tensor joins the one group that reads it, if there is one and it fits."""
     groups: dict[Tensor, Group] = {}
+    fusions, ends = backend.fusions, _epilogue_ends(tensors, users, backend)
     for tensor in reversed(tensors):
         if not isinstance(tensor, Apply | Reduce | Take | Anchor) or tensor.is_empty:
             continue
         first, *rest = users[tensor]
         group = groups.get(first) if first is not None else None
         inlined = all(_reads_elementwise(user, tensor) and groups[user] is group for user in users[tensor] if user)
-        if group is None or None in rest or not inlined or not group.admit(tensor, fusions):
+        if group is None or None in rest or not inlined or tensor in ends or not group.admit(tensor, fusions):
             attends = isinstance(first, Anchor) and not rest and first.attends_to(tensor)
             reader = first if first and attends and not groups[first].is_attention else None
             group = Group(tensor, reader)
         groups[tensor] = group
     return groups
+
+
+def _epilogue_ends(
+    tensors: Sequence[Tensor], users: dict[Tensor, list[Tensor | None]], backend: Backend
+) -> set[Tensor]:
+    """What is stored because an anchor's kernel can go no further. The later of two anchors chooses first."""
+    ends: set[Tensor] = set()
+    taken: set[Tensor] = set()
+    for anchor in (tensor for tensor in reversed(tensors) if isinstance(tensor, Anchor)):
+        chain: list[Apply] = []
+        reader, *others = users[anchor]
+        while isinstance(reader, Apply) and not others and reader not in taken and len(chain) < _MAX_MEMBERS:
+            if len(reader.shape) != anchor.rank or not all(map(same, reader.shape, anchor.shape)):
+                break
+            chain.append(reader)
+            reader, *others = users[reader]
+        if (end := backend.epilogue_end(anchor, chain)) is not None:
+            ends.add(end)
+            taken.update(chain[: chain.index(end) + 1] if isinstance(end, Apply) else ())
+    return ends
 
 
 def _reads_elementwise(user: Tensor, tensor: Tensor) -> bool:

@@ -33,7 +33,7 @@ class Scheduler:
         self._backend, self._commands = backend, backend.commands
         self._users = find_users(tensors, outputs)
         self._tensors = [tensor for tensor in tensors if tensor in self._users]
-        self._groups = form_groups(self._tensors, self._users, backend.fusions)
+        self._groups = form_groups(self._tensors, self._users, backend)
         self._views: dict[Tensor, View] = {}
         self._copies: dict[tuple[Tensor, tuple[int, ...]], View] = {}
         self._in_place: set[tuple[Tensor, int]] = set()

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -15,8 +15,8 @@ from refrt.compiler.backend import Backend
 from refrt.compiler.claims import is_dequantized_weight
 from refrt.compiler.ir.anchors import Scattered
 from refrt.compiler.ir.assembly import Assembled, Symbolic, from_sizes, sizes_in
-from refrt.compiler.ir.sizes import Dim, Shape, Sizes, hint, product, same
-from refrt.compiler.ir.tensors import HALVES, MAX_FOLDED, Constant, Source, Tensor, need
+from refrt.compiler.ir.sizes import Dim, Shape, Size, Sizes, hint, product, same
+from refrt.compiler.ir.tensors import HALVES, MAX_FOLDED, Apply, Constant, Moved, Source, Tensor, need
 from refrt.compiler.ir.views import Buffer, View, dense_strides
 from refrt.compiler.lowering.quantization import dequantized_weights
 from refrt.compiler.lowering.table import LOWERINGS, Site
@@ -49,6 +49,18 @@ class Output:
     shape: Shape
     offer: Offer | None
     """The caller's buffer if it is written there. Otherwise the run allocates it, after its other arrays."""
+    content: Sequence[Dim] | None = None
+    """Its elements, if the host knows them. It then has no array among the run's."""
+
+
+class _Widened(Apply):
+    """A 16-bit float as float32. A view of it is taken of the narrow tensor, so that the wide one needs no memory."""
+
+    def __init__(self, narrow: Tensor) -> None:
+        super().__init__("cast", [narrow], dtypes.FLOAT32)
+
+    def moved(self, shape: Shape, move: Callable[[View], View | None]) -> Tensor:
+        return _Widened(self.inputs[0].moved(shape, move))
 
 
 class Tracer:
@@ -84,15 +96,19 @@ class Tracer:
 
     def _schedule(self, region: Region, offers: Sequence[Offer | None]) -> list[Output]:
         results = [self._values[value] for value in region.outputs]
-        scheduler = Scheduler(self._backend, list(self._tensors), results)
+        known = {t: content for t in results if self._backend.has_own_memory and (content := _known_content(t))}
+        scheduler = Scheduler(self._backend, list(self._tensors), [t for t in results if t not in known])
         targets = [
-            self._target(scheduler, region, t, offer) if offer else None
+            self._target(scheduler, region, t, offer) if offer and t not in known else None
             for t, offer in zip(results, offers, strict=True)
         ]
         scheduler.run()
         outputs: list[Output] = []
         fresh = itertools.count(len(self._arrays))
         for tensor, offer, target in zip(results, offers, targets, strict=True):
+            if tensor in known:
+                outputs.append(Output(tensor.dtype, tensor.shape, None, known[tensor]))
+                continue
             self._backend.commands.label = tensor.label or ("", "")
             self._deliver(scheduler.view(tensor), target or _dense_view(Buffer(external=next(fresh)), tensor))
             outputs.append(Output(tensor.dtype, tensor.shape, offer if target else None))
@@ -142,9 +158,18 @@ class Tracer:
     def _follow(self, node: ir.Node, kernel: Kernel) -> None:
         label = graphs.node_name(node), graphs.operator_name(node)
         for value, result in zip(node.outputs, self._lower(node, kernel), strict=False):
-            tensor = result.cast(graphs.dtype_of(value) or result.dtype)
+            tensor = self._stored_as(result, graphs.dtype_of(value) or result.dtype)
             tensor.is_shared |= not graphs.is_read_once(value)
             self._define(value, tensor, label)
+
+    def _stored_as(self, result: Tensor, dtype: dtypes.DType) -> Tensor:
+        narrows = dtype in HALVES and dtype != result.dtype and self._backend.stores_halves
+        if narrows and isinstance(result, Moved) and result.inputs[0] not in self._tensors:
+            return self._stored_as(result.inputs[0], dtype).moved(result.shape, result.move)
+        return result.cast(dtype)
+
+    def _widened(self, x: Tensor) -> Tensor:
+        return _Widened(x) if self._backend.stores_halves and not isinstance(x, Constant) else x.cast(dtypes.FLOAT32)
 
     def _define(self, value: ir.Value, tensor: Tensor, label: tuple[str, str]) -> None:
         limits.check_tensor_size(map(hint, tensor.shape), tensor.dtype.itemsize)
@@ -191,7 +216,7 @@ class Tracer:
                 continue
             need(tensor is None or name not in lowering.constants or isinstance(tensor, Constant), f"{name} varies")
             widens = tensor is not None and lowering.widen and tensor.dtype in HALVES
-            arguments.append(tensor.cast(dtypes.FLOAT32) if tensor is not None and widens else tensor)
+            arguments.append(self._widened(tensor) if tensor is not None and widens else tensor)
         site = Site(node, kernel.signature.version, self._backend)
         keywords = {
             name: value for name, value in (kernel.attributes | {"site": site}).items() if name in lowering.parameters
@@ -233,12 +258,18 @@ class Tracer:
         buffer = view.buffer
         if any(same(size, 0) for size in view.shape) or buffer is target.buffer:
             return
-        if buffer is not None and buffer.array is None and buffer.external is None and not buffer.overread:
+        if buffer and buffer.array is None and buffer.external is None and not (buffer.overread or buffer.is_fixed):
             whole = same(view.offset, 0) and same(buffer.size, product(view.shape) * view.dtype.itemsize)
             if whole and view.is_contiguous and target.is_contiguous and target.buffer is not None:
                 buffer.external = target.buffer.external
                 return
         self._backend.launch_copy(view, target)
+
+
+def _known_content(tensor: Tensor) -> list[Dim]:
+    is_shape = tensor.dtype in shape_arithmetic.TYPES and _is_small([tensor], shape_arithmetic.MAX_ELEMENTS)
+    elements = sizes_in(tensor).flat if is_shape and isinstance(tensor, Constant | Symbolic) else ()
+    return [element if isinstance(element, Size) else int(element) for element in elements]
 
 
 def _dense_view(buffer: Buffer, tensor: Tensor) -> View:

@@ -1,7 +1,7 @@
 """The traces of one partition: finds or makes one for a run's inputs, and fills in their sizes."""
 
 from collections import deque
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any
@@ -31,6 +31,8 @@ class Launch:
     """That of the words."""
     arena_size: int
     outputs: Sequence[tuple[tuple[int, ...], DType]]
+    contents: Mapping[int, Array]
+    """The outputs that the host knows, by position."""
 
 
 @dataclass(frozen=True)
@@ -59,7 +61,9 @@ class Trace:
         self._fillers = np.array([numbers[repr(word)] for word in gaps.values()], np.intp)
         self._count = len(distinct)
         shapes = [size for output in outputs for size in output.shape]
-        self._evaluate = sizes.evaluator([*distinct.values(), built.arena_size, *shapes])
+        self._known = {position: output.content for position, output in enumerate(outputs) if output.content}
+        elements = [element for content in self._known.values() for element in content]
+        self._evaluate = sizes.evaluator([*distinct.values(), built.arena_size, *shapes, *elements])
 
     def fill(self, arrays: Sequence[Array]) -> Launch | None:
         """None if the arrays fail a guard."""
@@ -72,7 +76,11 @@ class Trace:
         outputs = [(tuple(next(sizes) for _ in output.shape), output.dtype) for output in self.outputs]
         for shape, dtype in outputs:
             limits.check_tensor_size(shape, dtype.itemsize)
-        return Launch(self, words, words.ctypes.data, values[self._count], outputs)
+        contents = {
+            position: np.array([next(sizes) for _ in content], outputs[position][1]).reshape(outputs[position][0])
+            for position, content in self._known.items()
+        }
+        return Launch(self, words, words.ctypes.data, values[self._count], outputs, contents)
 
 
 class Traces:

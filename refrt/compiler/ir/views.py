@@ -17,6 +17,8 @@ class Buffer:
     external: int | None = None
     overread: bool = False
     """Whether a kernel reads a few bytes past its end, which is safe only in the arena."""
+    is_fixed: bool = False
+    """Whether a recording holds its address. It then stays in the arena, ahead of the buffers that may grow."""
 
 
 @dataclass(frozen=True, eq=False)

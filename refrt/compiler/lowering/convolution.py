@@ -72,7 +72,7 @@ def conv(
         sums = convolve_levels(exact.levels, exact.zero_point, exact.weights, group, windows, site)
         y = sums.cast(FLOAT32) * Constant.of(exact.scales.reshape(-1, *[1] * len(windows)))
     elif _is_depthwise(w, group):
-        y = PerChannel(x, windows, Number(0, x.dtype), "sum", _depthwise_filters(w)).cast(FLOAT32)
+        y = site.backend.expand(PerChannel(x, windows, Number(0, x.dtype), "sum", _depthwise_filters(w))).cast(FLOAT32)
     else:
         y = site.backend.expand(Convolution(x, w, group, windows))
     return y if bias is None else y + per_channel(bias, y)

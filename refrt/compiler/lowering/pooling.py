@@ -18,6 +18,7 @@ from refrt.compiler.lowering.table import (
     EIGHT_BITS,
     FLOATS,
     Attributes,
+    Site,
     lowers,
     only_first_output,
 )
@@ -41,16 +42,17 @@ def _pool_windows(x: Tensor, kernel_shape: Ints, **attributes: Any) -> Sequence[
     return windows
 
 
-def _pooled(x: Tensor, windows: Sequence[Window], reduction: str) -> Tensor:
+def _pooled(x: Tensor, windows: Sequence[Window], reduction: str, site: Site) -> Tensor:
     """A volume is pooled slice by slice, and then across the slices."""
     if len(windows) <= 2:
-        return PerChannel(x, windows, Number(identity_of(reduction, x.dtype.name), x.dtype), reduction)
+        fill = Number(identity_of(reduction, x.dtype.name), x.dtype)
+        return site.backend.expand(PerChannel(x, windows, fill, reduction))
     batch, channels, depth, *rest = x.shape
     slices = x.transpose([0, 2, 1, *range(3, x.rank)]).reshape([batch * depth, channels, *rest])
-    pooled = _pooled(slices, windows[1:], reduction)
+    pooled = _pooled(slices, windows[1:], reduction, site)
     area = product(pooled.shape[2:])
     stacked = pooled.reshape([batch, depth, channels, area]).transpose([0, 2, 1, 3])
-    y = _pooled(stacked, [windows[0], single_taps(area)], reduction)
+    y = _pooled(stacked, [windows[0], single_taps(area)], reduction, site)
     return y.reshape([*y.shape[:3], *pooled.shape[2:]])
 
 
@@ -65,12 +67,13 @@ def max_pool(
     ceil_mode: int = 0,
     dilations: Ints | None = None,
     storage_order: int = 0,
+    site: Site,
 ) -> Tensor:
     """`storage_order` concerns only the second output."""
     need(storage_order in (0, 1), "the storage order is unknown")
     options = {"pads": pads, "strides": strides, "dilations": dilations, "ceil_mode": ceil_mode}
     windows = _pool_windows(x, kernel_shape, auto_pad=auto_pad, **options)
-    return _pooled(x, windows, "largest")
+    return _pooled(x, windows, "largest", site)
 
 
 @lowers("AveragePool", declines=_pools_oddly)
@@ -84,12 +87,13 @@ def average_pool(
     ceil_mode: int = 0,
     dilations: Ints | None = None,
     count_include_pad: int = 0,
+    site: Site,
 ) -> Tensor:
     options = {"pads": pads, "strides": strides, "dilations": dilations, "ceil_mode": ceil_mode}
     windows = _pool_windows(x, kernel_shape, auto_pad=auto_pad, **options)
     counts = [_taps_counted(window, count_include_pad) for window in windows]
     divisor = functools.reduce(lambda rows, columns: rows.reshape([*rows.shape, 1]) * columns, counts)
-    return (_pooled(x, windows, "sum") * (1 / divisor)).cast(x.dtype)
+    return (_pooled(x, windows, "sum", site) * (1 / divisor)).cast(x.dtype)
 
 
 def _taps_counted(window: Window, count_include_pad: int) -> Tensor:

@@ -12,10 +12,11 @@ import numpy as np
 import pytest
 
 import refrt
+from refrt.compiler import disk_cache
 from refrt.compiler.lowering.table import LOWERINGS
 from refrt.compiler.traces import Launch
 from refrt.providers.jit import provider, runner
-from refrt.providers.jit.codegen import compiler, disk_cache
+from refrt.providers.jit.codegen import compiler
 from refrt.providers.jit.codegen.command_loop import CommandLoop, Worker
 from refrt.providers.jit.codegen.target import Target, host_targets
 from refrt.providers.jit.kernels.frame import Kernel
@@ -117,8 +118,8 @@ def test_a_cache_that_cannot_be_written_is_no_error(tmp_path, monkeypatch):
     (tmp_path / "file").touch()
     for folder in (tmp_path / "file", ""):
         monkeypatch.setenv("REFRT_CACHE_DIR", str(folder))
-        disk_cache.write("key", b"code")
-        assert disk_cache.read("key") is None
+        disk_cache.write("jit", "key", b"code")
+        assert disk_cache.read("jit", "key") is None
     assert [path.name for path in tmp_path.iterdir()] == ["file"]
 
 

@@ -100,9 +100,12 @@ def qlinear_average_pool(
     count_include_pad: int,
     pads: Ints | None,
     strides: Ints | None,
+    site: Site,
 ) -> Tensor:
     windows: dict[str, Any] = {"kernel_shape": kernel_shape, "auto_pad": auto_pad, "pads": pads, "strides": strides}
-    pool = functools.partial(average_pool, ceil_mode=ceil_mode, count_include_pad=count_include_pad, **windows)
+    pool = functools.partial(
+        average_pool, ceil_mode=ceil_mode, count_include_pad=count_include_pad, site=site, **windows
+    )
     return _in_layout(lambda images: _through(pool, images, *parameters), x, channels_last)
 
 

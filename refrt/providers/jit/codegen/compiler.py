@@ -11,9 +11,9 @@ from typing import ClassVar
 import llvmlite.binding as llvm
 
 from refrt import _forks
+from refrt.compiler import disk_cache
 from refrt.compiler.commands import Code
 from refrt.compiler.ir import formula
-from refrt.providers.jit.codegen import disk_cache
 from refrt.providers.jit.codegen.builder import Function
 from refrt.providers.jit.codegen.target import Target
 
@@ -59,11 +59,11 @@ def link(routine: Routine, target: Target) -> tuple[str, int]:
     key = key_of(routine, target)
     with LOCK:
         if key not in _linked:
-            code = disk_cache.read(key)
+            code = disk_cache.read("jit", key)
             counts["compiled" if code is None else "loaded"] += 1
             if code is None:
                 code = compile_object(routine, target)
-                disk_cache.write(key, code)
+                disk_cache.write("jit", key, code)
             install(key, code)
         return key, _linked[key][0]
 

@@ -1,4 +1,4 @@
-"""Object code on disk. The cache is only ever a shortcut: whatever is wrong with it costs a compilation."""
+"""Compiled code on disk. The cache is only ever a shortcut: whatever is wrong with it costs a compilation."""
 
 import contextlib
 import hashlib
@@ -12,13 +12,13 @@ _MAGIC = b"refrt-object-1\n"
 _DIGEST = hashlib.sha256().digest_size
 
 
-def _path(key: str) -> Path | None:
+def _path(folder: str, key: str) -> Path | None:
     """`REFRT_CACHE_DIR` moves the cache, and an empty one switches it off."""
     chosen = os.environ.get("REFRT_CACHE_DIR")
     if chosen is None:
         base = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"))
         chosen = str(base / "refrt") if base.is_absolute() else ""
-    return Path(chosen, "jit", f"{key}.o") if chosen else None
+    return Path(chosen, folder, f"{key}.o") if chosen else None
 
 
 def _user() -> int:
@@ -30,8 +30,8 @@ def _checksum(key: str, code: bytes) -> bytes:
     return hashlib.sha256(key.encode() + code).digest()
 
 
-def read(key: str) -> bytes | None:
-    path = _path(key)
+def read(folder: str, key: str) -> bytes | None:
+    path = _path(folder, key)
     try:
         if path is None or path.stat().st_uid not in (_user(), 0):  # Another user's file could hold any code.
             return None
@@ -42,7 +42,7 @@ def read(key: str) -> bytes | None:
     return code if content.startswith(_MAGIC + _checksum(key, code)) else None
 
 
-def write(key: str, code: bytes) -> None:
-    if (path := _path(key)) is not None:
+def write(folder: str, key: str, code: bytes) -> None:
+    if (path := _path(folder, key)) is not None:
         with contextlib.suppress(RefrtError):
             write_atomically(path, _MAGIC + _checksum(key, code) + code)
