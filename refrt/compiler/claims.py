@@ -91,7 +91,7 @@ def _misfit(node: ir.Node, kernel: Kernel, lowering: Lowering, held: Collection[
         if value is not None and value.name and (dtype not in held or (position == 0 and dtype not in lowering.types)):
             return f"it has no kernel for {'an unknown type' if dtype is None else display_name(dtype)} here"
     for name in node.attributes:
-        if name not in lowering.parameters:
+        if not lowering.takes(name):
             return f"it has no kernel with the attribute {name}"
     return lowering.declines(node, kernel.attributes) if lowering.declines else None
 

@@ -218,9 +218,8 @@ class Tracer:
             widens = tensor is not None and lowering.widen and tensor.dtype in HALVES
             arguments.append(self._widened(tensor) if tensor is not None and widens else tensor)
         site = Site(node, kernel.signature.version, self._backend)
-        keywords = {
-            name: value for name, value in (kernel.attributes | {"site": site}).items() if name in lowering.parameters
-        }
+        offered = kernel.attributes | {"site": site, "prepared": kernel.bound}
+        keywords = {name: value for name, value in offered.items() if name in lowering.parameters}
         result = lowering.function(*arguments, **keywords)
         return result if isinstance(result, tuple) else (result,)
 

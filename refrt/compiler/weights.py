@@ -3,6 +3,7 @@
 import weakref
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
+from typing import TypeVar, cast
 
 import numpy as np
 import onnx_ir as ir
@@ -11,6 +12,8 @@ from refrt.compiler.ir.tensors import Constant
 from refrt.model import tensors
 from refrt.values import dtypes
 from refrt.values.arrays import Array
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -45,6 +48,10 @@ class Weights:
 
     def fact(self, constant: Constant, what: Hashable, find: Callable[[Array], Array]) -> Array:
         """Something small that is learnt from a large constant, so that a later trace need not read it again."""
-        if (constant.key, what) not in self._facts:
-            self._facts[constant.key, what] = find(constant.load())
-        return np.asarray(self._facts[constant.key, what])
+        return np.asarray(self.made_once((constant.key, what), lambda: find(constant.load())))
+
+    def made_once(self, key: Hashable, make: Callable[[], T]) -> T:
+        """It is kept for as long as the provider."""
+        if key not in self._facts:
+            self._facts[key] = make()
+        return cast("T", self._facts[key])

@@ -38,8 +38,11 @@ def read_attribute(
         "GRAPH": read_graph,
         "TYPE_PROTO": lambda declared: ir.TypeAndShape(*read_type(declared)),
     }
-    read, content = readers.get(kind.removesuffix("S"), lambda number: number), getattr(proto, _FIELD_OF[kind])
-    value = [read(item) for item in content] if kind.endswith("S") else read(content)
+    read, content = readers.get(kind.removesuffix("S")), getattr(proto, _FIELD_OF[kind])
+    if kind.endswith("S"):
+        value = list(map(read, content)) if read else content[:]
+    else:
+        value = read(content) if read else content
     return ir.Attr(name, ir.AttributeType[kind.removeprefix("SPARSE_")], value)
 
 

@@ -1,7 +1,7 @@
 """Cuts large weights out of a serialized model, so that protobuf neither parses nor copies them."""
 
 import mmap
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import TypeAlias
 
 import onnx
@@ -24,6 +24,7 @@ _ROUTES = {
     "tensor": {},
 }
 _RAW_DATA, _EXTERNAL_DATA = 9, 13
+_LISTS = frozenset({7, 8, 9})  # An attribute's floats, ints and strings.
 _VARINT, _FIXED64, _DELIMITED, _FIXED32 = 0, 1, 2, 5
 _MAX_DEPTH = 100  # Protobuf's own; it refuses a deeper message.
 
@@ -44,7 +45,7 @@ def split_weights(data: Buffer) -> tuple[bytes, list[range]]:
 
 def _rewrite(data: Buffer, span: range, message: str, spans: list[range], depth: int) -> bytes:
     pieces, copied = [], span.start
-    for number, start, payload in _large_fields(data, span):
+    for number, start, payload in _large_fields(data, span, _LISTS if message == "attribute" else ()):
         if message == "tensor" and number == _RAW_DATA:
             entry = onnx.StringStringEntryProto(key=HELD_KEY, value=str(len(spans)))
             spans.append(payload)
@@ -58,12 +59,17 @@ def _rewrite(data: Buffer, span: range, message: str, spans: list[range], depth:
     return b"".join([*pieces, data[copied : span.stop]])
 
 
-def _large_fields(data: Buffer, span: range) -> Iterator[tuple[int, int, range]]:
-    """The number, start and payload of each large length-delimited field."""
+def _large_fields(data: Buffer, span: range, last: Collection[int]) -> Iterator[tuple[int, int, range]]:
+    """The number, start and payload of each large length-delimited field.
+
+    It stops at a field with a number among `last`. Each item of a list is a field, and a forest's lists have millions.
+    """
     position = span.start
     while position < span.stop:
         start = position
         tag, position = _read_varint(data, position, span.stop)
+        if tag >> 3 in last:
+            return
         kind = tag & 7
         if tag >> 3 == 0 or kind not in (_VARINT, _FIXED64, _DELIMITED, _FIXED32):
             raise WireError(f"byte {start} starts no protobuf field")

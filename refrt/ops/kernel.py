@@ -79,7 +79,8 @@ class Kernel:
         self.output_count = output_count
         self._double = double
         self._conversions: dict[tuple[object, ...], _Conversions] = {}
-        self._function = self._bind()
+        self.bound = self._function = self._bind()
+        """The operator's function with the attributes filled in or, if the operator is a class, its instance."""
         runs_bodies = any(attribute.kind == "graph" for attribute in self.signature.attributes.values())
         if is_builtin(self.operator) and may_use_blas(self.operator) and not runs_bodies:
             self._function = functools.partial(_without_forks, self._function)
@@ -237,8 +238,10 @@ def _checked(attribute: Attribute, value: Any) -> Any:
     if not kind.endswith("s"):
         if isinstance(value, expected):
             return convert(value)
-    elif isinstance(value, tuple | list | np.ndarray) and all(isinstance(item, expected) for item in value):
-        return tuple(map(convert, value))
+    elif isinstance(value, tuple | list | np.ndarray):
+        kinds = set(map(type, value))
+        if all(issubclass(kind, expected) for kind in kinds):
+            return tuple(value if kinds == {convert} else map(convert, value))
     shown = describe(value) if isinstance(value, np.ndarray) else printable(repr(value))
     raise InvalidModelError(f"its attribute {quoted(attribute.name)} must be of type {kind}, but is {shown}.")
 

@@ -25,7 +25,10 @@ LATEST_OPSETS = {"": 29, "ai.onnx.ml": 5, "ai.onnx.preview": 1, "ai.onnx.preview
 
 _FAMILIES_WITHOUT_PRODUCTS = frozenset(
     f"refrt.ops.{name}"
-    for name in ("activations", "cast", "control_flow", "elementwise", "indexing", "logic", "sequences", "shape")
+    for name in (
+        *("activations", "cast", "control_flow", "elementwise", "indexing", "logic", "sequences", "shape", "strings"),
+        *("tfidf", "contrib.tokenizer", "ml.categories", "ml.trees"),
+    )
 )
 
 EXPERIMENTAL = 0

@@ -38,7 +38,11 @@ def padded_rows(rows: Sequence[Sequence[str]], shape: tuple[int, ...], fill: str
     """A tensor of `shape` and one more axis, along which lies each element's row of strings."""
     width = max(map(len, rows), default=0)
     limits.check_tensor_size((len(rows), width), dtypes.STRING.itemsize)
-    return _string_array(part for row in rows for part in (*row, *[fill] * (width - len(row)))).reshape(*shape, width)
+    padded = np.empty((len(rows), width), object)
+    padded.fill(fill)
+    for line, row in zip(padded, rows, strict=True):
+        line[: len(row)] = row
+    return padded.reshape(*shape, width)
 
 
 @op("StringNormalizer", since=10, device=False)

@@ -1,5 +1,6 @@
 """Removes nodes that change nothing, repeat another, or feed nothing."""
 
+from collections import Counter
 from collections.abc import Hashable
 
 import onnx_ir as ir
@@ -21,9 +22,13 @@ def remove_identities(graph: ir.Graph, semantics: Semantics) -> None:
 
 def share_duplicates(graph: ir.Graph, semantics: Semantics) -> None:
     seen: dict[Hashable, ir.Node] = {}
-    duplicates = []
+    duplicates, counts = [], Counter(node.op_type for node in graph)
     for node in graph:
-        if not semantics.is_pure(node) or not all(map(_is_plain, node.attributes.values())):
+        if (
+            counts[node.op_type] == 1
+            or not semantics.is_pure(node)
+            or not all(map(_is_plain, node.attributes.values()))
+        ):
             continue
         first = seen.setdefault(_node_key(node), node)
         if first is not node:

@@ -32,6 +32,11 @@ _OTHERWISE: dict[str, tuple[int | None, DType | None]] = {
     "SequenceAt": (0, None),
     "ConcatFromSequence": (0, None),
 }
+_LIST_TYPES = {
+    ir.AttributeType.INTS: dtypes.INT64,
+    ir.AttributeType.FLOATS: dtypes.FLOAT32,
+    ir.AttributeType.STRINGS: dtypes.STRING,
+}
 _MAKE_SEQUENCES = frozenset({"SplitToSequence", "SequenceConstruct", "SequenceInsert", "SequenceErase"})
 
 
@@ -80,6 +85,8 @@ def _chosen_type(node: ir.Node) -> DType | None:
     if node.op_type == "MurmurHash3":
         positive = node.attributes.get("positive")
         return dtypes.from_schema_name("uint32" if positive is None or positive.value else "int32")
+    if node.domain == "ai.onnx.ml":
+        return _listed_type(node)
     for name, attribute in node.attributes.items():
         if name in _TYPE_ATTRIBUTES and attribute.value in range(1, len(dtypes.ALL) + 1):
             return dtypes.from_code(attribute.value)
@@ -90,6 +97,19 @@ def _chosen_type(node: ir.Node) -> DType | None:
     if source is None:
         return default
     return dtypes.from_code(source.dtype) if source.dtype else None
+
+
+def _listed_type(node: ir.Node) -> DType | None:
+    """That of a classifier's labels, or of what an encoder gives."""
+    if node.op_type == "CategoryMapper" or (node.op_type == "LabelEncoder" and node.version == 1):
+        given = graphs.dtype_of(node.inputs[0])
+        return None if given is None else dtypes.INT64 if given == dtypes.STRING else dtypes.STRING
+    for name, attribute in node.attributes.items():
+        if name == "values_tensor":
+            return dtypes.from_code(attribute.value.dtype)
+        if name.startswith(("classlabels_", "values_")) and attribute.value and node.op_type != "ZipMap":
+            return _LIST_TYPES.get(attribute.type)
+    return None
 
 
 def infer_shapes(model: ir.Model) -> None:

@@ -1,6 +1,8 @@
 """Joins the IR's nodes to the kernels that define them."""
 
+import inspect
 from dataclasses import dataclass
+from typing import cast
 
 import onnx_ir as ir
 
@@ -10,6 +12,8 @@ from refrt.ops.failures import located
 from refrt.ops.kernel import Kernel, check_presence
 from refrt.ops.registry import GLOBAL, Operator, OperatorRegistry, is_builtin
 from refrt.ops.signature import Signature, resolve
+
+_PREPARED = "refrt.kernel"
 
 
 @dataclass(frozen=True)
@@ -21,6 +25,19 @@ class Semantics:
 
     def kernel(self, node: ir.Node) -> Kernel:
         """The node's reference kernel. Raises, with the node's place, if it is malformed or has none."""
+        found = self.lookup(node)
+        if found is None or not (found[0].pure and inspect.isclass(found[0].function)):
+            return self._new_kernel(node)
+        # Such an operator prepares tables, which for a large forest takes seconds. Attributes never change in place.
+        origin = (*found, self.double, len(node.outputs), *(value is None for value in node.inputs))
+        origin += tuple(node.attributes.values())
+        known_origin, kernel = node.meta.get(_PREPARED, (None, None))
+        if known_origin != origin:
+            kernel = self._new_kernel(node)
+            node.meta[_PREPARED] = origin, kernel
+        return cast("Kernel", kernel)
+
+    def _new_kernel(self, node: ir.Node) -> Kernel:
         try:
             attributes = graphs.attributes(node)
             kernel = Kernel(

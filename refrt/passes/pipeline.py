@@ -8,7 +8,7 @@ import onnx_ir as ir
 
 from refrt import _forks
 from refrt.model import graphs
-from refrt.passes import cleanup, constants, scales
+from refrt.passes import cleanup, constants, labels, scales
 from refrt.passes.checks import check_nodes
 from refrt.passes.inference import forget_shapes, infer_element_types
 from refrt.passes.nodes import Semantics
@@ -45,6 +45,9 @@ PASSES = (
     Pass("share_duplicates", _BASIC, "Computes equal nodes once.", cleanup.share_duplicates),
     Pass("merge_transposes", _ALL, "Joins transposes that follow one another.", cleanup.merge_transposes),
     Pass("merge_scales", _ALL, "Scales one operand of a matrix product instead of both.", scales.merge_scales),
+    Pass(
+        "number_labels", _ALL, "Looks up the text of a classifier's labels in a node of its own.", labels.number_labels
+    ),
     Pass("remove_dead_nodes", _BASIC, "Removes what no output depends on.", cleanup.remove_dead_nodes, recursive=True),
     Pass("fuse_elementwise", _ALL, "Runs a chain of elementwise nodes as one kernel."),
     Pass("fuse_rows", _ALL, "Runs reductions along rows, as in layer norm and softmax, within such a chain."),

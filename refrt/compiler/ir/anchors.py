@@ -7,6 +7,7 @@ import numpy as np
 
 from refrt.compiler.ir.sizes import Dim, matches, pinned, shapes_match
 from refrt.compiler.ir.tensors import Anchor, Apply, Constant, Order, Tensor, broadcast_shapes, extent, need
+from refrt.ops.ml.forest import Forest
 from refrt.ops.windows import Window, counts_of
 from refrt.values.arrays import Array
 from refrt.values.dtypes import FLOAT32, FLOAT64, INT32, INT64, DType
@@ -192,3 +193,25 @@ class History(Anchor):
         directions, steps, batch, _ = inputs[0].shape
         super().__init__((directions, steps + 2, batch, weights.sizes[2]), FLOAT32, inputs)
         self.cell, self.weights, self.first_backward = cell, weights, first_backward
+
+
+class Trees(Anchor):
+    """The votes of a forest for each row of float32 or float64 features, as float64[rows, targets].
+
+    `reduction` joins a target's votes. Without any, it has the reduction's identity.
+    """
+
+    def __init__(self, features: Tensor, forest: Forest, reduction: str) -> None:
+        need(features.shape[1] >= forest.feature_count, "the trees read more features")
+        super().__init__((features.shape[0], forest.targets), FLOAT64, [features], order=[1, 0])
+        self.features, self.forest, self.reduction = features, forest, reduction
+
+
+class Coupled(Anchor):
+    """Class probabilities from pairwise ones, by libsvm's iteration, in float64.
+
+    `beats` is [rows, classes, classes]: how likely one class is to win against another, and 0 against itself.
+    """
+
+    def __init__(self, beats: Tensor) -> None:
+        super().__init__(beats.shape[:2], FLOAT64, [beats])

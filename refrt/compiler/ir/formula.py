@@ -50,6 +50,10 @@ class Sink(NamedTuple):
         position = len(self.operands)
         return tuple(Term("load", t.dtype, detail=position) if t.op == "given" else t for t in self.formula)
 
+    def reading(self, given: View) -> "Sink":
+        """The sink of a kernel of its own, for results that were stored as they came."""
+        return Sink(self.reading_given(), (*self.operands, given), self.out)
+
     def mapped(self, change: Callable[[View], View]) -> "Sink":
         return Sink(self.formula, tuple(map(change, self.operands)), change(self.out))
 

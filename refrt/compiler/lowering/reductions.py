@@ -98,17 +98,19 @@ def over_merged_axes(x: Tensor, axis: int, function: Callable[[Tensor], Tensor])
     return function(x.reshape([*x.shape[:axis], product(x.shape[axis:])]))
 
 
+def position_of(extreme: str, x: Tensor, axis: int, last: bool = False) -> Tensor:
+    """Of the "largest" or the "smallest" element. A NaN counts as the extreme."""
+    need(x.shape[axis] > 0, "the axis is empty")
+    hits = x.equals(x.reduce(extreme, [axis]))
+    hits = hits.apply("or", x.apply("is_nan", dtype=BOOL)) if x.dtype.kind == "f" else hits
+    found = where(hits, positions(x.shape[axis], axis, x.rank), -1 if last else scalar_of(x.shape[axis]))
+    return found.reduce("largest" if last else "smallest", [axis])
+
+
 def _position_of(extreme: str) -> Callable[..., Tensor]:
     def lower(x: Tensor, *, axis: int, keepdims: int, select_last_index: int = 0) -> Tensor:
-        """A NaN counts as the extreme."""
         axis = axis_of(axis, x.rank)
-        need(x.shape[axis] > 0, "the axis is empty")
-        hits = x.equals(x.reduce(extreme, [axis]))
-        hits = hits.apply("or", x.apply("is_nan", dtype=BOOL)) if x.is_float else hits
-        found = where(
-            hits, positions(x.shape[axis], axis, x.rank), -1 if select_last_index else scalar_of(x.shape[axis])
-        )
-        return _kept(found.reduce("largest" if select_last_index else "smallest", [axis]), [axis], keepdims)
+        return _kept(position_of(extreme, x, axis, bool(select_last_index)), [axis], keepdims)
 
     return lower
 

@@ -55,6 +55,9 @@ class Lowering:
     def _inputs(self) -> list[str]:
         return [name for name, parameter in self.parameters.items() if parameter.kind is not parameter.KEYWORD_ONLY]
 
+    def takes(self, attribute: str) -> bool:
+        return attribute in self.parameters or "prepared" in self.parameters
+
     def input_name(self, position: int) -> str:
         return self._inputs[min(position, len(self._inputs) - 1)]
 
@@ -74,7 +77,8 @@ def lowers(
 ) -> Callable[[F], F]:
     """Register a function from tensors (by position) and attributes (by keyword) to a tensor or a tuple of them.
 
-    A node with an attribute that the function does not take is declined, so none is ever ignored.
+    A node with an attribute that the function does not take is declined, so none is ever ignored. For an operator
+    that is a class, it may instead take `prepared`: the instance, which has read all the attributes.
 
     Args:
         types: The element types that its first input may have.

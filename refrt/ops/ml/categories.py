@@ -1,10 +1,11 @@
 """Look-ups in tables of categories, and conversions between maps and tensors."""
 
+import itertools
 from typing import Any
 
 import numpy as np
 
-from refrt import limits
+from refrt import _forks, limits
 from refrt.errors import InvalidInputError, InvalidModelError, quoted
 from refrt.ops.cast import convert
 from refrt.ops.checks import one_of, require
@@ -14,45 +15,49 @@ from refrt.values import dtypes
 from refrt.values.arrays import Array
 from refrt.values.sequence import TensorSequence
 
+_FEW = 32  # So many integers are found sooner in a dict than by NumPy.
 
-class _Index:
+
+class KeyIndex:
     """Finds the positions of keys. The last of equal keys wins, and NaN finds NaN."""
 
     def __init__(self, keys: Array, *, bitwise: bool = False) -> None:
-        self._dtype, self._bitwise = keys.dtype, bitwise
-        if keys.dtype == dtypes.STRING:
-            self._by_text = {key: position for position, key in enumerate(keys.tolist())}
-        else:
+        self.keys, self.bitwise = keys, bitwise
+        if keys.dtype != dtypes.STRING:
             comparable = self._comparable(keys)
             self._order = np.argsort(comparable, kind="stable")
             self._sorted = comparable[self._order]
+
+    @_forks.cached_property
+    def _by_key(self) -> dict[str | int, int]:
+        return {key: position for position, key in enumerate(self.keys.tolist())}
 
     def _comparable(self, x: Array) -> Array:
         if x.dtype.kind != "f":
             return x
         x = x.astype(np.float64)
-        return (x if self._bitwise else np.where(np.isnan(x), np.nan, x + 0.0)).view(np.int64)
+        return (x if self.bitwise else np.where(np.isnan(x), np.nan, x + 0.0)).view(np.int64)
 
     def find(self, x: Array) -> Array:
         """Each element's position among the keys, or -1."""
-        require(
-            x.dtype.kind == self._dtype.kind, f"the input must be {dtypes.display_name(self._dtype)}, as the keys are."
-        )
-        if x.dtype == dtypes.STRING:
-            return np.array([self._by_text.get(text, -1) for text in x.flat], np.int64).reshape(x.shape)
+        if x.dtype.kind != self.keys.dtype.kind:
+            raise InvalidInputError(f"the input must be {dtypes.display_name(self.keys.dtype)}, as the keys are.")
+        if x.dtype == dtypes.STRING or (x.size <= _FEW and x.dtype.kind == "i"):
+            positions = map(self._by_key.get, x.ravel().tolist(), itertools.repeat(-1))
+            return np.fromiter(positions, np.int64, x.size).reshape(x.shape)
         x = self._comparable(x)
         nearest = np.searchsorted(self._sorted, x, side="right") - 1
         return np.where(self._sorted[nearest] == x, self._order[nearest], -1)
 
 
-class _Table:
+class Table:
     def __init__(self, keys: Array, values: Array, default: object, *, bitwise: bool = False) -> None:
         check_length("the list of values", values, len(keys))
-        self._index = _Index(keys, bitwise=bitwise)
-        self._values = np.append(values, np.array([default], values.dtype))  # Position -1 then gives the default.
+        self.index = KeyIndex(keys, bitwise=bitwise)
+        self.values = np.append(values, np.array([default], values.dtype))  # Position -1 then gives the default.
 
     def __call__(self, x: Array) -> Array:
-        return self._values[self._index.find(x).reshape(-1)].reshape(x.shape)
+        return self.values[self.index.find(x).reshape(-1)].reshape(x.shape)
 
 
 @ml_op("CategoryMapper")
@@ -63,8 +68,8 @@ class CategoryMapper:
         self, *, cats_int64s: OptionalInts, cats_strings: OptionalStrings, default_int64: int, default_string: str
     ) -> None:
         numbers, names = exactly_one(cats_int64s=cats_int64s), exactly_one(cats_strings=cats_strings)
-        self._to_numbers = _Table(names, numbers, default_int64)
-        self._to_names = _Table(numbers, names, default_string)
+        self._to_numbers = Table(names, numbers, default_int64)
+        self._to_names = Table(numbers, names, default_string)
 
     def __call__(self, x: Array) -> Array:
         return self._to_numbers(x) if x.dtype == dtypes.STRING else self._to_names(x)
@@ -84,7 +89,7 @@ class ClassEncoder(CategoryMapper):
 
 
 @ml_op("LabelEncoder", since=2)
-class LabelEncoder(_Table):
+class LabelEncoder(Table):
     """Before opset 4, floats match by their bits."""
 
     def __init__(
@@ -125,24 +130,36 @@ class LabelEncoder(_Table):
 class OneHotEncoder:
     def __init__(self, *, cats_int64s: OptionalInts, cats_strings: OptionalStrings, zeros: int) -> None:
         categories = exactly_one(cats_int64s=cats_int64s, cats_strings=cats_strings)
-        self._index, self._count, self._allow_unknown = _Index(categories), len(categories), bool(zeros)
+        self.index, self.allow_unknown = KeyIndex(categories), bool(zeros)
 
     def __call__(self, x: Array) -> Array:
         if x.dtype.kind == "f":
-            positions = np.where(np.abs(x) < 2.0**63, self._index.find(x.astype(np.int64)), -1)
+            positions = np.where(np.abs(x) < 2.0**63, self.index.find(x.astype(np.int64)), -1)
         else:
-            positions = self._index.find(x)
-        if not self._allow_unknown and (positions < 0).any():
+            positions = self.index.find(x)
+        if not self.allow_unknown and (positions < 0).any():
             raise InvalidInputError(f"the category {quoted(x[positions < 0][0])} is unknown, and zeros is 0.")
-        limits.check_tensor_size((x.size, self._count), 4)
-        return positions[..., None] == np.arange(self._count)
+        limits.check_tensor_size((x.size, len(self.index.keys)), 4)
+        return positions[..., None] == np.arange(len(self.index.keys))
 
 
 @ml_op("ZipMap")
-def zip_map(x: Array, *, classlabels_int64s: OptionalInts, classlabels_strings: OptionalStrings) -> TensorSequence:
-    keys = exactly_one(classlabels_int64s=classlabels_int64s, classlabels_strings=classlabels_strings).tolist()
-    require(x.ndim in (1, 2) and x.shape[-1] == len(keys), f"the input must have shape [N, {len(keys)}].")
-    return TensorSequence(dict(zip(keys, row, strict=True)) for row in np.atleast_2d(x).tolist())
+class ZipMap:
+    def __init__(self, *, classlabels_int64s: OptionalInts, classlabels_strings: OptionalStrings) -> None:
+        self._keys = exactly_one(
+            classlabels_int64s=classlabels_int64s, classlabels_strings=classlabels_strings
+        ).tolist()
+        self._blank = dict.fromkeys(self._keys, 0.0)
+
+    def __call__(self, x: Array) -> TensorSequence:
+        if x.ndim not in (1, 2) or x.shape[-1] != len(self._keys):
+            raise InvalidInputError(f"the input must have shape [N, {len(self._keys)}].")
+        columns = x.reshape(-1, len(self._keys)).T.tolist()
+        maps = [self._blank.copy() for _ in columns[0]]  # Twice as quick as building each from its row.
+        for key, column in zip(self._keys, columns, strict=True):
+            for row, value in zip(maps, column, strict=True):
+                row[key] = value
+        return TensorSequence(maps)
 
 
 @ml_op("DictVectorizer")

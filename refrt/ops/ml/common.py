@@ -84,5 +84,9 @@ TRANSFORMS: dict[str, Callable[[Array], Array]] = {
 """In the order of TreeEnsemble's numbers for them."""
 
 
-def transform(name: str) -> Callable[[Array], Array]:
-    return TRANSFORMS[one_of("post_transform", name, TRANSFORMS)]
+class Transform:
+    def __init__(self, name: str) -> None:
+        self.name = one_of("post_transform", name, TRANSFORMS)
+
+    def __call__(self, scores: Array) -> Array:
+        return TRANSFORMS[self.name](scores)

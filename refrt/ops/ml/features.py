@@ -30,10 +30,10 @@ def binarizer(x: Array, *, threshold: float) -> Array:
 @ml_op("Scaler")
 class Scaler:
     def __init__(self, *, offset: OptionalFloats, scale: OptionalFloats) -> None:
-        self._offset, self._scale = doubles(offset or [0]), doubles(scale or [1])
+        self.offset, self.scale = doubles(offset or [0]), doubles(scale or [1])
 
     def __call__(self, x: Array) -> Array:
-        offset, scale = _per_feature("offset", self._offset, x), _per_feature("scale", self._scale, x)
+        offset, scale = _per_feature("offset", self.offset, x), _per_feature("scale", self.scale, x)
         if x.dtype.kind == "f":
             return (x - offset.astype(x.dtype)) * scale.astype(x.dtype)
         low = x & 0x7FF  # float64 holds these bits exactly, and the others too.
@@ -50,16 +50,14 @@ class Imputer:
         replaced_value_float: float,
         replaced_value_int64: int,
     ) -> None:
-        self._values = exactly_one(imputed_value_floats=imputed_value_floats, imputed_value_int64s=imputed_value_int64s)
-        self._replaced = replaced_value_float if imputed_value_floats else replaced_value_int64
+        self.values = exactly_one(imputed_value_floats=imputed_value_floats, imputed_value_int64s=imputed_value_int64s)
+        self.replaced = replaced_value_float if imputed_value_floats else replaced_value_int64
 
     def __call__(self, x: Array) -> Array:
-        values = _per_feature("the list of imputed values", self._values, x).astype(x.dtype)
-        require(x.dtype.kind == self._values.dtype.kind, "floats are imputed with floats, and integers with integers.")
-        require(
-            x.dtype.kind == "f" or (values == self._values).all(), "an imputed value does not fit the input's type."
-        )
-        return np.where(np.isnan(x) if math.isnan(self._replaced) else x == self._replaced, values, x)
+        values = _per_feature("the list of imputed values", self.values, x).astype(x.dtype)
+        require(x.dtype.kind == self.values.dtype.kind, "floats are imputed with floats, and integers with integers.")
+        require(x.dtype.kind == "f" or (values == self.values).all(), "an imputed value does not fit the input's type.")
+        return np.where(np.isnan(x) if math.isnan(self.replaced) else x == self.replaced, values, x)
 
 
 def _per_feature(name: str, values: Array, x: Array) -> Array:

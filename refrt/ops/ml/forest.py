@@ -4,16 +4,16 @@ from typing import NamedTuple
 
 import numpy as np
 
-from refrt import limits
+from refrt import _forks, limits
 from refrt.errors import InvalidModelError
 from refrt.ops.checks import require
 from refrt.ops.ml.common import samples
 from refrt.values import dtypes
 from refrt.values.arrays import Array
 
-MODES = ("BRANCH_LEQ", "BRANCH_LT", "BRANCH_GTE", "BRANCH_GT", "BRANCH_EQ", "BRANCH_NEQ", "BRANCH_MEMBER", "LEAF")
+MODES = ("BRANCH_LEQ", "BRANCH_LT", "BRANCH_GTE", "BRANCH_GT", "BRANCH_EQ", "BRANCHNEQ", "BRANCH_MEMBER", "LEAF")
 """In the order of TreeEnsemble's numbers for them."""
-_NEQ, MEMBER, LEAF = map(MODES.index, ("BRANCH_NEQ", "BRANCH_MEMBER", "LEAF"))
+NEQ, MEMBER, LEAF = map(MODES.index, ("BRANCHNEQ", "BRANCH_MEMBER", "LEAF"))
 
 AGGREGATES = ("AVERAGE", "SUM", "MIN", "MAX")
 
@@ -49,34 +49,42 @@ class Forest:
     def __init__(self, nodes: Nodes, roots: Array, votes: Votes, targets: int, members: Array | None = None) -> None:
         self._branches = nodes.modes != LEAF
         _check_links(nodes, roots)
-        self._roots, self._targets = roots, targets
+        self.roots, self.targets = roots, targets
         self._features = np.where(self._branches, nodes.features, 0)
         if (self._features < 0).any():
             raise InvalidModelError("nodes_featureids must not be negative.")
-        self._feature_count = int(self._features[self._branches].max(initial=-1)) + 1
-        self._thresholds = nodes.thresholds
-        self._next = _transitions(nodes).reshape(-1)
+        self.feature_count = int(self._features[self._branches].max(initial=-1)) + 1
+        self.nodes = nodes
         self._sets = _Sets(nodes.modes == MEMBER, members) if (nodes.modes == MEMBER).any() else None
-        self._vote_targets, self._vote_weights = _vote_tables(votes, len(nodes.modes), targets)
+        self.vote_targets, self.vote_weights = _vote_tables(votes, len(nodes.modes), targets)
+
+    @_forks.cached_property
+    def _next(self) -> Array:
+        return _transitions(self.nodes).reshape(-1)
+
+    def members_of(self, node: int) -> Array:
+        """The set of a MEMBER node."""
+        assert self._sets is not None
+        return self._sets.members_of(node)
 
     def __call__(self, x: Array, aggregate: str = "SUM") -> Array:
         x = samples(_comparable(x) if x.dtype == dtypes.INT64 else x)
-        require(x.shape[1] >= self._feature_count, f"the trees read {self._feature_count} features.")
-        limits.check_tensor_size((len(x), self._targets), 8)
-        scores = np.empty((len(x), self._targets))
-        step = max(_BLOCK // len(self._roots), 1)
+        require(x.shape[1] >= self.feature_count, f"the trees read {self.feature_count} features.")
+        limits.check_tensor_size((len(x), self.targets), 8)
+        scores = np.empty((len(x), self.targets))
+        step = max(_BLOCK // len(self.roots), 1)
         for start in range(0, len(x), step):
             scores[start : start + step] = self._tally(self._leaves(x[start : start + step]), aggregate)
-        return scores / len(self._roots) if aggregate == "AVERAGE" else scores
+        return scores / len(self.roots) if aggregate == "AVERAGE" else scores
 
     def _leaves(self, x: Array) -> Array:
         """The node at which each sample ends in each tree."""
         values, any_missing = x.reshape(-1), np.isnan(x).any()
-        ends = np.tile(self._roots, len(x))
+        ends = np.tile(self.roots, len(x))
         walking = np.flatnonzero(self._branches[ends])
-        at, row_starts = ends[walking], walking // len(self._roots) * x.shape[1]
+        at, row_starts = ends[walking], walking // len(self.roots) * x.shape[1]
         while len(at):
-            value, threshold = values.take(row_starts + self._features.take(at)), self._thresholds.take(at)
+            value, threshold = values.take(row_starts + self._features.take(at)), self.nodes.thresholds.take(at)
             outcome = (value >= threshold).view(np.int8) + (value > threshold).view(np.int8)
             if self._sets is not None:
                 self._sets.decide(at, value, outcome)
@@ -91,9 +99,9 @@ class Forest:
         return ends.reshape(len(x), -1)
 
     def _tally(self, leaves: Array, aggregate: str) -> Array:
-        width = self._targets + 1  # The last column takes the padding of the vote tables.
-        cells = (self._vote_targets[leaves] + width * np.arange(len(leaves))[:, None, None]).reshape(-1)
-        weights = self._vote_weights[leaves].reshape(-1)
+        width = self.targets + 1  # The last column takes the padding of the vote tables.
+        cells = (self.vote_targets[leaves] + width * np.arange(len(leaves))[:, None, None]).reshape(-1)
+        weights = self.vote_weights[leaves].reshape(-1)
         if aggregate in ("SUM", "AVERAGE"):
             return np.bincount(cells, weights, len(leaves) * width).reshape(-1, width)[:, :-1]
         scores = np.zeros(len(leaves) * width)
@@ -126,6 +134,11 @@ class _Sets:
         codes = owners[np.cumsum(ends)[~ends]] * len(self._values) + np.searchsorted(self._values, members[~ends])
         self._codes = np.append(np.sort(codes), np.iinfo(np.int64).max)
 
+    def members_of(self, node: int) -> Array:
+        first = node * len(self._values)
+        start, stop = self._codes.searchsorted([first, first + len(self._values)])
+        return self._values[self._codes[start:stop] - first]
+
     def decide(self, at: Array, value: Array, outcome: Array) -> None:
         asked = self._tests_membership[at]
         rank = np.searchsorted(self._values, value[asked])
@@ -136,7 +149,7 @@ class _Sets:
 def _transitions(nodes: Nodes) -> Array:
     """The node that follows each node, for each outcome of its test."""
     unordered = np.isnan(nodes.thresholds) & (nodes.modes != MEMBER)
-    holds = np.where(unordered[:, None], (nodes.modes == _NEQ)[:, None], _HOLDS[nodes.modes])
+    holds = np.where(unordered[:, None], (nodes.modes == NEQ)[:, None], _HOLDS[nodes.modes])
     holds = np.column_stack([holds, nodes.missing_is_true != 0])
     following = np.where(holds, nodes.if_true[:, None], nodes.if_false[:, None])
     return np.where((nodes.modes == LEAF)[:, None], np.arange(len(holds))[:, None], following)

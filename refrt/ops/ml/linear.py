@@ -5,6 +5,7 @@ from refrt.ops.ml.common import (
     OptionalFloats,
     OptionalInts,
     OptionalStrings,
+    Transform,
     both_classes,
     check_length,
     doubles,
@@ -12,7 +13,6 @@ from refrt.ops.ml.common import (
     matrix,
     ml_op,
     samples,
-    transform,
 )
 from refrt.values.arrays import Array
 
@@ -21,12 +21,12 @@ class Affine:
     """`rows` linear functions of the features."""
 
     def __init__(self, coefficients: OptionalFloats, intercepts: OptionalFloats, rows: int) -> None:
-        self._weights = matrix("coefficients", coefficients, rows).T
-        self._intercepts = doubles(intercepts or [0] * rows)
-        check_length("the list of intercepts", self._intercepts, rows)
+        self.weights = matrix("coefficients", coefficients, rows).T
+        self.intercepts = doubles(intercepts or [0] * rows)
+        check_length("the list of intercepts", self.intercepts, rows)
 
     def __call__(self, x: Array) -> Array:
-        return samples(x, len(self._weights)) @ self._weights + self._intercepts
+        return samples(x, len(self.weights)) @ self.weights + self.intercepts
 
 
 @ml_op("LinearRegressor")
@@ -34,11 +34,11 @@ class LinearRegressor:
     def __init__(
         self, *, coefficients: OptionalFloats, intercepts: OptionalFloats, post_transform: str, targets: int
     ) -> None:
-        self._scores = Affine(coefficients, intercepts, targets)
-        self._transform = transform(post_transform)
+        self.scores = Affine(coefficients, intercepts, targets)
+        self.transform = Transform(post_transform)
 
     def __call__(self, x: Array) -> Array:
-        return self._transform(self._scores(x))
+        return self.transform(self.scores(x))
 
 
 @ml_op("LinearClassifier")
@@ -56,12 +56,12 @@ class LinearClassifier:
         post_transform: str,
     ) -> None:
         one_of("multi_class", multi_class, (0, 1))
-        self._labels = exactly_one(classlabels_ints=classlabels_ints, classlabels_strings=classlabels_strings)
-        classes = len(self._labels)
-        self._single_margin = classes == 2 and len(intercepts or ()) == 1
-        self._scores = Affine(coefficients, intercepts, 1 if self._single_margin else classes)
-        self._transform = transform(post_transform)
+        self.labels = exactly_one(classlabels_ints=classlabels_ints, classlabels_strings=classlabels_strings)
+        classes = len(self.labels)
+        self.single_margin = classes == 2 and len(intercepts or ()) == 1
+        self.scores = Affine(coefficients, intercepts, 1 if self.single_margin else classes)
+        self.transform = Transform(post_transform)
 
     def __call__(self, x: Array) -> tuple[Array, Array]:
-        scores = both_classes(self._scores(x)) if self._single_margin else self._scores(x)
-        return self._labels[scores.argmax(1)], self._transform(scores)
+        scores = both_classes(self.scores(x)) if self.single_margin else self.scores(x)
+        return self.labels[scores.argmax(1)], self.transform(scores)

@@ -9,17 +9,18 @@ import numpy as np
 
 from refrt.errors import InvalidModelError
 from refrt.ops.checks import one_of
+from refrt.ops.ml.categories import KeyIndex
 from refrt.ops.ml.common import (
     TRANSFORMS,
     OptionalFloats,
     OptionalInts,
     OptionalStrings,
+    Transform,
     both_classes,
     check_length,
     doubles,
     exactly_one,
     ml_op,
-    transform,
 )
 from refrt.ops.ml.forest import AGGREGATES, LEAF, MEMBER, MODES, Forest, Nodes, Votes
 from refrt.values.arrays import Array
@@ -49,8 +50,8 @@ class TreeEnsemble:
         post_transform: int,
         tree_roots: Sequence[int],
     ) -> None:
-        self._aggregate = AGGREGATES[one_of("aggregate_function", aggregate_function, range(len(AGGREGATES)))]
-        self._transform = transform(list(TRANSFORMS)[one_of("post_transform", post_transform, range(len(TRANSFORMS)))])
+        self.aggregate = AGGREGATES[one_of("aggregate_function", aggregate_function, range(len(AGGREGATES)))]
+        self.transform = Transform(list(TRANSFORMS)[one_of("post_transform", post_transform, range(len(TRANSFORMS)))])
         modes, weights = nodes_modes.reshape(-1).astype(np.int64), doubles(leaf_weights)
         branches, leaves = len(modes), len(weights)
         for mode in np.unique(modes).tolist():
@@ -75,10 +76,10 @@ class TreeEnsemble:
         )
         votes = Votes(branches + np.arange(leaves), _column("leaf_targetids", leaf_targetids, leaves), weights)
         roots = np.array([root if root < branches else -1 for root in tree_roots], np.int64)
-        self._forest = Forest(nodes, roots, votes, _target_count(n_targets, votes), doubles(membership_values))
+        self.forest = Forest(nodes, roots, votes, _target_count(n_targets, votes), doubles(membership_values))
 
     def __call__(self, x: Array) -> Array:
-        return self._transform(self._forest(x, self._aggregate))
+        return self.transform(self.forest(x, self.aggregate))
 
 
 @ml_op("TreeEnsembleRegressor")
@@ -108,21 +109,21 @@ class TreeEnsembleRegressor:
         nodes_values_as_tensor: Array | None = None,
         target_weights_as_tensor: Array | None = None,
     ) -> None:
-        self._aggregate = one_of("aggregate_function", aggregate_function, AGGREGATES)
-        self._transform = transform(post_transform)
+        self.aggregate = one_of("aggregate_function", aggregate_function, AGGREGATES)
+        self.transform = Transform(post_transform)
         listing = _Listing(nodes_treeids, nodes_nodeids, nodes_modes, nodes_truenodeids, nodes_falsenodeids)
         thresholds = _either("nodes_values", nodes_values, nodes_values_as_tensor)
         nodes = listing.nodes(nodes_featureids, thresholds, nodes_missing_value_tracks_true)
         weights = _either("target_weights", target_weights, target_weights_as_tensor)
         votes = listing.votes("target", target_treeids, target_nodeids, target_ids, weights)
         targets = _target_count(n_targets, votes)
-        self._forest = Forest(nodes, listing.roots(), votes, targets)
-        self._base = _either("base_values", base_values, base_values_as_tensor)
-        check_length("base_values", self._base, 0, targets)
+        self.forest = Forest(nodes, listing.roots(), votes, targets)
+        self.base = _either("base_values", base_values, base_values_as_tensor)
+        check_length("base_values", self.base, 0, targets)
 
     def __call__(self, x: Array) -> Array:
-        scores = self._forest(x, self._aggregate)
-        return self._transform(scores + self._base if len(self._base) else scores)
+        scores = self.forest(x, self.aggregate)
+        return self.transform(scores + self.base if len(self.base) else scores)
 
 
 @ml_op("TreeEnsembleClassifier")
@@ -157,33 +158,33 @@ class TreeEnsembleClassifier:
         nodes_hitrates_as_tensor: Array | None = None,
         nodes_values_as_tensor: Array | None = None,
     ) -> None:
-        self._labels = exactly_one(classlabels_int64s=classlabels_int64s, classlabels_strings=classlabels_strings)
-        self._transform = transform(post_transform)
+        self.labels = exactly_one(classlabels_int64s=classlabels_int64s, classlabels_strings=classlabels_strings)
+        self.transform = Transform(post_transform)
         listing = _Listing(nodes_treeids, nodes_nodeids, nodes_modes, nodes_truenodeids, nodes_falsenodeids)
         thresholds = _either("nodes_values", nodes_values, nodes_values_as_tensor)
         nodes = listing.nodes(nodes_featureids, thresholds, nodes_missing_value_tracks_true)
         weights = _either("class_weights", class_weights, class_weights_as_tensor)
         votes = listing.votes("class", class_treeids, class_nodeids, class_ids, weights)
-        classes = len(self._labels)
-        self._forest = Forest(nodes, listing.roots(), votes, classes)
-        self._weight_type = np.float32 if class_weights_as_tensor is None else class_weights_as_tensor.dtype
-        self._one_column = classes == 2 and len(np.unique(votes.targets)) == 1
-        self._probabilities = post_transform in ("NONE", "PROBIT") and bool((weights >= 0).all())
+        classes = len(self.labels)
+        self.forest = Forest(nodes, listing.roots(), votes, classes)
+        self.weight_type = np.float32 if class_weights_as_tensor is None else class_weights_as_tensor.dtype
+        self.one_column = classes == 2 and len(np.unique(votes.targets)) == 1
+        self.votes_are_probabilities = post_transform in ("NONE", "PROBIT") and bool((weights >= 0).all())
         base = _either("base_values", base_values, base_values_as_tensor)
-        check_length("base_values", base, 0, classes, *[1] * self._one_column)
-        self._base = base if len(base) else np.zeros(classes)
+        check_length("base_values", base, 0, classes, *[1] * self.one_column)
+        self.base = base if len(base) else np.zeros(classes)
 
     def __call__(self, x: Array) -> tuple[Array, Array]:
-        scores = self._forest(x)
-        scores = scores.sum(1, keepdims=True) + self._base[-1] if self._one_column else scores + self._base
+        scores = self.forest(x)
+        scores = scores.sum(1, keepdims=True) + self.base[-1] if self.one_column else scores + self.base
         # Weights such as 1/30 are rounded in the model. That must not break a tie, which the first class wins.
-        best = self._all_classes(scores.astype(self._weight_type)).argmax(1)
-        return self._labels[best], self._transform(self._all_classes(scores))
+        best = self._all_classes(scores.astype(self.weight_type)).argmax(1)
+        return self.labels[best], self.transform(self._all_classes(scores))
 
     def _all_classes(self, scores: Array) -> Array:
-        if not self._one_column:
+        if not self.one_column:
             return scores
-        return np.concatenate([1 - scores, scores], axis=1) if self._probabilities else both_classes(scores)
+        return np.concatenate([1 - scores, scores], axis=1) if self.votes_are_probabilities else both_classes(scores)
 
 
 class _Listing:
@@ -199,21 +200,27 @@ class _Listing:
     ) -> None:
         self._trees = exactly_one(nodes_treeids=tree_ids)
         self._count = len(self._trees)
-        names = zip(self._trees.tolist(), self._column("nodes_nodeids", node_ids).tolist(), strict=True)
-        self._positions = {name: position for position, name in enumerate(names)}
-        if len(self._positions) != self._count:
+        ids = self._column("nodes_nodeids", node_ids)
+        self._tree_ranks, self._id_ranks = KeyIndex(np.unique(self._trees)), KeyIndex(np.unique(ids))
+        names = self._names(self._trees, ids)
+        self._positions = KeyIndex(names)
+        if len(np.unique(names)) != self._count:
             raise InvalidModelError("a tree has two nodes with one id.")
         numbers = {mode: _LISTED_MODES[one_of("nodes_modes", mode, _LISTED_MODES)] for mode in set(modes or ())}
-        self._modes = self._column("nodes_modes", [numbers[mode] for mode in modes or ()])
+        self._modes = self._column("nodes_modes", list(map(numbers.__getitem__, modes or ())))
         self._if_true = self._find(self._trees, self._column("nodes_truenodeids", true_ids))
         self._if_false = self._find(self._trees, self._column("nodes_falsenodeids", false_ids))
 
     def _column(self, name: str, values: OptionalInts) -> Array:
         return _column(name, values, self._count)
 
+    def _names(self, trees: Array, ids: Array) -> Array:
+        """One number for each pair, which is negative if the tree or the id is unknown."""
+        tree_ranks, id_ranks = self._tree_ranks.find(trees), self._id_ranks.find(ids)
+        return np.where(id_ranks < 0, -1, tree_ranks * self._count + id_ranks)
+
     def _find(self, trees: Array, ids: Array) -> Array:
-        names = zip(trees.tolist(), ids.tolist(), strict=True)
-        return np.array([self._positions.get(name, -1) for name in names], np.int64)
+        return self._positions.find(self._names(trees, ids))
 
     def nodes(self, features: OptionalInts, thresholds: Array, missing_is_true: OptionalInts) -> Nodes:
         return Nodes(
@@ -228,7 +235,9 @@ class _Listing:
     def roots(self) -> Array:
         """In each tree, the first node that is no other's child."""
         branches = self._modes != LEAF
-        orphans = np.setdiff1d(np.arange(self._count), np.append(self._if_true[branches], self._if_false[branches]))
+        is_child = np.zeros(self._count + 1, bool)  # The last takes the -1 of a child that does not exist.
+        is_child[self._if_true[branches]] = is_child[self._if_false[branches]] = True
+        orphans = np.flatnonzero(~is_child[:-1])
         roots: Array = orphans[np.unique(self._trees[orphans], return_index=True)[1]]
         if len(roots) != len(np.unique(self._trees)):
             raise InvalidModelError("a tree's nodes form a cycle.")

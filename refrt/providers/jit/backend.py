@@ -11,7 +11,7 @@ from refrt.compiler.ir import anchors
 from refrt.compiler.ir.formula import Sink
 from refrt.compiler.ir.tensors import Anchor, Constant, Tensor
 from refrt.compiler.ir.views import View, constant_view
-from refrt.providers.jit.anchors import attention, images, integers, products, sequential
+from refrt.providers.jit.anchors import attention, classical, images, integers, products, sequential
 from refrt.providers.jit.anchors.launcher import Launcher
 from refrt.providers.jit.commands import CpuCommands
 from refrt.providers.jit.kernels.elementwise import launch_copy, launch_elementwise, launch_rowwise
@@ -28,6 +28,8 @@ _LAUNCHES: dict[type[Anchor], Callable[[Any, Launcher, Sink], None]] = {
     anchors.Running: sequential.launch_running,
     anchors.Scattered: sequential.launch_scattered,
     anchors.History: sequential.launch_history,
+    anchors.Trees: classical.launch_trees,
+    anchors.Coupled: classical.launch_coupled,
 }
 
 

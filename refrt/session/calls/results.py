@@ -12,7 +12,7 @@ from refrt.values.sequence import TensorSequence
 
 def hand_over(results: Sequence[Value], borrowed: Sequence[Value]) -> list[Any]:
     """The results, writable and contiguous. They share memory with no weight, `borrowed` value or other result."""
-    owners = {id(owner(value)) for value in borrowed if isinstance(value, np.ndarray)}
+    owners = {id(owner(value) if isinstance(value, np.ndarray) else value) for value in borrowed}
     return [_own(result, owners) for result in results]
 
 
@@ -23,6 +23,9 @@ def _own(value: Value, owners: set[int]) -> Any:
             return value.copy()
         owners.add(key)
     elif isinstance(value, TensorSequence):
+        if value.dtype is None and id(value) not in owners:  # Maps, which no operator moves to another sequence.
+            owners.add(id(value))
+            return list(value)
         return [_own(item, owners) for item in value]
     elif isinstance(value, dict):
         return dict(value)

@@ -22,6 +22,7 @@ from refrt.providers.jit.codegen.target import Target, host_targets
 from refrt.providers.jit.kernels.frame import Kernel
 from refrt.providers.jit.kernels.micro import Arithmetic, Micro
 from refrt.providers.jit.machine import Machine
+from tests.providers.jit.test_classical import ensemble, ml, svm_classifier
 from tests.providers.jit.test_products import ATTENTION, attention_feeds
 from tests.providers.jit.twins import TARGETS, load, random
 from tests.support import node_model, parse_model
@@ -151,6 +152,8 @@ def test_every_kind_of_kernel_compiles_for_aarch64(monkeypatch):
             N=5,
             block_size=32,
         ),
+        ml("TreeEnsemble", random(70, 4), **ensemble(0, np.float32)),
+        ml("SVMClassifier", random(2, 5), outputs=2, **svm_classifier([2, 2], calibrated=True)),
     ]
     monkeypatch.setattr(Machine, "link", cross_compile)
     for model, feeds in cases:

@@ -38,7 +38,7 @@ def launch_scattered(scatter: Scattered, launcher: Launcher, sink: Sink) -> None
     target = replace(whole, shape=updates.shape, strides=strides)
     launch_scatter(commands, [view.broadcast(updates.shape) for view in indices], axes, updates, target, scatter.op)
     if not is_plain:  # Values are final only once all updates are in.
-        launch_elementwise(commands, Sink(sink.reading_given(), (*sink.operands, whole), sink.out))
+        launch_elementwise(commands, sink.reading(whole))
 
 
 def launch_history(history: History, launcher: Launcher, sink: Sink) -> None:

@@ -95,11 +95,14 @@ class Rowwise(Kernel):
 def launch_rowwise(commands: CpuCommands, sink: Sink, axis: int) -> None:
     """The views have the shape before any reduction; `out` has stride 0 along `axis` if the result is a reduced one."""
     full = [view for view in sink.operands if not same(view.strides[axis], 0)]
-    leader = max(full or [sink.out], key=lambda view: sum(not same(stride, 0) for stride in view.strides))
+    leader = max(
+        full or [sink.out],
+        key=lambda view: (sum(not same(stride, 0) for stride in view.strides), not view.is_dense_along(axis)),
+    )
     others = [other for other in leader.order() if other != axis]
     views = coalesce([view.permuted([*others, axis]) for view in sink.views], 0, len(others))
     leader = views[sink.views.index(leader)]
-    across = leader.rank > 1 and not leader.is_dense_along(-1) and leader.is_dense_along(-2)
+    across = leader.rank > 1 and _goes_across(leader, commands.target.lanes)
     varies = tuple(not same(view.strides[-1], 0) for view in views)
     length, lanes = leader.shape[-1], commands.target.lanes
     width: Dim = leader.shape[-2] if across else 1
@@ -113,6 +116,12 @@ def launch_rowwise(commands: CpuCommands, sink: Sink, axis: int) -> None:
     kernel = Rowwise(sink.formula, tuple(map(Access.of, views)), varies, len(outer), across)
     arguments = [per_task, units, length, width, scratch, scratch.strides[0], *outer, *describe_views(views)]
     commands.launch(kernel, tasks, arguments)
+
+
+def _goes_across(leader: View, lanes: int) -> bool:
+    """Whether to give each lane a row of its own. For many rows of a few classes, that pays even with a stride."""
+    is_short = 2 * typical(leader.shape[-1]) <= lanes <= typical(leader.shape[-2])
+    return is_short or (not leader.is_dense_along(-1) and leader.is_dense_along(-2))
 
 
 def allocate_stashes(commands: CpuCommands, passes: RowPasses, elements: Dim) -> View:
