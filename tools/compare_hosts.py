@@ -20,7 +20,7 @@ import numpy as np
 from refrt_conformance.backends import open_backend, opener
 from refrt_conformance.backends.base import Settings
 from refrt_conformance.backends.plugin_names import IN_ONNXRUNTIME, IN_REFRT, with_options
-from refrt_conformance.case import Case
+from refrt_conformance.case import Case, Content
 from refrt_conformance.results import Status, gist, one_line
 from refrt_conformance.runner import by_tolerance, status_of
 from refrt_conformance.suites import load_suites
@@ -45,9 +45,8 @@ def content_of(value: Any) -> bytes:
     return repr((array.shape, array.tolist())).encode() if array.dtype == object else array.tobytes()
 
 
-def attempt(backend: str, case: Case) -> Outcome:
+def attempt(backend: str, content: Content) -> Outcome:
     """Neither host optimizes, so that the plugin gets the same nodes from both."""
-    content = case.load()
     try:
         outputs = open_backend(backend).prepare(content.model, Settings(optimize=False))(content.data_sets[0].feeds)
     except Exception as error:
@@ -62,7 +61,7 @@ def outcomes(backend: str, cases: Sequence[Case], jobs: int) -> dict[str, Outcom
 
     def run(worker: Worker, case: Case) -> tuple[str, Outcome]:
         try:
-            return case.name, worker.call(importable, backend, case)
+            return case.name, worker.call(importable, backend, case.load())
         except (Crashed, TimedOut) as error:
             return case.name, Outcome(*status_of(error))
 

@@ -96,6 +96,7 @@ OrtStatus* CreateEpFactories(const char* name, const OrtApiBase* base, const Ort
       .IsStreamAware = is_stream_aware,
       .CreateSyncStreamForDevice = create_stream,
   };
+  log_calls(api, &ep_api, &factory->base);
   factories[(*count)++] = &factory->base;
   return NULL;
 }

@@ -2,7 +2,7 @@
  * on threads of their own. It builds against onnxruntime's header, or against the one that refrt writes:
  *
  *     refrt ep header onnxruntime_c_api.h
- *     cc -shared -fPIC -pthread -I. device.c streams.c program.c context.c kernels.c ep.c factory.c -o libsample_ep.so
+ *     cc -shared -fPIC -pthread -I. *.c -o libsample_ep.so
  *
  * Options: delay_us slows every piece of queued work, and fuse=0 makes a partition of each node.
  * The variable SAMPLE_EP_TRACE names a file to which it appends what the host asks of it.
@@ -92,5 +92,8 @@ OrtStatus* load_context(const OrtGraph** graphs, size_t count, size_t which, Pro
 OrtStatus* new_registry(OrtKernelRegistry** registry);
 OrtStatus* new_ep(const OrtSessionOptions* options, const OrtLogger* logger, OrtEp** out);
 void release_ep(OrtEp* ep);
+
+/* call_log.c */
+void log_calls(const OrtApi* api, const OrtEpApi** ep_api, OrtEpFactory* factory);
 
 #pragma GCC visibility pop

@@ -9,6 +9,16 @@
 from refrt.compat import capi
 from refrt.compat._binding import IOBinding
 from refrt.compat._compiler import ModelCompiler, OrtCompileApiFlags
+from refrt.compat._devices import (
+    OrtAllocatorType,
+    OrtDevice,
+    OrtDeviceMemoryType,
+    OrtDeviceVendorId,
+    OrtMemoryInfo,
+    OrtMemoryInfoDeviceType,
+    OrtMemType,
+    OrtSyncStream,
+)
 from refrt.compat._environment import (
     API_VERSION,
     disable_telemetry_events,
@@ -34,7 +44,7 @@ from refrt.compat._providers import (
     unregister_execution_provider_library,
 )
 from refrt.compat._session import InferenceSession, ModelMetadata, NodeArg
-from refrt.compat._value import OrtValue
+from refrt.compat._value import OrtValue, copy_tensors
 
 __version__ = API_VERSION
 
@@ -47,15 +57,24 @@ __all__ = [
     "ModelCompiler",
     "ModelMetadata",
     "NodeArg",
+    "OrtAllocatorType",
     "OrtCompileApiFlags",
+    "OrtDevice",
+    "OrtDeviceMemoryType",
+    "OrtDeviceVendorId",
     "OrtEpDevice",
     "OrtHardwareDevice",
     "OrtHardwareDeviceType",
+    "OrtMemType",
+    "OrtMemoryInfo",
+    "OrtMemoryInfoDeviceType",
+    "OrtSyncStream",
     "OrtValue",
     "RunOptions",
     "SessionOptions",
     "__version__",
     "capi",
+    "copy_tensors",
     "disable_telemetry_events",
     "enable_telemetry_events",
     "get_all_providers",

@@ -4,8 +4,9 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
+from refrt.compat._devices import OrtDevice
 from refrt.compat._errors import MisuseError
-from refrt.compat._value import OrtValue, at_address, gpu_library, on_device
+from refrt.compat._value import OrtValue, at_address, check_device, on_device
 from refrt.errors import listed, quoted
 from refrt.values.arrays import Array, describe
 from refrt.values.tensor import Tensor
@@ -17,7 +18,7 @@ if TYPE_CHECKING:
 @dataclass
 class _Output:
     value: OrtValue
-    device: tuple[str, int] | None = None
+    device: OrtDevice | None = None
     """Where each run allocates it anew; None for the caller's own buffer."""
 
 
@@ -55,10 +56,9 @@ class IOBinding:
     ) -> None:
         """Without `buffer_ptr`, each run allocates the output on the device."""
         if buffer_ptr is None:
-            if device_type != "cpu":
-                gpu_library(device_type)  # It refuses a device that is not there.
-            output = _Output(OrtValue(None), (device_type, device_id))
-            self._outputs[_known(name, self._output_names, "output")] = output
+            device = OrtDevice.make(device_type, device_id)
+            check_device(device)
+            self._outputs[_known(name, self._output_names, "output")] = _Output(OrtValue(None), device)
         elif element_type is None or shape is None:
             raise ValueError("an output that is bound by address needs its element_type and its shape.")
         else:
@@ -97,7 +97,7 @@ class IOBinding:
             if output.device is None:
                 output.value.update_inplace(result)
             elif isinstance(result._content, Tensor):
-                output.value = OrtValue(on_device(result._content, *output.device))
+                output.value = OrtValue(on_device(result._content, output.device))
             else:
                 output.value = result
 

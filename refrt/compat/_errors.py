@@ -38,6 +38,34 @@ class EPFail(Fail, ProviderError):
     """A provider is missing or has failed."""
 
 
+class NoModel(EPFail):
+    """A plugin reports that it has no model."""
+
+
+class EngineError(EPFail):
+    """A plugin reports a failure of its engine."""
+
+
+class ModelLoaded(EPFail):
+    """A plugin reports that it has a model already."""
+
+
+class ModelLoadCanceled(EPFail):
+    """A plugin reports that loading was cancelled."""
+
+
+class ModelRequiresCompilation(EPFail):
+    """A plugin takes only compiled models."""
+
+
+class NotFound(EPFail):
+    """A plugin misses something that it needs."""
+
+
+class DeviceReset(EPFail):
+    """A plugin's device was reset."""
+
+
 class NodeFailure(InvalidArgument, Fail, RuntimeException):
     """A node refused its inputs. In onnxruntime the class depends on the kernel, so this is all three."""
 
@@ -60,7 +88,15 @@ _STATUSES: dict[type[RefrtError], str] = {
     InvalidProtobuf: "7 : INVALID_PROTOBUF",
     NotImplemented: "9 : NOT_IMPLEMENTED",
     InvalidGraph: "10 : INVALID_GRAPH",
+    NoModel: "4 : NO_MODEL",
+    EngineError: "5 : ENGINE_ERROR",
+    ModelLoaded: "8 : MODEL_LOADED",
+    ModelLoadCanceled: "12 : MODEL_LOAD_CANCELED",
+    ModelRequiresCompilation: "13 : MODEL_REQUIRES_COMPILATION",
+    NotFound: "14 : NOT_FOUND",
+    DeviceReset: "15 : DEVICE_RESET",
 }
+_OF_PLUGINS = {int(text.split()[0]): kind for kind, text in _STATUSES.items() if issubclass(kind, EPFail)}
 _COUNTERPARTS: dict[type[RefrtError], type[RefrtError]] = {
     InvalidInputError: InvalidArgument,
     InvalidModelError: InvalidGraph,
@@ -80,6 +116,11 @@ def refusal(what: str, remedy: str) -> RefrtError:
 
 
 def translated(error: RefrtError) -> RefrtError:
+    cause: BaseException | None = error
+    while cause is not None:
+        if (kind := _OF_PLUGINS.get(getattr(cause, "status_code", 0))) is not None:
+            return failure(kind, error)
+        cause = cause.__cause__
     return failure(next((kind for own, kind in _COUNTERPARTS.items() if isinstance(error, own)), Fail), error)
 
 

@@ -129,13 +129,11 @@ class SessionOptions(_Settings):
 
 
 class RunOptions(_Settings):
-    # refrt keeps no log, and computes only what was asked for when it can.
+    # Only plugins read these three. refrt computes only what was asked for when it can.
     log_severity_level: int = -1
     log_verbosity_level: int = 0
     logid: str = ""
     only_execute_path_to_fetches: bool = False
-
-    _NEUTRAL_ENTRIES = ("memory.enable_memory_arena_shrinkage", "disable_synchronize_execution_providers")
 
     def __init__(self) -> None:
         super().__init__()
@@ -154,8 +152,6 @@ class RunOptions(_Settings):
             self._token.reset()
 
     def add_run_config_entry(self, key: str, value: str) -> None:
-        if key not in self._NEUTRAL_ENTRIES:
-            raise refusal(f"the run config entry {quoted(key)}", "Leave it out.")
         self._add_entry(key, value)
 
     def get_run_config_entry(self, key: str) -> str:

@@ -3,23 +3,35 @@
 import contextlib
 import enum
 import functools
+import importlib
 import os
 import sys
 import warnings
+import weakref
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
 from refrt._version import __version__
-from refrt.compat._errors import EPFail, as_failure, refusal
+from refrt.compat._devices import (
+    OrtAllocatorType,
+    OrtDevice,
+    OrtDeviceMemoryType,
+    OrtDeviceVendorId,
+    OrtMemoryInfo,
+    OrtMemType,
+    OrtSyncStream,
+    device_of,
+)
+from refrt.compat._errors import EPFail, MisuseError, as_failure, refusal
 from refrt.compat._options import SessionOptions
 from refrt.errors import ProviderError, listed, quoted
 from refrt.session.devices import DevicePreference, find_gpu
+from refrt.values.device import Memory
 
 CPU, CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
 
 TF32, GPU_MEMORY = "use_tf32", "gpu_mem_limit"
-NVIDIA_VENDOR_ID = 0x10DE
 
 ProviderList: TypeAlias = Sequence[str | tuple[str, Mapping[str, Any]]]
 
@@ -53,6 +65,53 @@ class OrtEpDevice:
     ep_options: Mapping[str, str] = field(default_factory=dict)
     _plugin: Any = field(default=None, repr=False)
 
+    def memory_info(self, memory_type: OrtDeviceMemoryType) -> OrtMemoryInfo | None:
+        """The device's memory of this type, if it has any."""
+        if self._plugin is not None:
+            from refrt_capi.api.devices import memories
+
+            own = (info for info in memories(self._plugin) if info.device.memory_type == memory_type)
+            return next(map(_described, own), None)
+        if self.ep_name == CPU or memory_type != OrtDeviceMemoryType.DEFAULT:
+            return None
+        index = int(self.ep_options["device_id"])
+        return OrtMemoryInfo("Cuda", OrtAllocatorType.ORT_DEVICE_ALLOCATOR, index, OrtMemType.DEFAULT)
+
+    def create_sync_stream(self) -> OrtSyncStream:
+        if self._plugin is not None:
+            from refrt_capi.host.registry import library_of
+
+            with as_failure(MisuseError):
+                own = library_of(self._plugin).create_stream(self._plugin)
+            stream = OrtSyncStream(own, own.handle)
+            weakref.finalize(stream, own.release).atexit = False
+            return stream
+        if self.ep_name == CPU:
+            raise MisuseError(f"{CPU} has no streams.\nChoose a device with memory of its own.")
+        cuda = importlib.import_module("cupy").cuda
+        with cuda.Device(int(self.ep_options["device_id"])):
+            queue = cuda.Stream()
+        return OrtSyncStream(queue, queue.ptr)
+
+
+def _described(info: Any) -> OrtMemoryInfo:
+    at = info.device
+    return OrtMemoryInfo.create_v2(
+        info.name, at.type, at.vendor_id, at.device_id, at.memory_type, 0, info.allocator_type
+    )
+
+
+def plugin_memory(device: OrtDevice) -> Memory | None:
+    """That of the first registered plugin which keeps its tensors there."""
+    for candidate in _plugin_devices():
+        info = candidate.memory_info(OrtDeviceMemoryType.DEFAULT)
+        if info is not None and device_of(info) == device:
+            from refrt_capi.host.registry import library_of, lock
+
+            with lock, as_failure(MisuseError):
+                return library_of(candidate._plugin).shared_memory(candidate._plugin)
+    return None
+
 
 @dataclass(frozen=True)
 class Choice:
@@ -68,7 +127,7 @@ class Choice:
 
     @property
     def is_plugin(self) -> bool:
-        return self.name not in (CPU, CUDA)
+        return self.provider.startswith("plugin:")
 
 
 def register_execution_provider_library(registration_name: str, library_path: str | os.PathLike[str]) -> None:
@@ -94,7 +153,9 @@ def _cpu_device() -> OrtEpDevice:
 
 
 def _gpu_device(index: int) -> OrtEpDevice:
-    gpu = OrtHardwareDevice(OrtHardwareDeviceType.GPU, "NVIDIA", NVIDIA_VENDOR_ID, metadata={"index": str(index)})
+    gpu = OrtHardwareDevice(
+        OrtHardwareDeviceType.GPU, "NVIDIA", OrtDeviceVendorId.NVIDIA, metadata={"index": str(index)}
+    )
     return OrtEpDevice(CUDA, "refrt", gpu, {"version": __version__}, {"device_id": str(index)})
 
 
@@ -142,7 +203,7 @@ def choose(
         if name == CPU:  # Listing all devices would start CUDA.
             groups.append(([_cpu_device()], own))
         elif devices := [device for device in get_ep_devices() if device.ep_name == name]:
-            groups.append((devices, own))
+            groups.append(([device for device in devices if device._plugin] or devices, own))
         else:
             warnings.warn(
                 f"Specified provider {name!r} is not in available provider names, so the session runs without it. "

@@ -1,5 +1,6 @@
 """`InferenceSession` as onnxruntime has it, around a session of refrt."""
 
+import contextlib
 import json
 import os
 import threading
@@ -25,9 +26,9 @@ from refrt.compat._loading import load, path_or_bytes_of
 from refrt.compat._options import RunOptions, SessionOptions
 from refrt.compat._providers import CPU, ProviderList, choose
 from refrt.compat._saving import saving
-from refrt.compat._translation import load_arguments, optimized_destination
+from refrt.compat._translation import load_arguments, optimized_destination, plugin_run_options
 from refrt.compat._value import OrtValue
-from refrt.errors import InvalidInputError, InvalidModelError, RefrtError, listed, quoted
+from refrt.errors import InvalidInputError, InvalidModelError, RefrtError, UnsupportedError, listed, quoted
 from refrt.ops.random import unseeded_stream
 from refrt.session.ep_context.writer import context_path
 from refrt.values import dtypes
@@ -87,6 +88,7 @@ class InferenceSession:
         session = self._load(load_arguments(self._sess_options, choices, self._disabled_optimizers))
         self._session = session
         self._providers = [choice.name for choice in choices]
+        self._has_plugin = any(choice.is_plugin for choice in choices)
         self._provider_options = {choice.name: choice.options for choice in choices}
         self._dimensions = dict(self._sess_options._dimensions)
         self._inputs = {meta.name: meta for meta in (*session.inputs, *session.overridable_initializers)}
@@ -120,6 +122,11 @@ class InferenceSession:
 
     def get_provider_options(self) -> dict[str, dict[str, str]]:
         return {name: dict(options) for name, options in self._provider_options.items()}
+
+    def set_ep_dynamic_options(self, options: Mapping[str, str]) -> None:
+        """As in onnxruntime, a provider that has no such options passes over them."""
+        with _errors.as_translated(), contextlib.suppress(UnsupportedError):
+            self._session.set_dynamic_options(options)
 
     def get_session_options(self) -> SessionOptions:
         return self._sess_options
@@ -209,13 +216,16 @@ class InferenceSession:
         recorder = self._recorder if self._recorder is not None and self._recorder.wants_more else None
         wanted = names if names and recorder is None else None  # A recorded case holds all outputs.
         cancel = None if options is None else options._token
+        told = None if options is None else plugin_run_options(options, self._has_plugin)
         outer_stream = None if self._random is None else unseeded_stream.set(self._random)
         try:
             admitted = {
                 name: feed if type(feed) is np.ndarray and name not in self._special else self._admit(name, feed)
                 for name, feed in feeds.items()
             }
-            results = self._session.run(admitted, wanted, cancel=cancel, profile=self._profile, as_tensors=as_tensors)
+            results = self._session.run(
+                admitted, wanted, cancel=cancel, profile=self._profile, as_tensors=as_tensors, options=told
+            )
         except RefrtError as error:
             raise self._run_failure(error, feeds) from error
         finally:

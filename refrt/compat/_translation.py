@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from refrt.compat._errors import Fail, InvalidArgument, failure, refusal
-from refrt.compat._options import GraphOptimizationLevel, SessionOptions
+from refrt.compat._options import GraphOptimizationLevel, RunOptions, SessionOptions
 from refrt.compat._providers import CUDA, GPU_MEMORY, TF32, Choice
 from refrt.compat._saving import Destination
 from refrt.errors import quoted
@@ -49,6 +49,7 @@ _NEUTRAL = (
     "session.use_*",
     "session.x64quantprecision",
 )
+_NEUTRAL_FOR_RUNS = {"memory.enable_memory_arena_shrinkage", "disable_synchronize_execution_providers"}
 # onnxruntime's optimizers that have a counterpart. Any other names a rewrite that refrt never makes.
 _COUNTERPARTS = {
     "*AttentionFusion*": "fuse_attention",
@@ -90,6 +91,17 @@ def _provider_options(choice: Choice, entries: dict[str, str]) -> dict[str, str]
     if choice.is_plugin:
         return entries | choice.options
     return {key: value for key, value in choice.options.items() if key == TF32}
+
+
+def plugin_run_options(options: RunOptions, has_plugin: bool) -> dict[str, Any] | None:
+    """What a session's plugins are told about a run."""
+    if has_plugin:
+        own = {"tag": options.logid, "log_severity": options.log_severity_level}
+        own["log_verbosity"] = options.log_verbosity_level
+        return options._entries | {f"refrt.{key}": value for key, value in own.items()}
+    for key in options._entries.keys() - _NEUTRAL_FOR_RUNS:
+        raise refusal(f"the run config entry {quoted(key)} without a plugin", "Leave it out.")
+    return None
 
 
 def optimized_destination(options: SessionOptions) -> Destination | None:

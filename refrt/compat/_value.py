@@ -1,5 +1,6 @@
 """`OrtValue`: a tensor on some device, or a sequence, a map or nothing."""
 
+import contextlib
 import ctypes
 import importlib
 import math
@@ -9,13 +10,24 @@ from typing import Any, Self
 import numpy as np
 
 from refrt import limits
+from refrt.compat._devices import (
+    OrtDevice,
+    OrtDeviceVendorId,
+    OrtMemoryInfo,
+    OrtMemoryInfoDeviceType,
+    OrtSyncStream,
+    device_of,
+    stream_of,
+)
 from refrt.compat._errors import MisuseError
-from refrt.compat._providers import CUDA, NVIDIA_VENDOR_ID, get_available_providers
+from refrt.compat._providers import get_device, plugin_memory
 from refrt.errors import quoted
+from refrt.providers.streams import Stream
 from refrt.values import dtypes
 from refrt.values.arrays import Array, describe
 from refrt.values.device import CPU
 from refrt.values.dtypes import DType
+from refrt.values.memory import has_views
 from refrt.values.tensor import Tensor
 
 
@@ -29,9 +41,8 @@ class OrtValue:
     def ortvalue_from_numpy(
         cls, numpy_obj: Array, /, device_type: str = "cpu", device_id: int = 0, vendor_id: int = -1
     ) -> Self:
-        if device_type != "cpu" and vendor_id not in (-1, NVIDIA_VENDOR_ID):
-            raise MisuseError(f"there is no memory of the vendor {vendor_id:#x} here.\nLeave out vendor_id.")
-        return cls(on_device(Tensor(np.asarray(numpy_obj, order="C")), device_type, device_id))
+        tensor = Tensor(np.asarray(numpy_obj, order="C"))
+        return cls(on_device(tensor, OrtDevice.make(device_type, device_id, vendor_id)))
 
     @classmethod
     def ortvalue_from_numpy_with_onnx_type(cls, data: Array, /, onnx_element_type: int) -> Self:
@@ -43,11 +54,19 @@ class OrtValue:
 
     @classmethod
     def ortvalue_from_shape_and_type(
-        cls, shape: Sequence[int], element_type: Any, device_type: str = "cpu", device_id: int = 0, vendor_id: int = -1
+        cls,
+        shape: Sequence[int],
+        element_type: Any,
+        device_type: str = "cpu",
+        device_id: int = 0,
+        vendor_id: int = -1,
+        memory_info: OrtMemoryInfo | None = None,
     ) -> Self:
+        """`memory_info` stands in for the three arguments before it."""
         dtype = _buffer_dtype(element_type)
         limits.check_tensor_size(_checked_shape(shape), dtype.itemsize)
-        return cls.ortvalue_from_numpy(np.zeros(shape, dtype), device_type, device_id, vendor_id)
+        device = OrtDevice.make(device_type, device_id, vendor_id) if memory_info is None else device_of(memory_info)
+        return cls(on_device(Tensor(np.zeros(shape, dtype)), device))
 
     @classmethod
     def from_dlpack(cls, data: Any, /) -> Self:
@@ -79,7 +98,9 @@ class OrtValue:
 
     def data_ptr(self) -> int:
         data = self._tensor.data
-        return int(data.ctypes.data if isinstance(data, np.ndarray) else data.__cuda_array_interface__["data"][0])
+        if isinstance(data, np.ndarray):
+            return int(data.ctypes.data)
+        return int(data.__cuda_array_interface__["data"][0] if has_views(data) else data.address)
 
     def has_value(self) -> bool:
         return self._content is not None
@@ -94,11 +115,9 @@ class OrtValue:
         return False
 
     def update_inplace(self, data: "Array | OrtValue") -> None:
-        source, target = data._tensor if isinstance(data, OrtValue) else Tensor(data), self._tensor
-        if source.dtype != target.dtype or source.size != target.size:
-            raise MisuseError(f"{describe(source)} does not fit in {describe(target)}.")
-        moved = on_device(source, target.device.kind, target.device.index)
-        target.data[...] = moved.data.reshape(target.shape)
+        source = data._tensor if isinstance(data, OrtValue) else Tensor(data)
+        _check_fit(source, self._tensor)
+        _copy(source, self._tensor)
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
         return self._tensor.__array__(dtype, copy)
@@ -121,12 +140,56 @@ def _buffer_dtype(element_type: Any) -> DType:
     return dtype
 
 
-def on_device(tensor: Tensor, device_type: str, index: int) -> Tensor:
+def copy_tensors(src: Sequence[OrtValue], dst: Sequence[OrtValue], stream: OrtSyncStream | None = None) -> None:
+    """Copy each source into its destination, on the stream if one is given. The copies are complete on return."""
+    queue = stream_of(stream)
+    if not src or len(src) != len(dst):
+        raise MisuseError(f"there are {len(src)} sources and {len(dst)} destinations.\nGive one or more pairs.")
+    pairs = [(source._tensor, target._tensor) for source, target in zip(src, dst, strict=True)]
+    for source, target in pairs:
+        _check_fit(source, target)
+    with contextlib.nullcontext() if isinstance(queue, Stream | None) else queue:
+        for source, target in pairs:
+            _copy(source, target, queue if isinstance(queue, Stream) else None)
+    if queue is not None:
+        queue.flush() if isinstance(queue, Stream) else queue.synchronize()
+
+
+def _check_fit(source: Tensor, target: Tensor) -> None:
+    if source.dtype != target.dtype or source.size != target.size:
+        raise MisuseError(f"{describe(source)} does not fit in {describe(target)}.")
+
+
+def _copy(source: Tensor, target: Tensor, stream: Stream | None = None) -> None:
+    """`stream` is one of a plugin's."""
+    data = source.data
+    if source.device != target.device or (not has_views(data) and source.shape != target.shape):
+        data = source.memory.download(data, None if has_views(data) else stream)
+        data = target.memory.upload(data) if has_views(target.data) else data
+    data = data.reshape(target.shape) if has_views(data) else data
+    target.memory.copy_into(target.data, data, None if has_views(target.data) else stream)
+
+
+def _is_host(device: OrtDevice) -> bool:
+    return device.device_type() == OrtMemoryInfoDeviceType.CPU or bool(device.device_mem_type())
+
+
+def check_device(device: OrtDevice) -> None:
+    """Refuse one that is not there."""
+    if not _is_host(device) and plugin_memory(device) is None:
+        _gpu_library(device)
+
+
+def on_device(tensor: Tensor, device: OrtDevice) -> Tensor:
     """The tensor itself if it is there already, or else a copy."""
-    if device_type == "cpu":
+    if _is_host(device):
         return tensor if tensor.device == CPU else tensor.cpu()
-    cupy = gpu_library(device_type)
-    with cupy.cuda.Device(index):
+    if (memory := plugin_memory(device)) is not None:
+        moved = Tensor(memory.allocate(tensor.shape, tensor.dtype), memory)  # A session's own goes with the session.
+        _copy(tensor, moved)
+        return moved
+    cupy = _gpu_library(device)
+    with cupy.cuda.Device(device.device_id()):
         return Tensor(cupy.asarray(tensor.data if tensor.device.kind == "cuda" else tensor.numpy()))
 
 
@@ -136,20 +199,27 @@ def at_address(address: int, shape: Sequence[int], element_type: Any, device_typ
     size = math.prod(sizes) * dtype.itemsize
     if dtypes.bit_width(dtype) < 8:
         raise MisuseError(f"packed {dtype} elements cannot be bound by address.\nBind an OrtValue instead.")
+    device = OrtDevice.make(device_type, index)
     if not size:
-        return on_device(Tensor(np.empty(sizes, dtype)), device_type, index)
+        return on_device(Tensor(np.empty(sizes, dtype)), device)
     if not address:
         raise MisuseError("the buffer's address is null.\nPass the array's ctypes.data, or the tensor's data_ptr().")
-    if device_type == "cpu":
+    if _is_host(device):
         return Tensor(np.frombuffer(memoryview((ctypes.c_char * size).from_address(address)), dtype).reshape(sizes))
-    cupy = gpu_library(device_type)
+    if plugin_memory(device) is not None:
+        raise MisuseError("a plugin's memory cannot be bound by address.\nBind an OrtValue instead.")
+    cupy = _gpu_library(device)
     pointer = cupy.cuda.MemoryPointer(cupy.cuda.UnownedMemory(address, size, None, index), 0)
     return Tensor(cupy.ndarray(sizes, dtype, pointer))
 
 
-def gpu_library(device_type: str) -> Any:
-    if device_type not in ("cuda", "gpu") or CUDA not in get_available_providers():
-        raise MisuseError(f'there is no memory on a device {quoted(device_type)} here.\nUse "cpu".')
+def _gpu_library(device: OrtDevice) -> Any:
+    kind, vendor = OrtMemoryInfoDeviceType(device.device_type()), device.device_vendor_id()
+    if kind != OrtMemoryInfoDeviceType.GPU or vendor not in (0, OrtDeviceVendorId.NVIDIA) or get_device() != "GPU":
+        raise MisuseError(
+            f"there is no memory on {kind.name} {device.device_id()} of the vendor {vendor:#x} here.\n"
+            'Use "cpu", or register a plugin that has such a device.'
+        )
     return importlib.import_module("cupy")
 
 

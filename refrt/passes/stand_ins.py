@@ -81,6 +81,9 @@ _RULES["", "SimplifiedLayerNormalization"] = _as("CastLike", "x0, x1")
 
 def add_stand_ins(model: onnx.ModelProto) -> None:
     """The nodes keep their places, inputs and outputs, so the inferred model can be read beside the original."""
+    for opset in model.opset_import:
+        if (opset.domain, opset.version) == ("", 13):  # Only from 14 on does Reshape follow a computed shape.
+            opset.version = 14
     functions: dict[tuple[str, int, int], str] = {}
     for node in _nodes(model.graph):
         if (rule := _RULES.get((node.domain, node.op_type))) is None:

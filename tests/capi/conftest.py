@@ -1,3 +1,5 @@
+from pathlib import Path
+
 import pytest
 
 from refrt_capi.abi import trace
@@ -12,6 +14,11 @@ def builder(tmp_path_factory):
 @pytest.fixture(scope="session")
 def library(builder):
     return builder.build("sample")
+
+
+@pytest.fixture(scope="session")
+def features(builder):
+    return builder.build_alone(Path(__file__).with_name("feature_ep.c"), "call_log.o")
 
 
 @pytest.fixture

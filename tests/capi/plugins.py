@@ -52,9 +52,9 @@ class Builder:
         self._compile("-shared", *parts, "-o", f"lib{name}.so")
         return self.folder / f"lib{name}.so"
 
-    def build_alone(self, source):
-        """A plugin that is one file."""
-        self._compile("-Wall", "-Werror", "-shared", source, "-o", f"lib{source.stem}.so")
+    def build_alone(self, source, *objects):
+        """A plugin that is one file, and perhaps some of the sample's objects."""
+        self._compile("-Wall", "-Werror", "-shared", source, *objects, "-o", f"lib{source.stem}.so")
         return self.folder / f"lib{source.stem}.so"
 
 

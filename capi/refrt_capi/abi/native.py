@@ -27,6 +27,13 @@ class ContractError(ProviderError):
     """A struct of the plugin's cannot be used as it is."""
 
 
+class StatusError(ProviderError):
+    """A plugin has returned a status."""
+
+    status_code = 0
+    """Its `OrtErrorCode`."""
+
+
 def call(place: str, field: table.Field, address: int, *arguments: Any) -> Any:
     """Call a native function. A status that it returns is released, and raised as a `ProviderError`."""
     if trace.listeners:
@@ -57,9 +64,9 @@ def _failure(place: str, number: int) -> BaseException:
     message = " ".join(status.message.split())
     trace.emit(f"! {place}: {message}")
     shown = "".join(letter if letter.isprintable() else "?" for letter in message[:_MAX_MESSAGE_LENGTH])
-    return status.cause or ProviderError(
-        f"the plugin's {place} failed ({_CODES.get(status.code, status.code)}): {shown}"
-    )
+    error = StatusError(f"the plugin's {place} failed ({_CODES.get(status.code, status.code)}): {shown}")
+    error.status_code = status.code
+    return status.cause or error
 
 
 class Native:

@@ -56,9 +56,9 @@ class Value(AnyValue):
         return TypeInfo(tensor_type(self.dtype), self.shape)
 
 
-def _holding(value: Value, content: Array) -> Value:
-    """As in onnxruntime, an empty tensor's data is NULL."""
-    value.content, value.address = content, content.ctypes.data if value.size else 0
+def _holding(value: Value, content: Array, borrowed: bool = False) -> Value:
+    """As in onnxruntime, an empty tensor's data is NULL, unless the memory is the caller's."""
+    value.content, value.address = content, content.ctypes.data if value.size or borrowed else 0
     return value
 
 
@@ -75,8 +75,8 @@ def can_cross(dtype: DType) -> bool:
     return bool(_CODES[dtype])
 
 
-def from_array(array: Array) -> Value:
-    """A view of the array where its layout allows, else a copy."""
+def from_array(array: Array, borrowed: bool = False) -> Value:
+    """A view of the array where its layout allows, else a copy. `borrowed` says that it is a caller's feed."""
     value = Value(array.shape, array.dtype)
     if array.dtype == dtypes.STRING:
         return _holding(value, np.array([c.encode(text) for text in array.flat], object))
@@ -85,7 +85,7 @@ def from_array(array: Array) -> Value:
     if is_packed(array.dtype):
         bits = np.unpackbits(array.reshape(-1, 1).view(np.uint8), axis=1, count=_BITS[array.dtype], bitorder="little")
         array = np.packbits(bits, bitorder="little")
-    return _holding(value, array)
+    return _holding(value, array, borrowed)
 
 
 def to_array(value: Value) -> Array:

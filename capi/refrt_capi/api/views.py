@@ -186,7 +186,10 @@ class FusedNode(Node):
 
     def __init__(self, graph: Graph, domain: str, name: str, number: int) -> None:
         super().__init__(ir.Node(domain, graph.name, [], num_outputs=0, name=name), graph)
-        self.id, self.inputs, self.outputs = number, graph.inputs, graph.outputs
+        self.id, self.outputs = number, graph.outputs
+        self.inputs = [info and ValueInfo(info.value, graph) for info in graph.inputs]
+        for info in filter(None, self.inputs):
+            info.is_constant = False  # onnxruntime tells that only through the partition's graph.
 
 
 def nodes_at(array: c.Pointer, count: int, place: str) -> list[Node]:

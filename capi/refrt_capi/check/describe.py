@@ -8,9 +8,9 @@ from refrt_capi.abi.native import Native
 from refrt_capi.api.devices import EpDevice, memories
 from refrt_capi.check.subject import Subject
 from refrt_capi.host import registry
-from refrt_capi.host.ep import Ep, is_stream_aware
-from refrt_capi.host.library import Library
-from refrt_capi.host.provider import HARDWARE, has_streams, session_config
+from refrt_capi.host.ep import Ep
+from refrt_capi.host.library import Library, is_stream_aware
+from refrt_capi.host.provider import HARDWARE, session_config
 
 
 def describe(subject: Subject) -> dict[str, Any]:
@@ -44,7 +44,7 @@ def _device(library: Library, device: EpDevice, options: dict[str, str]) -> dict
         "metadata": device.ep_metadata,
         "options": device.ep_options,
         "memory": [{"name": info.name, "on_host": info.device.on_host} for info in memories(device)],
-        "streams": has_streams(library, device),
+        "streams": library.has_streams(device),
     }
     try:
         with contextlib.closing(Ep(library, [device], session_config([device], options))) as ep:

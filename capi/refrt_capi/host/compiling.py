@@ -31,9 +31,9 @@ Saved = Mapping[str, Any]
 
 
 class CompiledProgram(NativeProgram):
-    """It can run once `compile_together` has seen it."""
+    """It can start once `compile_together` has given it its `info`."""
 
-    _info: Native
+    info: Native
     _state: int
 
     def __init__(
@@ -54,15 +54,15 @@ class CompiledProgram(NativeProgram):
         self.node = FusedNode(self.graph, provider, f"{provider}_{name}_{number}", _FIRST_FUSED_ID + number)
         self._save = save
 
-    def start(self, info: Native) -> None:
-        context = NodeComputeContext(self.node.name)
-        self._info, self._state = info, info.get("CreateState", context)
+    def start(self) -> None:
+        info, context = self.info, NodeComputeContext(self.node.name)
+        self._state = info.get("CreateState", context)
         if self._state:  # onnxruntime releases no other, so without a state ReleaseState may be NULL.
             info.require("ReleaseState")
             self.prepared.release_later(info, "ReleaseState", self._state, keeping=(context, self.constants))
 
     def compute(self, context: KernelContext) -> None:
-        self._info.call("Compute", self._state, context)
+        self.info.call("Compute", self._state, context)
 
     def save(self) -> Saved | None:
         return self._save(self)

@@ -38,10 +38,6 @@ def option_prefix(name: str) -> str:
     return "ep.cuda." if name == "CUDAExecutionProvider" else f"ep.{name.lower()}."
 
 
-def is_stream_aware(factory: Native) -> bool:
-    return factory.has("IsStreamAware") and bool(factory.call("IsStreamAware"))
-
-
 class Ep:
     def __init__(self, library: Library, devices: Sequence[EpDevice], config: Mapping[str, str]) -> None:
         self.factory = library.factory_of(devices[0])

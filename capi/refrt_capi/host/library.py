@@ -4,16 +4,20 @@ import contextlib
 import ctypes
 import itertools
 import os
+import weakref
 from pathlib import Path
 
+from refrt import _forks
 from refrt.errors import ProviderError, printable, quoted
 from refrt_capi.abi import c, handles, native, table
 from refrt_capi.abi.native import Native
 from refrt_capi.abi.slots import function_table
 from refrt_capi.api import basics
 from refrt_capi.api.basics import Logger
-from refrt_capi.api.devices import DeviceEpIncompatibilityDetails, EpDevice
+from refrt_capi.api.devices import DeviceEpIncompatibilityDetails, EpDevice, MemoryInfo, device_memory
+from refrt_capi.api.streams import NativeStream
 from refrt_capi.host.hardware import hardware
+from refrt_capi.host.memory import PluginMemory, adopt_allocator, create_transfer, open_memory
 
 _MAX_FACTORIES, _MAX_DEVICES = 8, 64
 _EXPECTED_NAMES = {
@@ -32,6 +36,10 @@ def registration_name(path: Path) -> str:
     return next((name for mark, name in _EXPECTED_NAMES.items() if mark in path.name), path.stem)
 
 
+def is_stream_aware(factory: Native) -> bool:
+    return factory.has("IsStreamAware") and bool(factory.call("IsStreamAware"))
+
+
 class Library:
     """The code stays mapped for the life of the process: few plugins survive being unloaded."""
 
@@ -43,6 +51,8 @@ class Library:
         self.factories: list[Native] = []
         self.devices: list[EpDevice] = []
         self._factory_of: dict[EpDevice, Native] = {}
+        self._memories: dict[MemoryInfo, PluginMemory] = {}
+        self._streams: weakref.WeakSet[NativeStream] = weakref.WeakSet()
         with contextlib.ExitStack() as stack:
             self._create_factories(name or registration_name(path), stack)
             for factory in self.factories:
@@ -51,6 +61,28 @@ class Library:
 
     def factory_of(self, device: EpDevice) -> Native:
         return self._factory_of[device]
+
+    def shared_memory(self, device: EpDevice) -> PluginMemory:
+        """The device's memory, for tensors that belong to no session. It lasts as long as the library."""
+        factory, info = self.factory_of(device), device_memory(device)
+        assert info is not None
+        if info not in self._memories:
+            address = factory.get("CreateAllocator", info, None) if factory.has("CreateAllocator") else 0
+            pool = adopt_allocator(factory, address, info, self._releases) if address else None
+            self._memories[info] = open_memory(info, pool, create_transfer(factory, self._releases), _forks.lock())
+        return self._memories[info]
+
+    def create_stream(self, device: EpDevice) -> NativeStream:
+        """A stream that belongs to no session. It goes with the library, unless it is released before."""
+        if (info := device_memory(device)) is None or not self.has_streams(device):
+            raise ProviderError(f"{quoted(device.ep_name)} has no streams on this device.")
+        stream = NativeStream(self.factory_of(device).get("CreateSyncStreamForDevice", info.device, None))
+        self._streams.add(stream)
+        return stream
+
+    def has_streams(self, device: EpDevice) -> bool:
+        """As in onnxruntime, work in host memory gets no stream."""
+        return device_memory(device) is not None and is_stream_aware(self.factory_of(device))
 
     def objections(self) -> list[str]:
         """What the factories have to say about the hardware, when they offer nothing on it."""
@@ -64,6 +96,8 @@ class Library:
         return list(dict.fromkeys(found))
 
     def close(self) -> None:
+        for stream in list(self._streams):
+            stream.release()
         self._releases.close()
 
     def _create_factories(self, registered_as: str, releases: contextlib.ExitStack) -> None:

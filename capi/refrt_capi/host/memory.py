@@ -66,10 +66,8 @@ class PluginMemory(Memory):
     def upload(self, array: Array, stream: Any = None) -> Value:
         if not isinstance(array, np.ndarray):
             raise InvalidInputError(f"{self.device} holds tensors, not {describe(array)}.")
-        tensor, source = self.allocate(array.shape, array.dtype, stream), values.from_array(array)
-        if stream is not None:
-            tensor.source = source
-        self.copy_into(tensor, source, stream)
+        tensor = self.allocate(array.shape, array.dtype, stream)
+        self.copy_into(tensor, array, stream)
         return tensor
 
     def download(self, tensor: Value, stream: Any = None) -> Array:
@@ -86,15 +84,15 @@ class PluginMemory(Memory):
         self.copy_into(target, tensor, stream)
         return values.to_array(target)
 
-    def copy_into(self, target: Value, source: Value, stream: Any = None) -> None:
+    def copy_into(self, target: Value, source: Value | Array, stream: Any = None) -> None:
+        if isinstance(source, np.ndarray):
+            source = values.from_array(source)
+            target.source = None if stream is None else source
         if self.pool.closed:
             raise ProviderError("the tensor's memory went with its session, which is closed.")
         if (source.shape, source.dtype) != (target.shape, target.dtype):
             raise InvalidInputError(f"cannot copy {describe(source)} into {describe(target)}.")
-        if source.nbytes:
-            record = record_of(stream)
-            streams = c.addresses([record.handle]) if record else c.ffi.NULL
-            with self._lock:
-                self._transfer.call(
-                    "CopyTensors", c.addresses([source.handle]), c.addresses([target.handle]), streams, 1
-                )
+        record = record_of(stream)
+        streams = c.addresses([record.handle]) if record else c.ffi.NULL
+        with self._lock:
+            self._transfer.call("CopyTensors", c.addresses([source.handle]), c.addresses([target.handle]), streams, 1)

@@ -28,6 +28,8 @@ def negotiate(ep: Ep, model: ModelView, graph: ir.Graph, offered: Sequence[ir.No
     editor = GraphEditor(model.model, graph)
     separate_dequantizers(editor, offered)
     claim = ask()
+    if [node for node in claim.declined if _expand_cast_like(node)]:
+        claim = ask()
     if not (claim.groups and ep.prefers_channels_last()):
         return claim
 
@@ -47,6 +49,16 @@ def negotiate(ep: Ep, model: ModelView, graph: ir.Graph, offered: Sequence[ir.No
     for node in claimed.difference(claim.nodes):
         del model.assigned[node]
     return claim
+
+
+def _expand_cast_like(node: ir.Node) -> bool:
+    """onnxruntime has no kernel for CastLike, so it offers a plugin that declines one the Cast that it stands for."""
+    like = node.inputs[-1] if (node.domain, node.op_type) == ("", "CastLike") else None
+    if like is None or like.dtype is None:
+        return False
+    node.op_type, node.attributes["to"] = "Cast", ir.AttrInt64("to", like.dtype)
+    node.resize_inputs(1)
+    return True
 
 
 def _is_to_convert(ep: Ep, node: ir.Node) -> bool:

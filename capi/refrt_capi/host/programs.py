@@ -38,12 +38,13 @@ supervisors: list[Callable[["NativeProgram", KernelContext, Any], None]] = []
 
 
 class Prepared:
-    """What an `OrtEp` holds for one planned model. It outlives the programs, so it must not refer to them."""
+    """What an `OrtEp` holds for one planned model. It outlives the programs, so it keeps none that is started."""
 
     def __init__(self, ep: Ep, model: ModelView) -> None:
         self.ep, self.model = ep, model
         self.releases = contextlib.ExitStack()
         self.programs: weakref.WeakKeyDictionary[NativeProgram, None] = weakref.WeakKeyDictionary()
+        self.unstarted: list[NativeProgram] = []
         self._uploaded: weakref.WeakValueDictionary[ir.Value, Value] = weakref.WeakValueDictionary()
 
     def constant(self, value: ir.Value, on_host: bool) -> Value | None:
@@ -55,11 +56,24 @@ class Prepared:
             uploaded = self._uploaded[value] = self.ep.constant_memory.upload(array)
         return uploaded
 
+    def start(self) -> None:
+        """Once all partitions are compiled, finish their programs, in onnxruntime's order."""
+        programs, self.unstarted = self.unstarted, []
+        programs.sort(key=lambda program: not isinstance(program, KernelProgram))
+        for stage in ("place_constants", "start", "pack"):
+            for program in programs:
+                try:
+                    with self.ep.lock:
+                        getattr(program, stage)()
+                except RefrtError as error:
+                    raise located(error, program.place)  # noqa: B904 (it sets the cause)
+
     def release_later(self, struct: Native, name: str, *arguments: object, keeping: object = None) -> None:
         """`keeping` is what the plugin may use until then."""
         self.releases.callback(lambda kept: struct.call(name, *arguments), keeping)
 
     def close(self) -> None:
+        self.unstarted = []
         with self.ep.lock:
             self.releases.close()
 
@@ -67,7 +81,9 @@ class Prepared:
 class _Fed:
     """An input of the kernel context that comes with each run. `source` is its position among the partition's."""
 
-    def __init__(self, position: int, source: int, kind: Any, on_host: bool) -> None:
+    def __init__(self, position: int, source: int, value: ir.Value, on_host: bool) -> None:
+        kind: Any = value.type
+        self.is_feed = value.is_graph_input()
         self.position, self.source, self.type, self.on_host = position, source, kind, on_host
         self.dtype = containers.content_dtype(kind)
         self._is_sequence = isinstance(kind.elem_type if isinstance(kind, ir.OptionalType) else kind, ir.SequenceType)
@@ -93,15 +109,14 @@ class NativeProgram(Program):
         ep = self.ep = prepared.ep
         self.prepared, self.partition = prepared, partition
         prepared.programs[self] = None
+        prepared.unstarted.append(self)
         first, count = graphs.describe_node(partition.nodes[0]), len(partition.nodes)
         self.place = f"{quoted(ep.name)} on {first}" + (f" and {count - 1} more" if count > 1 else "")
-        self.constants = [
-            prepared.constant(value, position in host_inputs) if value else None
-            for position, value in enumerate(inputs)
-        ]
+        self.constants: list[AnyValue | None] = []
+        self._operands = [(value, position in host_inputs) for position, value in enumerate(inputs)]
         index_of = {value: index for index, value in enumerate(partition.inputs)}
         self._fed = [
-            _Fed(position, index_of[value], value.type, ep.memory is None or position in host_inputs)
+            _Fed(position, index_of[value], value, ep.memory is None or position in host_inputs)
             for position, value in enumerate(inputs)
             if value is not None and value in index_of
         ]
@@ -114,6 +129,17 @@ class NativeProgram(Program):
             self.host_inputs = frozenset(fed.source for fed in self._fed if fed.on_host)
             positions = self._kept.values()
             self.host_outputs = frozenset(index for index, position in enumerate(positions) if position in host_outputs)
+
+    def place_constants(self) -> None:
+        self.constants = [value and self.prepared.constant(value, on_host) for value, on_host in self._operands]
+
+    @abstractmethod
+    def start(self) -> None:
+        """Have the plugin make what it computes with."""
+
+    def pack(self) -> None:
+        """Let it lay its constants out anew."""
+        return
 
     @abstractmethod
     def compute(self, context: KernelContext) -> None: ...
@@ -150,7 +176,7 @@ class NativeProgram(Program):
             if isinstance(given, Value):
                 return given
             if fed.on_host or self.ep.memory is None:
-                return values.from_array(np.asarray(given))
+                return values.from_array(np.asarray(given), borrowed=fed.is_feed)
             return self.ep.memory.upload(np.asarray(given))  # The kernel reads one value both here and there.
         if given is None and isinstance(fed.type, ir.OptionalType):
             return containers.EmptyOptional()
@@ -172,6 +198,10 @@ def _result(call: KernelContext, position: int, value: ir.Value) -> arrays.Value
     return result if result.content is None else values.to_array(result)
 
 
+class _PackedWeight(containers.EmptyOptional):
+    """What is left of a weight that its kernel has packed: as in onnxruntime, a value with nothing in it."""
+
+
 class KernelProgram(NativeProgram):
     """One node, run by a kernel from the plugin's registry."""
 
@@ -181,30 +211,32 @@ class KernelProgram(NativeProgram):
             for memory in (kernel.definition.input_memory, kernel.definition.output_memory)
         )
         super().__init__(prepared, partition, node.node.inputs, node.node.outputs, host_inputs, host_outputs)
-        constants = {position: value for position, value in enumerate(self.constants) if value}
-        info = KernelInfo(node, constants, self.ep.around)
-        made, creator = c.addresses(1), table.CALLBACKS["OrtKernelCreateFunc"]
-        try:
-            native.call("OrtKernelCreateFunc", creator, kernel.create, kernel.state, info, made)
-            self._kernel = Native("OrtKernelImpl", made[0])
-            memory = self.ep.constant_memory
-            allocator, caches = Allocator(memory.pool if memory else HOST_POOL), contextlib.ExitStack()
-            prepared.releases.push(caches)
-            prepared.release_later(self._kernel, "Release", keeping=(info, allocator))
-            if self._kernel.has("PrePackWeight") and self.ep.around.config.get(_NO_PACKING) != "1":
-                for position, weight in list(constants.items()):
-                    if self._pack(position, weight, allocator, caches):  # As in onnxruntime, the original goes.
-                        self.constants[position] = None
-                        del constants[position]
-        except RefrtError as error:
-            raise located(error, self.place)  # noqa: B904 (it sets the cause)
+        self._definition, self._info = kernel, KernelInfo(node, {}, self.ep.around)
+        self._caches = contextlib.ExitStack()
+        memory = self.ep.constant_memory
+        self._allocator = Allocator(memory.pool if memory else HOST_POOL)
 
-    def _pack(self, position: int, weight: Value, allocator: Allocator, caches: contextlib.ExitStack) -> bool:
-        """Let the kernel lay a constant out anew. In host memory, it may hand the result to the host to keep."""
-        cache = SharedPrePackedWeightCache(allocator.pool)
-        caches.callback(cache.clear)
-        offered = cache if allocator.pool.info.device.on_host else None
-        packed = bool(self._kernel.get("PrePackWeight", weight, position, allocator, offered))
+    def start(self) -> None:
+        self._info.constants.update((at, value) for at, value in enumerate(self.constants) if isinstance(value, Value))
+        made, creator, definition = c.addresses(1), table.CALLBACKS["OrtKernelCreateFunc"], self._definition
+        native.call("OrtKernelCreateFunc", creator, definition.create, definition.state, self._info, made)
+        self._kernel = Native("OrtKernelImpl", made[0])
+        self.prepared.releases.push(self._caches)
+        self.prepared.release_later(self._kernel, "Release", keeping=(self._info, self._allocator))
+
+    def pack(self) -> None:
+        if self._kernel.has("PrePackWeight") and self.ep.around.config.get(_NO_PACKING) != "1":
+            for position, weight in list(self._info.constants.items()):
+                if self._packs(position, weight):
+                    self.constants[position] = _PackedWeight()
+                    del self._info.constants[position]
+
+    def _packs(self, position: int, weight: Value) -> bool:
+        """In host memory, the kernel may hand the packed weight to the host to keep."""
+        cache = SharedPrePackedWeightCache(self._allocator.pool)
+        self._caches.callback(cache.clear)
+        offered = cache if cache.pool.info.device.on_host else None
+        packed = bool(self._kernel.get("PrePackWeight", weight, position, self._allocator, offered))
         if cache.addresses:
             if not packed:
                 raise ProviderError("the plugin's PrePackWeight stored a packed weight, but says that it packed none.")

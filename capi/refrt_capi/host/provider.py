@@ -20,7 +20,7 @@ from refrt_capi.api.views import ModelView, whole_graph
 from refrt_capi.host import registry
 from refrt_capi.host.claims import PluginClaim
 from refrt_capi.host.compiling import COMPATIBILITY_KEY, CONTEXT_KEYS, CompiledProgram, Saved, Staging, compile_together
-from refrt_capi.host.ep import Ep, is_stream_aware, option_prefix
+from refrt_capi.host.ep import Ep, option_prefix
 from refrt_capi.host.library import Library
 from refrt_capi.host.negotiation import negotiate
 from refrt_capi.host.programs import KernelProgram, Prepared
@@ -57,17 +57,12 @@ def session_config(devices: Sequence[EpDevice], options: Mapping[str, str]) -> d
     return {k if k.startswith(("ep.", "session.")) else prefix + k: v for k, v in (defaults | dict(options)).items()}
 
 
-def has_streams(library: Library, device: EpDevice) -> bool:
-    """As in onnxruntime, work in host memory gets no stream."""
-    return device_memory(device) is not None and is_stream_aware(library.factory_of(device))
-
-
 def _stream_count(library: Library, device: EpDevice, asked: str | None) -> int:
     if asked is None:
-        return int(has_streams(library, device))
+        return int(library.has_streams(device))
     if asked not in map(str, range(_MAX_STREAMS + 1)):
         raise InvalidInputError(f"{_STREAMS} is a number from 0 to {_MAX_STREAMS}, not {quoted(asked)}.")
-    if int(asked) and not has_streams(library, device):
+    if int(asked) and not library.has_streams(device):
         raise InvalidInputError(f"{quoted(device.ep_name)} has no streams.\nLeave out the option {_STREAMS}.")
     return int(asked)
 
@@ -127,8 +122,7 @@ class PluginProvider(Provider):
         prepared, offer = self._prepared[partition.context.model], self._offers[partition.context.graph]
         first = partition.nodes[0]
         if first in offer.claim.kernels:
-            with self.ep.lock:
-                return KernelProgram(prepared, partition, *offer.claim.kernels[first])
+            return KernelProgram(prepared, partition, *offer.claim.kernels[first])
         program = CompiledProgram(prepared, partition, offer.claim.drops_constants[first], self._save)
         offer.programs.append(program)
         offer.awaited -= len(partition.nodes)
@@ -138,14 +132,14 @@ class PluginProvider(Provider):
             if self._first_staging is not None:
                 self._first_staging.add(self.ep, batch, nodes)
             for compiled, info in zip(batch, infos, strict=True):
-                compiled.start(info)
+                compiled.info = info
         return program
 
     def _release_dropped_plans(self) -> None:
         """A session plans one model at a time, and keeps only so many plans."""
         self._offers.clear()
         for model, prepared in list(self._prepared.items()):
-            if not prepared.programs:
+            if prepared.unstarted or not prepared.programs:  # Its planning has failed, or its plan has gone.
                 self._prepared.pop(model).close()
 
     def _release_plans(self) -> None:
@@ -191,6 +185,8 @@ class PluginProvider(Provider):
         return self.ep.create_stream()
 
     def on_planned(self) -> None:
+        for prepared in self._prepared.values():
+            prepared.start()
         self.ep.end_initialization()
 
     def set_dynamic_options(self, options: Mapping[str, str]) -> bool:

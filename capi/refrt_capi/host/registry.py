@@ -61,9 +61,15 @@ def provider_name(devices: EpDevice | Sequence[EpDevice]) -> str:
     if not chosen or not all(isinstance(device, EpDevice) for device in chosen):
         raise InvalidInputError("a provider needs one or more devices.\nChoose them from ep_devices().")
     _check_alike(chosen)
-    if not set(chosen) <= set(ep_devices()):
-        raise InvalidInputError(f"the library {quoted(chosen[0].library_name)} of these devices is unregistered.")
-    return f"plugin:{chosen[0].library_name}#{','.join(str(device.index) for device in chosen)}"
+    libraries = [library_of(device) for device in chosen]
+    return f"plugin:{libraries[0].name}#{','.join(str(device.index) for device in chosen)}"
+
+
+def library_of(device: EpDevice) -> Library:
+    with lock:
+        if device not in ep_devices():
+            raise InvalidInputError(f"the library {quoted(device.library_name)} of these devices is unregistered.")
+        return _named[device.library_name]
 
 
 def find(argument: str, hardware: str | None) -> tuple[Library, list[EpDevice]]:
