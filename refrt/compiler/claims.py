@@ -88,7 +88,8 @@ def _misfit(node: ir.Node, kernel: Kernel, lowering: Lowering, held: Collection[
         return f"it has no kernel for versions before {lowering.since}"
     for position, value in enumerate((*node.inputs, *node.outputs)):
         dtype = graphs.dtype_of(value)
-        if value is not None and value.name and (dtype not in held or (position == 0 and dtype not in lowering.types)):
+        usable = dtype in held or (position < len(node.inputs) and lowering.input_name(position) in lowering.converts)
+        if value is not None and value.name and (not usable or (position == 0 and dtype not in lowering.types)):
             return f"it has no kernel for {'an unknown type' if dtype is None else display_name(dtype)} here"
     for name in node.attributes:
         if not lowering.takes(name):

@@ -82,12 +82,16 @@ class ValueProduct(Anchor):
 class BlockProduct(Anchor):
     """A product with weights of a few bits, each block of which has a scale and a zero point.
 
-    `codes` is [columns, blocks, bytes], and `left` has a whole number of blocks.
+    `codes` is [columns, blocks, bytes], and `left` has a whole number of blocks. With `may_round_left`, a back end may
+    round each block of `left` to 8 bits.
     """
 
-    def __init__(self, left: Tensor, codes: Constant, scales: Constant, zeros: Constant | None, bits: int) -> None:
+    def __init__(
+        self, left: Tensor, codes: Constant, scales: Constant, zeros: Constant | None, bits: int, may_round_left: bool
+    ) -> None:
         super().__init__((*left.shape[:-1], codes.shape[0]), FLOAT32, [left])
         self.left, self.codes, self.scales, self.zeros, self.bits = left, codes, scales, zeros, bits
+        self.block_size, self.may_round_left = codes.sizes[2] * 8 // bits, may_round_left
 
     def zero_points(self) -> Array:
         """A byte for each, as [columns, blocks]."""

@@ -44,6 +44,7 @@ class Lowering:
     types: Collection[DType]
     sizes: Sequence[str]
     constants: Sequence[str]
+    converts: Sequence[str]
     widen: bool
     declines: Declines | None
 
@@ -72,6 +73,7 @@ def lowers(
     types: Collection[DType] = FLOATS,
     sizes: Sequence[str] = (),
     constants: Sequence[str] = (),
+    converts: Sequence[str] = (),
     widen: bool = True,
     declines: Declines | None = None,
 ) -> Callable[[F], F]:
@@ -84,13 +86,14 @@ def lowers(
         types: The element types that its first input may have.
         sizes: The inputs that it takes as lists of sizes. They must be known while tracing.
         constants: The inputs that must be constants.
+        converts: Those of the constants that it converts itself, so that no back end need hold their types.
         widen: Pass float16 and bfloat16 as float32. Every result is cast to the type of its output.
         declines: Gives the reason why a node cannot be lowered, or None.
     """
 
     def register(function: F) -> F:
         for name in names:
-            LOWERINGS[domain, name] = Lowering(function, since, types, sizes, constants, widen, declines)
+            LOWERINGS[domain, name] = Lowering(function, since, types, sizes, constants, converts, widen, declines)
         return function
 
     return register

@@ -11,7 +11,7 @@ from refrt.compiler.ir import anchors
 from refrt.compiler.ir.formula import Sink
 from refrt.compiler.ir.tensors import Anchor, Constant, Tensor
 from refrt.compiler.ir.views import View, constant_view
-from refrt.providers.jit.anchors import attention, classical, images, integers, products, sequential
+from refrt.providers.jit.anchors import attention, blocks, classical, images, integers, products, sequential
 from refrt.providers.jit.anchors.launcher import Launcher
 from refrt.providers.jit.commands import CpuCommands
 from refrt.providers.jit.kernels.elementwise import launch_copy, launch_elementwise, launch_rowwise
@@ -21,7 +21,9 @@ from refrt.providers.jit.machine import Machine
 _LAUNCHES: dict[type[Anchor], Callable[[Any, Launcher, Sink], None]] = {
     anchors.WeightProduct: products.launch_with_weights,
     attention.DirectProduct: attention.launch_with_values,
-    anchors.BlockProduct: products.launch_with_blocks,
+    anchors.BlockProduct: blocks.launch_in_floats,
+    blocks.ByteProduct: blocks.launch_in_bytes,
+    blocks.QuantizedRows: blocks.launch_rows,
     anchors.Convolution: images.launch_convolution,
     images.WinogradConvolution: images.launch_winograd,
     anchors.PerChannel: images.launch_per_channel,
@@ -40,10 +42,13 @@ class JitBackend(Backend):
     def __init__(self, machine: Machine) -> None:
         super().__init__(CpuCommands(machine.target, machine.runner.threads), machine.fusions)
         self._machine, self._target, self._weights = machine, machine.target, machine.weights
+        self._bytes = blocks.ByteExpansion(machine.target, machine.weights)
 
     def expand(self, anchor: Anchor) -> Tensor:
         if isinstance(anchor, anchors.WeightProduct):
             return products.expand(anchor, self._target, self._weights)
+        if isinstance(anchor, anchors.BlockProduct):
+            return self._bytes.expand(anchor)
         if isinstance(anchor, anchors.Convolution):
             return images.expand(anchor, self._target, self._weights, self.fusions)
         return attention.DirectProduct(anchor) if isinstance(anchor, anchors.ValueProduct) else anchor

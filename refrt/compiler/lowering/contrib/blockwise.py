@@ -41,7 +41,7 @@ def matmul_nbits(
     weight_prepacked: int,
     site: Site,
 ) -> Tensor:
-    """A stays float32, which meets every `accuracy_level`."""
+    """`accuracy_level` is the least precision that A may have. Below 4, for bytes, it stays float32."""
     need(accuracy_level in range(5) and min(K, N) > 0 and a.shape[-1:] == (K,), "the attributes do not fit")
     blocks = -(-K // block_size)
     shape = (N, blocks, block_size * bits // 8)
@@ -49,4 +49,5 @@ def matmul_nbits(
     need(zeros is None or product(zeros.shape) == N * -(-blocks * bits // 8), "the zero points do not fit")
     if K % block_size:
         a = pad_axis(a, -1, 0, -K % block_size, 0, range(a.rank))
-    return biased(site.backend.expand(BlockProduct(a, codes.with_sizes(shape), scales, zeros, bits)), bias)
+    y = BlockProduct(a, codes.with_sizes(shape), scales, zeros, bits, may_round_left=accuracy_level == 4)
+    return biased(site.backend.expand(y), bias)

@@ -95,11 +95,11 @@ class Cursor:
         ramp = self.base.f.series(range(lanes), "i64")
         return {Lanes.SAME: ramp * 0, Lanes.DENSE: ramp, Lanes.STRIDED: ramp * self.strides[-1]}[self.access.lanes]
 
-    def load(self, mask: Val | None = None, shift: Val | None = None) -> Val:
+    def load(self, mask: Val | None = None, shift: Val | None = None, lanes: int = 0) -> Val:
         """A vector, or a scalar if all lanes are the same. `shift` moves each lane by a number of elements."""
-        f, lanes = self.base.f, self.base.f.target.lanes
+        f, lanes = self.base.f, lanes or self.base.f.target.lanes
         if shift is not None and not shift.lanes:
-            return self.moved(shift).load(mask)
+            return self.moved(shift).load(mask, lanes=lanes)
         uniform = self.access.lanes is Lanes.SAME and shift is None
         if not self.access.in_memory:
             position = self.base.convert("ptrtoint", "i64") + self.offset

@@ -69,6 +69,16 @@ class Micro(Routine):
         return self.width * self.arithmetic.step * self.arithmetic.right.itemsize
 
     @property
+    def left_step_bytes(self) -> int:
+        """How far a step moves along the left operand."""
+        return 4
+
+    @property
+    def step_cost(self) -> int:
+        """The time of a step, as a multiple of that of one in floats."""
+        return 1
+
+    @property
     def sum_kind(self) -> str:
         return "float" if self.arithmetic.sums.kind == "f" else "i32"
 
@@ -142,14 +152,27 @@ class Micro(Routine):
         if self.sum_kind == "float":
             return f.math("fma", left, right, total)
         if self.arithmetic is Arithmetic.BYTES:
-            operands = (operand.reinterpret("i8", 4 * lanes) for operand in (left, right))
-            return f.call(f"llvm.x86.avx512.vpdpbusd.{32 * lanes}", "i32", lanes, total, *operands)
-        a, b = (operand.reinterpret("i16", 2 * lanes) for operand in (left, right))
-        if f.target.is_x86:
-            name = "llvm.x86.avx512.pmaddw.d.512" if lanes == 16 else "llvm.x86.avx2.pmadd.wd"
-            return total + f.call(name, "i32", lanes, a, b)
-        products = a.convert("sext", "i32") * b.convert("sext", "i32")
-        return total + f.shuffle(products, range(0, 2 * lanes, 2)) + f.shuffle(products, range(1, 2 * lanes, 2))
+            return add_byte_products(total, *(operand.reinterpret("i8", 4 * lanes) for operand in (left, right)))
+        return total + word_products(*(operand.reinterpret("i16", 2 * lanes) for operand in (left, right)))
+
+
+def add_byte_products(total: Val, unsigned: Val, signed: Val) -> Val:
+    """For x86. Four products join each 32-bit total, which takes VNNI; or two, which may saturate, each 16-bit one."""
+    f, width = total.f, 8 * signed.lanes
+    if total.kind == "i32":
+        return f.call(f"llvm.x86.avx512.vpdpbusd.{width}", "i32", total.lanes, total, unsigned, signed)
+    name = "llvm.x86.avx512.pmaddubs.w.512" if width == 512 else "llvm.x86.avx2.pmadd.ub.sw"
+    return total + f.call(name, "i16", total.lanes, unsigned, signed)
+
+
+def word_products(a: Val, b: Val) -> Val:
+    """The 32-bit sums of pairs of products of 16-bit integers."""
+    f = a.f
+    if f.target.is_x86:
+        name = "llvm.x86.avx512.pmaddw.d.512" if a.lanes == 32 else "llvm.x86.avx2.pmadd.wd"
+        return f.call(name, "i32", a.lanes // 2, a, b)
+    products = a.convert("sext", "i32") * b.convert("sext", "i32")
+    return f.shuffle(products, range(0, a.lanes, 2)) + f.shuffle(products, range(1, a.lanes, 2))
 
 
 def call_micro(

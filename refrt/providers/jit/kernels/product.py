@@ -87,7 +87,7 @@ class Product(Kernel):
                 call_micro(
                     routine,
                     rows=height,
-                    left=left.pointer.at(step, "i32"),
+                    left=left.pointer.at(step * micro.left_step_bytes),
                     row_offsets=left_table.at(row, "i64"),
                     tap_offsets=frame.rest().at(tap, "i64"),
                     taps=tap_count,
@@ -195,13 +195,14 @@ def _blocks(threads: int, micro: Micro, batches: Dim, rows: Dim, panels: Dim, st
     small = isinstance(weights, int) and weights <= _SMALL_WEIGHTS
     # Large weights are best read once: each task then takes all the rows that it can, and few panels.
     blocks = ceil_div(rows, _ROWS_FOR_SMALL_WEIGHTS if small else _MAX_ROWS)
-    work = batches * rows * steps * panels * micro.width
+    work = batches * rows * steps * panels * micro.width * micro.step_cost
     wanted = smaller(work // _SMALLEST_TASK + 1, 3 * threads) if threads > 1 else 1
     blocks = larger(blocks, ceil_div(wanted, batches * panels))
     block_rows = round_up(ceil_div(rows, blocks), micro.rows)
     blocks = ceil_div(rows, block_rows)
     fewest = 1 if not small else ceil_div(panels, ceil_div(wanted, batches * blocks))
-    return blocks, block_rows, smaller(larger(fewest, _SMALLEST_TASK // (block_rows * steps * micro.width)), panels)
+    panel_work = block_rows * steps * micro.width * micro.step_cost
+    return blocks, block_rows, smaller(larger(fewest, _SMALLEST_TASK // panel_work), panels)
 
 
 def micro_for(commands: CpuCommands, right: View) -> Micro:
