@@ -11,9 +11,9 @@ from refrt.ops.ml.common import samples
 from refrt.values import dtypes
 from refrt.values.arrays import Array
 
-MODES = ("BRANCH_LEQ", "BRANCH_LT", "BRANCH_GTE", "BRANCH_GT", "BRANCH_EQ", "BRANCHNEQ", "BRANCH_MEMBER", "LEAF")
+MODES = ("BRANCH_LEQ", "BRANCH_LT", "BRANCH_GTE", "BRANCH_GT", "BRANCH_EQ", "BRANCH_NEQ", "BRANCH_MEMBER", "LEAF")
 """In the order of TreeEnsemble's numbers for them."""
-NEQ, MEMBER, LEAF = map(MODES.index, ("BRANCHNEQ", "BRANCH_MEMBER", "LEAF"))
+NEQ, MEMBER, LEAF = map(MODES.index, ("BRANCH_NEQ", "BRANCH_MEMBER", "LEAF"))
 
 AGGREGATES = ("AVERAGE", "SUM", "MIN", "MAX")
 
