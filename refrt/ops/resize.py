@@ -4,17 +4,22 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
+from typing import Any
 
 import numpy as np
 
 from refrt import limits
 from refrt.ops.cast import rounded_into
 from refrt.ops.checks import as_list, normalize_axes, one_of, per_axis, present, require
+from refrt.ops.exact import as_fractions, from_fractions, needs_fractions
 from refrt.ops.operands import require_shape
 from refrt.ops.registry import op
 from refrt.ops.windows import Ints
 from refrt.values import dtypes
 from refrt.values.arrays import Array, namespace
+
+_Number = Callable[[Any], Any]
+"""What coordinates and weights are computed in: float, or Fraction."""
 
 _CROP = "tf_crop_and_resize"
 MODES = {"nearest": "nearest", "linear": "linear", "bilinear": "linear", "cubic": "cubic"}
@@ -51,29 +56,29 @@ class Axis:
     def unchanged(self) -> bool:
         return self.size == self.resized and self.scale == 1 and self.region == (0, 1)
 
-    def sources(self, transformation: str) -> Array:
+    def sources(self, transformation: str, number: _Number = float) -> Array:
         """Each output element's coordinate in the input."""
-        i, last = np.arange(self.resized, dtype=np.float64), self.size - 1
+        i, last, half = np.arange(self.resized) * number(1), self.size - 1, number(0.5)
         if transformation == "asymmetric":
-            return self._unscaled(i)
+            return self._unscaled(i, number)
         if transformation == "align_corners":
             return i * last / max(self.resized - 1, 1)
         if transformation == _CROP:
-            start, end = self.region
+            start, end = map(number, self.region)
             if self.resized == 1:
-                return np.full(1, 0.5 * (start + end) * last)
+                return np.full(1, half * (start + end) * last)
             # Written so that rounding cannot push an end of the region out of the image.
             return np.linspace(start * last, end * last, self.resized)
         if transformation == "pytorch_half_pixel" and self.resized == 1:
             return i
-        centers = self._unscaled(i + 0.5)
+        centers = self._unscaled(i + half, number)
         if transformation == "half_pixel_symmetric":
-            centers = centers + float(self.size - self.resized / self.scale) / 2
-        return centers if transformation == "tf_half_pixel_for_nn" else centers - 0.5
+            centers = centers + number(self.size - self.resized / self.scale) / 2
+        return centers if transformation == "tf_half_pixel_for_nn" else centers - half
 
-    def _unscaled(self, x: Array) -> Array:
+    def _unscaled(self, x: Array, number: _Number) -> Array:
         """One division comes last, so that a coordinate which is whole, or a tie, is exactly so."""
-        return x * float(self.scale.denominator) / float(self.scale.numerator)
+        return x * number(self.scale.denominator) / number(self.scale.numerator)
 
 
 @dataclass(frozen=True)
@@ -104,10 +109,11 @@ class Method:
             for axis in changed:
                 y = y.take(namespace(x).asarray(self.nearest(axis)), axis.position)
         elif changed:
-            y = as_float(x)
+            exact = needs_fractions(x)
+            y = as_fractions(x) if exact else as_float(x)
             for axis in changed:
-                y = self._interpolated(y, axis)
-            y = rounded_into(y, x.dtype)
+                y = self._interpolated(y, axis, Fraction if exact else float)
+            y = from_fractions(y, x) if exact else rounded_into(y, x.dtype)
         return self._extrapolated(y, changed) if self.transformation == _CROP else y
 
     def nearest(self, axis: Axis) -> Array:
@@ -117,24 +123,26 @@ class Method:
         rounding = self.rounding or ("ceil" if axis.scale < 1 else "floor")
         return np.clip(_ROUNDINGS[rounding](sources), 0, axis.size - 1).astype(np.int64)
 
-    def taps(self, axis: Axis) -> tuple[Array, Array]:
+    def taps(self, axis: Axis, number: _Number = float) -> tuple[Array, Array]:
         """Indices and weights, each of shape [taps, resized]."""
-        sources = axis.sources(self.transformation)
-        squeeze = min(float(axis.scale), 1.0) if self.antialias else 1.0
+        sources = axis.sources(self.transformation, number)
+        squeeze = number(min(axis.scale, 1) if self.antialias else 1)
         radius = math.ceil((1 if self.mode == "linear" else 2) / squeeze)
         limits.check_tensor_size((2 * radius, axis.resized), 8)
         indices = np.floor(sources) + np.arange(1 - radius, radius + 1)[:, None]
         distances = abs(indices - sources) * squeeze
-        weights = np.maximum(1 - distances, 0) if self.mode == "linear" else cubic_weights(distances, self.cubic_a)
+        weights = (
+            np.maximum(1 - distances, 0) if self.mode == "linear" else cubic_weights(distances, number(self.cubic_a))
+        )
         inside = np.clip(indices, 0, axis.size - 1)
         if self.exclude_outside:
             weights *= inside == indices
         totals = weights.sum(axis=0)
-        return inside.astype(np.int64), weights / np.where(totals == 0, 1, totals)
+        return inside.astype(np.int64), weights / np.where(totals == 0, number(1), totals)
 
-    def _interpolated(self, x: Array, axis: Axis) -> Array:
+    def _interpolated(self, x: Array, axis: Axis, number: _Number) -> Array:
         xp = namespace(x)
-        indices, weights = self.taps(axis)
+        indices, weights = self.taps(axis, number)
         weights = weights.reshape(weights.shape + (1,) * (x.ndim - 1 - axis.position))
         taps = zip(xp.asarray(indices), xp.asarray(weights, x.real.dtype), strict=True)
         terms = (x.take(index, axis.position) * weight for index, weight in taps)
@@ -152,8 +160,8 @@ class Method:
         return y
 
 
-def cubic_weights(distances: Array, a: float) -> Array:
-    """Keys' cubic convolution kernel."""
+def cubic_weights(distances: Array, a: Any) -> Array:
+    """Keys' cubic convolution kernel. `a` is a float, or a Fraction if the distances are."""
     xp, d = namespace(distances), distances
     near, far = ((a + 2) * d - (a + 3)) * d * d + 1, a * (((d - 5) * d + 8) * d - 4)
     return xp.where(d <= 1, near, xp.where(d >= 2, 0, far))

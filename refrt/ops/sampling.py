@@ -3,6 +3,7 @@
 import itertools
 import math
 from collections.abc import Sequence
+from fractions import Fraction
 from typing import NamedTuple
 
 import numpy as np
@@ -11,6 +12,7 @@ from refrt import limits
 from refrt.ops.cast import rounded_into
 from refrt.ops.checks import one_of, per_axis, require, require_positive
 from refrt.ops.convolution import check_filters, grouped_filters
+from refrt.ops.exact import as_fractions, from_fractions, needs_fractions
 from refrt.ops.operands import blank, per_channel, require_rank, require_shape
 from refrt.ops.registry import op
 from refrt.ops.resize import as_float, cubic_weights
@@ -18,7 +20,7 @@ from refrt.ops.sums import product
 from refrt.ops.windows import Ints, Windows, counts_of, sliding_windows
 from refrt.values.arrays import Array, namespace
 
-_CUBIC_A = -0.75
+_CUBIC_A = Fraction(-3, 4)
 _MARGIN = 3
 """This far outside an image, no filter reaches into it."""
 
@@ -30,15 +32,16 @@ class _Tap(NamedTuple):
     weight: Array | None
 
 
-def _taps(coordinates: Array, mode: str) -> list[_Tap]:
+def _taps(coordinates: Array, mode: str, exact: bool = False) -> list[_Tap]:
     xp = namespace(coordinates)
     if mode == "nearest":
         return [_Tap(xp.rint(coordinates), None)]
     low = xp.floor(coordinates)
-    fraction = coordinates - low
+    fraction = as_fractions(np.nan_to_num(coordinates - low)) if exact else coordinates - low
     if mode == "linear":
         return [_Tap(low, 1 - fraction), _Tap(low + 1, fraction)]
-    return [_Tap(low + step, cubic_weights(abs(fraction - step), _CUBIC_A)) for step in (-1, 0, 1, 2)]
+    a = _CUBIC_A if exact else float(_CUBIC_A)
+    return [_Tap(low + step, cubic_weights(abs(fraction - step), a)) for step in (-1, 0, 1, 2)]
 
 
 def _sample(x: Array, axes: Sequence[list[_Tap]]) -> Array:
@@ -48,7 +51,7 @@ def _sample(x: Array, axes: Sequence[list[_Tap]]) -> Array:
     pixels = batch * math.prod(sizes)
     limits.check_tensor_size((*axes[0][0].place.shape, channels), x.itemsize)
     # With the channels last, a sample is one row. The last row stands for all that lies outside.
-    table = xp.full((pixels + 1, channels), blank(x.dtype), x.dtype)
+    table = xp.full((pixels + 1, channels), blank(x.dtype) if axes[0][0].weight is None else 0, x.dtype)
     table[:pixels].reshape(batch, *sizes, channels)[...] = xp.moveaxis(x, 1, -1)
 
     def corner(taps: Sequence[_Tap]) -> Array:
@@ -83,19 +86,25 @@ def grid_sample(x: Array, grid: Array, *, align_corners: int, mode: str, padding
     points = grid.reshape(len(x), math.prod(grid.shape[1:-1]), len(sizes))
     if mode != "nearest":  # Which neighbour is nearest is settled in the precision that the grid was written in.
         points = points.astype(np.float64)
+    exact = mode != "nearest" and needs_fractions(x)
+    if exact:
+        points = np.array(points.tolist()).reshape(points.shape)
     axes = [
-        _grid_taps(points[..., -1 - axis], size, mode, padding_mode, bool(align_corners))
+        _grid_taps(points[..., -1 - axis], size, mode, padding_mode, bool(align_corners), exact)
         for axis, size in enumerate(sizes)
     ]
-    y = _sample(x, axes) if mode == "nearest" else rounded_into(_sample(as_float(x), axes), x.dtype)
+    if exact:
+        y = from_fractions(_sample(as_fractions(x), axes), x)
+    else:
+        y = _sample(x, axes) if mode == "nearest" else rounded_into(_sample(as_float(x), axes), x.dtype)
     return y.swapaxes(1, 2).reshape(x.shape[:2] + grid.shape[1:-1])
 
 
-def _grid_taps(normalized: Array, size: int, mode: str, padding: str, align_corners: bool) -> list[_Tap]:
+def _grid_taps(normalized: Array, size: int, mode: str, padding: str, align_corners: bool, exact: bool) -> list[_Tap]:
     coordinates = (normalized + 1) / 2 * (size - 1) if align_corners else ((normalized + 1) * size - 1) / 2
     if padding == "reflection":
         coordinates = _reflected(coordinates, size, align_corners)
-    taps = _taps(_near_image(coordinates, size), mode)
+    taps = _taps(_near_image(coordinates, size), mode, exact)
     if padding == "reflection":
         taps = [_Tap(_reflected(tap.place, size, align_corners), tap.weight) for tap in taps]
     return taps if padding == "zeros" else [_Tap(tap.place.clip(0, size - 1), tap.weight) for tap in taps]

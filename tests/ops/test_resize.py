@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from refrt.errors import InvalidInputError, LimitError
+from refrt.ops.resize import TRANSFORMATIONS
 from tests.ops.tensors import assert_close, f32
 from tests.support import run_op
 
@@ -73,3 +74,23 @@ def test_bad_inputs(inputs, message):
 def test_huge_output_is_refused():
     with pytest.raises(LimitError):
         scaled(f32([1, 2]), 1e30)
+
+
+@pytest.mark.parametrize(("dtype", "base"), [(np.int64, 2**62), (np.int64, -(2**62)), (np.uint64, 2**64 - 1000)])
+@pytest.mark.parametrize("mode", ["linear", "cubic"])
+@pytest.mark.parametrize("transformation", TRANSFORMATIONS)
+def test_large_integers_keep_their_last_digits(dtype, base, mode, transformation):
+    x = np.array([[301, 110, 523], [217, 419, 137]], dtype)
+    options = {"mode": mode, "coordinate_transformation_mode": transformation, "antialias": 1, "exclude_outside": 1}
+    rest = f32([0, 0.25, 1, 1]), None, np.array([5, 2])
+    y = run_op("Resize", x + dtype(base), *rest, **options)
+    assert y.dtype == dtype
+    assert abs((y - dtype(base)) - run_op("Resize", x.astype(np.float64), *rest, **options)).max() <= 0.5 + 1e-9
+
+
+def test_thirds_of_large_integers_are_exact():
+    third, options = 2**61 + 1, {"mode": "linear", "coordinate_transformation_mode": "align_corners"}
+    y = run_op("Resize", np.array([0, 3 * third]), None, None, np.array([4]), **options)
+    assert y.tolist() == [0, third, 2 * third, 3 * third]
+    peak = run_op("Resize", np.array([0, 2**63 - 1, 2**63 - 1, 0]), None, None, np.array([8]), mode="cubic")
+    assert peak.max() == 2**63 - 1

@@ -42,3 +42,17 @@ def test_bad_inputs():
         run_op("GridSample", noise(2, 1, 3, 3), noise(1, 2, 2, 2))
     with pytest.raises(InvalidInputError, match="offset must have shape"):
         run_op("DeformConv", noise(1, 1, 3, 3), noise(1, 1, 2, 2), noise(1, 8, 1, 1))
+
+
+@pytest.mark.parametrize("mode", ["linear", "cubic"])
+@pytest.mark.parametrize("padding", ["border", "reflection"])
+def test_large_integers_keep_their_last_digits(mode, padding):
+    x, base = np.array([[[[301, 110, 523], [217, 419, 137]]]]), 2**62
+    grid = np.random.default_rng(0).uniform(-1.5, 1.5, (1, 3, 4, 2)).astype(np.float32)
+    y = run_op("GridSample", x + base, grid, mode=mode, padding_mode=padding)
+    assert abs(y - base - run_op("GridSample", x * 1.0, grid, mode=mode, padding_mode=padding)).max() <= 0.5 + 1e-9
+
+
+def test_large_integers_fade_to_zero_outside():
+    grid = np.array([[[-1], [0], [5]]], np.float32)
+    assert run_op("GridSample", np.array([[[2**62 + 2]]]), grid).tolist() == [[[2**61 + 1, 2**62 + 2, 0]]]
