@@ -4,6 +4,7 @@ import argparse
 import collections
 import contextlib
 import itertools
+import os
 import sys
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
@@ -26,6 +27,9 @@ from refrt_conformance.cells.variants import variants_for
 PAGE = Path(__file__).resolve().parent.parent / "docs" / "operators.md"
 PROVIDERS = ("jit", "cuda")
 """Those beside `reference`, which runs every cell."""
+
+HANDLED_WITHOUT_KERNEL = ("EPContext", "Gradient")
+"""Providers load the first, and a pass expands the second."""
 
 GROUPS = {
     "floats": ("float16", "float32", "float64"),
@@ -101,7 +105,7 @@ def operator_rows(cells: Sequence[Cell]) -> list[str]:
         columns[version] = [type_list(cell.dtype for cell in chosen) for chosen in (offered, *taken)]
     return [
         row([cells[0].operator, ", ".join(map(str, versions)), *alike])
-        for alike, versions in itertools.groupby(columns, columns.get)
+        for alike, versions in itertools.groupby(columns, columns.__getitem__)
     ]
 
 
@@ -133,9 +137,34 @@ def contrib_section() -> list[str]:
     ]
 
 
+def missing_section() -> list[str]:
+    """onnxruntime's schemas that no kernel of refrt serves."""
+    os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+    import onnxruntime
+    from onnxruntime.capi import _pybind_state as native
+
+    ours = {(operator.domain, operator.name) for operator in all_operators()}
+    on_cpu = {(k.domain, k.op_name) for k in native.get_all_opkernel_def() if k.provider == "CPUExecutionProvider"}
+    names = collections.defaultdict(set)
+    for schema in native.get_all_operator_schema():
+        key = schema.domain, schema.name
+        if key not in ours and schema.name not in HANDLED_WITHOUT_KERNEL:
+            names[schema.domain or "ai.onnx", "yes" if key in on_cpu else "no"].add(schema.name)
+    release = ".".join(onnxruntime.__version__.split(".")[:2])
+    return [
+        *("", "## What refrt lacks", ""),
+        f"onnxruntime {release} also defines these operators. refrt refuses a model that has one, unless a plugin",
+        "claims it or you [register a kernel](custom-operators.md).",
+        "[Semantics](semantics.md#onnxruntimes-own-operators) lists the options that refrt refuses in the others.",
+        "",
+        *("| Domain | onnxruntime has a CPU kernel | Operators |", "|---|---|---|"),
+        *(row([*key, ", ".join(sorted(names[key]))]) for key in sorted(names)),
+    ]
+
+
 def page() -> str:
     legend = [row([group, ", ".join(members)]) for group, members in GROUPS.items()]
-    return INTRODUCTION + "\n".join([*legend, *standard_sections(), *contrib_section()]) + "\n"
+    return INTRODUCTION + "\n".join([*legend, *standard_sections(), *contrib_section(), *missing_section()]) + "\n"
 
 
 def main() -> int:

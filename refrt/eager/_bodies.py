@@ -6,7 +6,7 @@ from typing import Any
 from refrt.eager._literals import from_literal, is_literal
 from refrt.eager._operands import to_result, to_sequence
 from refrt.errors import InvalidInputError, quoted
-from refrt.ops.kernel import DeclaredInput
+from refrt.ops.subgraphs import DeclaredInput
 from refrt.values.arrays import Value
 from refrt.values.dtypes import DType
 from refrt.values.tensor import Tensor

@@ -11,7 +11,7 @@ from typing import Any
 from refrt.eager._context import current_context
 from refrt.eager._operands import explained
 from refrt.errors import InvalidInputError, RefrtError, quoted
-from refrt.ops.registry import LATEST_OPSETS, all_operators, is_builtin
+from refrt.ops.registry import LATEST_OPSETS, LAYOUT_DOMAINS, all_operators, is_builtin
 from refrt.ops.signature import HINT_ATTRIBUTES, Signature, resolve
 
 _WORDS = {
@@ -30,6 +30,8 @@ _WORDS = {
     "CDist": "Cdist",
     "QAttention": "Qattention",
     "QEmbed": "Qembed",
+    "QLoRA": "Qlora",
+    "QOrdered": "Qordered",
     "MRotary": "Mrotary",
 }
 """Where the capitals of a name do not mark its words."""
@@ -50,8 +52,8 @@ def python_name(name: str) -> str:
 
 @functools.cache
 def catalogue() -> dict[str, tuple[str, str]]:
-    """The domain and name of the operator behind each function."""
-    found = {(operator.domain, operator.name) for operator in all_operators() if is_builtin(operator)}
+    """The domain and name of the operator behind each function. Those that only an optimizer writes have none."""
+    found = {(o.domain, o.name) for o in all_operators() if is_builtin(o) and o.domain not in LAYOUT_DOMAINS}
     return dict(sorted((_PREFIXES.get(domain, "") + python_name(name), (domain, name)) for domain, name in found))
 
 

@@ -295,8 +295,31 @@ def ms_attn_lstm(x: _In, w: _In, r: _In, b: _Opt = ..., sequence_lens: _Opt = ..
     activation_beta: Sequence[float] = ..., activations: Sequence[str] = ..., clip: float = ..., direction: str = ...,
     hidden_size: int = ..., input_forget: int = ..., layout: int = ..., output_sequence: int = ..., opset: _Int = ...,
     outputs: int) -> Any: ...
+@overload
+def ms_beam_search(input_ids: _In, max_length: _In, min_length: _Opt = ..., num_beams: _Opt = ...,
+    num_return_sequences: _Opt = ..., length_penalty: _Opt = ..., repetition_penalty: _Opt = ...,
+    vocab_mask: _Opt = ..., prefix_vocab_mask: _Opt = ..., attention_mask: _Opt = ..., decoder_input_ids: _Opt = ...,
+    logits_processor: _Opt = ..., *, decoder: Callable[..., Any], decoder_start_token_id: int = ...,
+    early_stopping: int = ..., encoder: Callable[..., Any] = ..., eos_token_id: int,
+    init_decoder: Callable[..., Any] = ..., model_type: int = ..., no_repeat_ngram_size: int = ..., pad_token_id: int,
+    vocab_size: int = ..., opset: _Int = ...) -> Tensor: ...
+@overload
+def ms_beam_search(input_ids: _In, max_length: _In, min_length: _Opt = ..., num_beams: _Opt = ...,
+    num_return_sequences: _Opt = ..., length_penalty: _Opt = ..., repetition_penalty: _Opt = ...,
+    vocab_mask: _Opt = ..., prefix_vocab_mask: _Opt = ..., attention_mask: _Opt = ..., decoder_input_ids: _Opt = ...,
+    logits_processor: _Opt = ..., *, decoder: Callable[..., Any], decoder_start_token_id: int = ...,
+    early_stopping: int = ..., encoder: Callable[..., Any] = ..., eos_token_id: int,
+    init_decoder: Callable[..., Any] = ..., model_type: int = ..., no_repeat_ngram_size: int = ..., pad_token_id: int,
+    vocab_size: int = ..., opset: _Int = ..., outputs: int) -> Any: ...
 def ms_bias_add(x: _In, bias: _In, skip: _In, *, opset: _Int = ...) -> Tensor: ...
+@overload
+def ms_bias_dropout(x: _In, bias: _In, residual: _Opt = ..., ratio: _Opt = ..., training_mode: _Opt = ..., *,
+    seed: int = ..., opset: _Int = ...) -> Tensor: ...
+@overload
+def ms_bias_dropout(x: _In, bias: _In, residual: _Opt = ..., ratio: _Opt = ..., training_mode: _Opt = ..., *,
+    seed: int = ..., opset: _Int = ..., outputs: int) -> Any: ...
 def ms_bias_gelu(x: _In, bias: _In, *, opset: _Int = ...) -> Tensor: ...
+def ms_bias_softmax(x: _In, bias: _In, *, axis: int = ..., is_inner_broadcast: int, opset: _Int = ...) -> Tensor: ...
 def ms_bias_split_gelu(x: _In, bias: _In, *, opset: _Int = ...) -> Tensor: ...
 @overload
 def ms_bifurcation_detector(source: _In, current: _In, previous_match: _In, predicted: _Opt = ..., *,
@@ -332,6 +355,18 @@ def ms_decoder_masked_multi_head_attention(query: _In, key: _Opt = ..., value: _
     beam_width: _Opt = ..., cache_indirection: _Opt = ..., bias: _Opt = ..., *, mask_filter_value: float = ...,
     num_heads: int, output_qk: int = ..., past_present_share_buffer: int = ..., scale: float = ..., opset: _Int = ...,
     outputs: int) -> Any: ...
+@overload
+def ms_decoder_masked_self_attention(x: _In, weights: _In, bias: _In, mask_index: _Opt = ..., past: _Opt = ...,
+    attention_bias: _Opt = ..., past_sequence_length: _Opt = ..., beam_width: _Opt = ..., cache_indirection: _Opt = ...,
+    *, do_rotary: int = ..., mask_filter_value: float = ..., num_heads: int, past_present_share_buffer: int = ...,
+    qkv_hidden_sizes: _Ints = ..., rotary_embedding_dim: int = ..., scale: float = ..., unidirectional: int = ...,
+    opset: _Int = ...) -> Tensor: ...
+@overload
+def ms_decoder_masked_self_attention(x: _In, weights: _In, bias: _In, mask_index: _Opt = ..., past: _Opt = ...,
+    attention_bias: _Opt = ..., past_sequence_length: _Opt = ..., beam_width: _Opt = ..., cache_indirection: _Opt = ...,
+    *, do_rotary: int = ..., mask_filter_value: float = ..., num_heads: int, past_present_share_buffer: int = ...,
+    qkv_hidden_sizes: _Ints = ..., rotary_embedding_dim: int = ..., scale: float = ..., unidirectional: int = ...,
+    opset: _Int = ..., outputs: int) -> Any: ...
 def ms_dequantize_linear(x: _In, scale: _In, zero_point: _Opt = ..., *, axis: int = ...,
     opset: _Int = ...) -> Tensor: ...
 @overload
@@ -375,6 +410,10 @@ def ms_fused_gemm(a: _In, b: _In, c: _Opt = ..., *, activation: str = ..., activ
     transA: int = ..., transB: int = ..., opset: _Int = ...) -> Tensor: ...
 def ms_fused_matmul(a: _In, b: _In, *, alpha: float = ..., transA: int = ..., transB: int = ..., transBatchA: int = ...,
     transBatchB: int = ..., opset: _Int = ...) -> Tensor: ...
+def ms_fused_matmul_activation(a: _In, b: _In, *, activation: str, activation_alpha: float = ...,
+    activation_axis: int = ..., activation_beta: float = ..., activation_gamma: float = ..., alpha: float = ...,
+    transA: int = ..., transB: int = ..., transBatchA: int = ..., transBatchB: int = ...,
+    opset: _Int = ...) -> Tensor: ...
 def ms_gated_add(x: _In, y: _In, gate: _In, gate_weight: _Opt = ..., *, opset: _Int = ...) -> Tensor: ...
 @overload
 def ms_gated_delta_net(query: _In, key: _Opt = ..., value: _Opt = ..., cu_seqlens: _Opt = ..., decay: _Opt = ...,
@@ -388,6 +427,8 @@ def ms_gated_delta_net(query: _In, key: _Opt = ..., value: _Opt = ..., cu_seqlen
     state_update_active: _Opt = ..., *, beta_activation: str = ..., chunk_size: int = ..., gate_activation: str = ...,
     gate_lower_bound: float = ..., qk_l2_norm: int = ..., scale: float = ..., state_update_capacity: int = ...,
     update_rule: str = ..., opset: _Int = ..., outputs: int) -> Any: ...
+def ms_gated_relative_position_bias(query: _In, query_bias: _In, rel_pos: _In, weight: _In, bias: _In, eco_a: _In,
+    token_offset: _Opt = ..., *, num_heads: int, opset: _Int = ...) -> Tensor: ...
 def ms_gated_rms_norm(x: _In, scale: _In, gate: _In, *, activation: str = ..., epsilon: float = ...,
     opset: _Int = ...) -> Tensor: ...
 def ms_gather_block_quantized(data: _In, indices: _In, scales: _In, zero_points: _Opt = ..., *, bits: int = ...,
@@ -401,6 +442,11 @@ def ms_gather_packed(data: _In, indices: _In, *, K: int, output_dtype: _Type = .
     outputs: int) -> Any: ...
 def ms_gelu(x: _In, *, opset: _Int = ...) -> Tensor: ...
 def ms_gemm_fast_gelu(x: _In, w: _In, bias: _Opt = ..., *, opset: _Int = ...) -> Tensor: ...
+def ms_greedy_search(input_ids: _In, max_length: _In, min_length: _Opt = ..., repetition_penalty: _Opt = ...,
+    vocab_mask: _Opt = ..., prefix_vocab_mask: _Opt = ..., attention_mask: _Opt = ..., *, decoder: Callable[..., Any],
+    decoder_start_token_id: int = ..., encoder: Callable[..., Any] = ..., eos_token_id: int,
+    init_decoder: Callable[..., Any] = ..., model_type: int = ..., no_repeat_ngram_size: int = ..., pad_token_id: int,
+    vocab_size: int = ..., opset: _Int = ...) -> Tensor: ...
 def ms_grid_sample(x: _In, grid: _In, *, align_corners: int = ..., mode: str = ..., padding_mode: str = ...,
     opset: _Int = ...) -> Tensor: ...
 def ms_group_norm(x: _In, gamma: _In, beta: _In, *, activation: int, channels_last: int = ..., epsilon: float = ...,
@@ -443,6 +489,12 @@ def ms_linear_attention_gate(a: _In, dt_bias: _In, decay_scale: _In, b: _Opt = .
 @overload
 def ms_linear_attention_gate(a: _In, dt_bias: _In, decay_scale: _In, b: _Opt = ..., *, opset: _Int = ...,
     outputs: int) -> Any: ...
+def ms_longformer_attention(x: _In, weight: _In, bias: _In, mask: _In, global_weight: _In, global_bias: _In,
+    is_global: _In, *, num_heads: int, window: int, opset: _Int = ...) -> Tensor: ...
+def ms_matmul_block_quantized_fp4_weight(a: _In, b: _In, weight_scale: _In, weight_scale_2: _In,
+    input_scale: _Opt = ..., bias: _Opt = ..., *, block_size: int = ..., opset: _Int = ...) -> Tensor: ...
+def ms_matmul_block_quantized_fp8_weight(a: _In, b: _In, b_scale: _In, a_scale: _Opt = ..., bias: _Opt = ..., *,
+    block_size: int = ..., opset: _Int = ...) -> Tensor: ...
 def ms_matmul_bnb4(a: _In, b: _In, absmax: _In, *, K: int, N: int, block_size: int, quant_type: int,
     training_mode: int = ..., transB: int = ..., opset: _Int = ...) -> Tensor: ...
 def ms_matmul_fp_q4(a: _In, b: _In, b_shape: _In, *, blk_quant_type: int = ..., opset: _Int = ...) -> Tensor: ...
@@ -452,6 +504,29 @@ def ms_matmul_integer_to_float(a: _In, b: _In, a_scale: _In, b_scale: _In, a_zer
 def ms_matmul_nbits(a: _In, b: _In, scales: _In, zero_points: _Opt = ..., g_idx: _Opt = ..., bias: _Opt = ..., *,
     K: int, N: int, accuracy_level: int = ..., bits: int = ..., block_size: int, weight_prepacked: int = ...,
     opset: _Int = ...) -> Tensor: ...
+@overload
+def ms_matmul_nbits_mlp(a: _In, skip: _Opt = ..., norm_scale: _Opt = ..., gate_b: _Opt = ..., gate_scales: _Opt = ...,
+    gate_bias: _Opt = ..., up_b: _Opt = ..., up_scales: _Opt = ..., up_bias: _Opt = ..., *, K: int, N: int,
+    accuracy_level: int = ..., activation: str, bits: int = ..., block_size: int, epsilon: float = ...,
+    opset: _Int = ...) -> Tensor: ...
+@overload
+def ms_matmul_nbits_mlp(a: _In, skip: _Opt = ..., norm_scale: _Opt = ..., gate_b: _Opt = ..., gate_scales: _Opt = ...,
+    gate_bias: _Opt = ..., up_b: _Opt = ..., up_scales: _Opt = ..., up_bias: _Opt = ..., *, K: int, N: int,
+    accuracy_level: int = ..., activation: str, bits: int = ..., block_size: int, epsilon: float = ...,
+    opset: _Int = ..., outputs: int) -> Any: ...
+@overload
+def ms_matmul_nbits_qkv(a: _In, skip: _Opt = ..., norm_scale: _Opt = ..., q_b: _Opt = ..., q_scales: _Opt = ...,
+    q_bias: _Opt = ..., k_b: _Opt = ..., k_scales: _Opt = ..., k_bias: _Opt = ..., v_b: _Opt = ...,
+    v_scales: _Opt = ..., v_bias: _Opt = ..., *, K: int, Nkv: int, Nq: int, accuracy_level: int = ..., bits: int = ...,
+    block_size: int, epsilon: float = ..., opset: _Int = ...) -> Tensor: ...
+@overload
+def ms_matmul_nbits_qkv(a: _In, skip: _Opt = ..., norm_scale: _Opt = ..., q_b: _Opt = ..., q_scales: _Opt = ...,
+    q_bias: _Opt = ..., k_b: _Opt = ..., k_scales: _Opt = ..., k_bias: _Opt = ..., v_b: _Opt = ...,
+    v_scales: _Opt = ..., v_bias: _Opt = ..., *, K: int, Nkv: int, Nq: int, accuracy_level: int = ..., bits: int = ...,
+    block_size: int, epsilon: float = ..., opset: _Int = ..., outputs: int) -> Any: ...
+def ms_matmul_nbits_qlora(x: _In, w: _In, scales: _In, down: _In, down_scales: _In, up: _In, up_scales: _In, *, K: int,
+    N: int, accuracy_level: int = ..., bits: int = ..., block_size: int = ..., lora_bits: int = ...,
+    lora_block_size: int = ..., opset: _Int = ...) -> Tensor: ...
 def ms_maxpool_with_mask(x: _In, mask: _In, *, auto_pad: str = ..., kernel_shape: _Ints, pads: _Ints = ...,
     storage_order: int = ..., strides: _Ints = ..., opset: _Int = ...) -> Tensor: ...
 def ms_moe(x: _In, router_probs: _In, fc1_weights: _In, fc1_bias: _Opt = ..., fc2_weights: _Opt = ...,
@@ -495,9 +570,38 @@ def ms_n_gram_hash_mapping(input_ids: _In, multipliers: _In, vocab_sizes: _In, p
 def ms_n_gram_repeat_block(input_ids: _In, scores: _In, *, ngram_size: int, opset: _Int = ...) -> Tensor: ...
 def ms_nhwc_conv(x: _In, w: _In, b: _Opt = ..., *, auto_pad: str = ..., dilations: _Ints = ..., group: int = ...,
     kernel_shape: _Ints = ..., pads: _Ints = ..., strides: _Ints = ..., opset: _Int = ...) -> Tensor: ...
+def ms_nhwc_fused_conv(x: _In, w: _In, b: _Opt = ..., z: _Opt = ..., *, activation: str = ...,
+    activation_params: Sequence[float] = ..., auto_pad: str = ..., dilations: _Ints = ..., group: int = ...,
+    kernel_shape: _Ints = ..., pads: _Ints = ..., strides: _Ints = ..., opset: _Int = ...) -> Tensor: ...
 def ms_nhwc_max_pool(x: _In, *, auto_pad: str = ..., ceil_mode: int = ..., dilations: _Ints = ..., kernel_shape: _Ints,
     pads: _Ints = ..., strides: _Ints = ..., opset: _Int = ...) -> Tensor: ...
+def ms_packed_attention(x: _In, weights: _In, bias: _In, token_offset: _In, cumulative_sequence_length: _In,
+    attention_bias: _Opt = ..., *, num_heads: int, qkv_hidden_sizes: _Ints = ..., scale: float = ...,
+    opset: _Int = ...) -> Tensor: ...
+def ms_packed_multi_head_attention(query: _In, key: _Opt = ..., value: _Opt = ..., bias: _Opt = ...,
+    token_offset: _Opt = ..., cumulative_sequence_length: _Opt = ..., attention_bias: _Opt = ..., *,
+    mask_filter_value: float = ..., num_heads: int, scale: float = ..., opset: _Int = ...) -> Tensor: ...
 def ms_pad(x: _In, pads: _In, value: _Opt = ..., *, mode: str = ..., opset: _Int = ...) -> Tensor: ...
+@overload
+def ms_paged_attention(query: _In, key: _Opt = ..., value: _Opt = ..., key_cache: _Opt = ..., value_cache: _Opt = ...,
+    cumulative_sequence_length: _Opt = ..., past_seqlens: _Opt = ..., block_table: _Opt = ..., cos_cache: _Opt = ...,
+    sin_cache: _Opt = ..., slot_mapping: _Opt = ..., head_sink: _Opt = ..., q_norm_weight: _Opt = ...,
+    k_norm_weight: _Opt = ..., k_scale: _Opt = ..., v_scale: _Opt = ..., attention_metadata: _Opt = ..., *,
+    do_rotary: int = ..., is_causal: int = ..., k_cache_dtype: str = ..., k_quant_type: str = ...,
+    kv_cache_layout: str = ..., kv_num_heads: int, local_window_size: int = ..., num_heads: int,
+    qk_norm_epsilon: float = ..., rotary_interleaved: int = ..., rotary_offset: int = ..., scale: float = ...,
+    softcap: float = ..., v_cache_dtype: str = ..., v_head_size: int = ..., v_quant_type: str = ...,
+    opset: _Int = ...) -> Tensor: ...
+@overload
+def ms_paged_attention(query: _In, key: _Opt = ..., value: _Opt = ..., key_cache: _Opt = ..., value_cache: _Opt = ...,
+    cumulative_sequence_length: _Opt = ..., past_seqlens: _Opt = ..., block_table: _Opt = ..., cos_cache: _Opt = ...,
+    sin_cache: _Opt = ..., slot_mapping: _Opt = ..., head_sink: _Opt = ..., q_norm_weight: _Opt = ...,
+    k_norm_weight: _Opt = ..., k_scale: _Opt = ..., v_scale: _Opt = ..., attention_metadata: _Opt = ..., *,
+    do_rotary: int = ..., is_causal: int = ..., k_cache_dtype: str = ..., k_quant_type: str = ...,
+    kv_cache_layout: str = ..., kv_num_heads: int, local_window_size: int = ..., num_heads: int,
+    qk_norm_epsilon: float = ..., rotary_interleaved: int = ..., rotary_offset: int = ..., scale: float = ...,
+    softcap: float = ..., v_cache_dtype: str = ..., v_head_size: int = ..., v_quant_type: str = ..., opset: _Int = ...,
+    outputs: int) -> Any: ...
 @overload
 def ms_qattention(x: _In, weights: _In, bias: _In, x_scale: _In, weight_scale: _In, mask_index: _Opt = ...,
     x_zero_point: _Opt = ..., weight_zero_point: _Opt = ..., past: _Opt = ..., *, do_rotary: int = ...,
@@ -549,22 +653,58 @@ def ms_qlinear_softmax(x: _In, x_scale: _In, x_zero_point: _Opt = ..., y_scale: 
     axis: int = ..., opset: _Int) -> Tensor: ...
 def ms_qlinear_where(condition: _In, x: _In, x_scale: _In, x_zero_point: _In, y: _In, y_scale: _In, y_zero_point: _In,
     z_scale: _In, z_zero_point: _In, *, opset: _Int = ...) -> Tensor: ...
-def ms_qmoe(x: _In, router_probs: _In, fc1_weights: _In, fc1_scales: _In, fc1_bias: _Opt = ..., fc2_weights: _Opt = ...,
-    fc2_scales: _Opt = ..., fc2_bias: _Opt = ..., fc3_weights: _Opt = ..., fc3_scales: _Opt = ..., fc3_bias: _Opt = ...,
-    fc1_zero_points: _Opt = ..., fc2_zero_points: _Opt = ..., fc3_zero_points: _Opt = ..., router_weights: _Opt = ...,
-    *float_scales: _In, accuracy_level: int = ..., activation_alpha: float = ..., activation_beta: float = ...,
+def ms_qmoe(x: _In, router_probs: _In, fc1_weights: _In, fc1_scales: _Opt = ..., fc1_bias: _Opt = ...,
+    fc2_weights: _Opt = ..., fc2_scales: _Opt = ..., fc2_bias: _Opt = ..., fc3_weights: _Opt = ...,
+    fc3_scales: _Opt = ..., fc3_bias: _Opt = ..., fc1_zero_points: _Opt = ..., fc2_zero_points: _Opt = ...,
+    fc3_zero_points: _Opt = ..., router_weights: _Opt = ..., fc1_global_scale: _Opt = ..., fc2_global_scale: _Opt = ...,
+    *activation_scales: _In, accuracy_level: int = ..., activation_alpha: float = ..., activation_beta: float = ...,
     activation_type: str = ..., block_size: int = ..., expert_weight_bits: int = ..., fc1_expert_weight_bits: int = ...,
     fc2_expert_weight_bits: int = ..., fc3_expert_weight_bits: int = ..., k: int = ...,
     normalize_routing_weights: int = ..., quant_type: str = ..., swiglu_fusion: int = ..., swiglu_limit: float = ...,
     swiglu_limit_after_activation: int = ..., use_sparse_mixer: int = ..., weights_prepacked: int = ...,
     opset: _Int = ...) -> Tensor: ...
+def ms_qordered_attention(x: _In, x_scale: _In, q_scale: _In, k_scale: _In, v_scale: _In, q_weights: _In,
+    k_weights: _In, v_weights: _In, q_weight_scales: _In, k_weight_scales: _In, v_weight_scales: _In, q_bias: _In,
+    k_bias: _In, v_bias: _In, score_scale: _Opt = ..., softmax_scale: _Opt = ..., y_scale: _Opt = ...,
+    mask_index: _Opt = ..., past: _Opt = ..., attention_bias: _Opt = ..., *, num_heads: int, order_input: int,
+    order_output: int, order_weight: int, qkv_hidden_sizes: _Ints = ..., unidirectional: int = ...,
+    opset: _Int = ...) -> Tensor: ...
+def ms_qordered_gelu(x: _In, x_scale: _In, y_scale: _In, *, order_X: int = ..., order_Y: int = ...,
+    opset: _Int = ...) -> Tensor: ...
+def ms_qordered_layer_normalization(x: _In, x_scale: _In, scale: _In, bias: _Opt = ..., y_scale: _Opt = ..., *,
+    axis: int = ..., epsilon: float = ..., order_X: int = ..., order_Y: int = ..., opset: _Int = ...) -> Tensor: ...
+def ms_qordered_matmul(a: _In, a_scale: _In, b: _In, b_scale: _In, y_scale: _In, bias: _Opt = ..., c: _Opt = ...,
+    c_scale: _Opt = ..., *, order_A: int, order_B: int, order_Y: int, opset: _Int = ...) -> Tensor: ...
 def ms_quantize_linear(x: _In, scale: _In, zero_point: _Opt = ..., *, axis: int = ..., opset: _Int = ...) -> Tensor: ...
 def ms_quick_gelu(x: _In, *, alpha: float = ..., opset: _Int = ...) -> Tensor: ...
 def ms_range(start: _In, limit: _In, delta: _Opt = ..., *, opset: _Int = ...) -> Tensor: ...
+def ms_relative_position_bias(table: _In, query_length: _In, key_length: _In, *, is_bidirectional: int = ...,
+    max_distance: int, opset: _Int = ...) -> Tensor: ...
+@overload
+def ms_remove_padding(x: _In, sequence_token_count: _In, *, opset: _Int = ...) -> Tensor: ...
+@overload
+def ms_remove_padding(x: _In, sequence_token_count: _In, *, opset: _Int = ..., outputs: int) -> Any: ...
+def ms_restore_padding(x: _In, token_offset: _In, *, opset: _Int = ...) -> Tensor: ...
 def ms_rotary_embedding(x: _In, position_ids: _In, cos_cache: _In, sin_cache: _In, *, interleaved: int = ...,
     is_packed_batching: int = ..., num_heads: int = ..., rotary_embedding_dim: int = ..., scale: float = ...,
     opset: _Int = ...) -> Tensor: ...
 def ms_sample_op(x: _In, *, opset: _Int = ...) -> Tensor: ...
+@overload
+def ms_sampling(input_ids: _In, max_length: _In, min_length: _Opt = ..., repetition_penalty: _Opt = ...,
+    vocab_mask: _Opt = ..., prefix_vocab_mask: _Opt = ..., attention_mask: _Opt = ..., presence_mask: _Opt = ...,
+    seed: _Opt = ..., *, custom: int = ..., decoder: Callable[..., Any], decoder_start_token_id: int = ...,
+    encoder: Callable[..., Any] = ..., eos_token_id: int, filter_value: float = ...,
+    init_decoder: Callable[..., Any] = ..., min_tokens_to_keep: int = ..., model_type: int = ...,
+    no_repeat_ngram_size: int = ..., pad_token_id: int, presence_penalty: float = ..., temperature: float = ...,
+    top_p: float = ..., vocab_size: int = ..., opset: _Int = ...) -> Tensor: ...
+@overload
+def ms_sampling(input_ids: _In, max_length: _In, min_length: _Opt = ..., repetition_penalty: _Opt = ...,
+    vocab_mask: _Opt = ..., prefix_vocab_mask: _Opt = ..., attention_mask: _Opt = ..., presence_mask: _Opt = ...,
+    seed: _Opt = ..., *, custom: int = ..., decoder: Callable[..., Any], decoder_start_token_id: int = ...,
+    encoder: Callable[..., Any] = ..., eos_token_id: int, filter_value: float = ...,
+    init_decoder: Callable[..., Any] = ..., min_tokens_to_keep: int = ..., model_type: int = ...,
+    no_repeat_ngram_size: int = ..., pad_token_id: int, presence_penalty: float = ..., temperature: float = ...,
+    top_p: float = ..., vocab_size: int = ..., opset: _Int = ..., outputs: int) -> Any: ...
 def ms_scaled_si_lu(x: _In, scale: _Opt = ..., *, alpha: float = ..., opset: _Int = ...) -> Tensor: ...
 @overload
 def ms_skip_group_norm(x: _In, gamma: _In, beta: _In, skip: _In, bias: _Opt = ..., *, activation: int,
@@ -598,6 +738,8 @@ def ms_sparse_attention(query: _In, key: _Opt = ..., value: _Opt = ..., past_key
     opset: _Int = ..., outputs: int) -> Any: ...
 def ms_sparse_to_dense_matmul(a: _In, b: _In, *, alpha: float = ..., transA: int = ..., transB: int = ...,
     opset: _Int = ...) -> Tensor: ...
+def ms_swiglu(gate: _In, up: _Opt = ..., *, activation_alpha: float = ..., activation_beta: float = ...,
+    limit: float = ..., round_activation: int = ..., opset: _Int = ...) -> Tensor: ...
 def ms_tokenizer(x: _In, *, mark: int, mincharnum: int, pad_value: str, separators: Sequence[str] = ...,
     tokenexp: str = ..., opset: _Int = ...) -> Tensor: ...
 def ms_transpose_matmul(a: _In, b: _In, *, alpha: float = ..., transA: int = ..., transB: int = ...,
@@ -628,6 +770,28 @@ def ms_varlen_n_gram_hash_mapping(input_ids: _In, multipliers: _In, vocab_sizes:
     past_ids: _Opt = ..., head_offsets: _Opt = ..., eos_token_id: _Opt = ..., segment_ids: _Opt = ...,
     past_segment_ids: _Opt = ..., capture_count: _Opt = ..., *, max_ngram_size: int, n_head_per_ngram: int, pad_id: int,
     reset_on_eos: int = ..., state_update_capacity: int = ..., opset: _Int = ..., outputs: int) -> Any: ...
+@overload
+def ms_whisper_beam_search(input_features: _In, max_length: _In, min_length: _Opt = ..., num_beams: _Opt = ...,
+    num_return_sequences: _Opt = ..., length_penalty: _Opt = ..., repetition_penalty: _Opt = ...,
+    vocab_mask: _Opt = ..., prefix_vocab_mask: _Opt = ..., attention_mask: _Opt = ..., decoder_input_ids: _Opt = ...,
+    logits_processor: _Opt = ..., cross_qk_layer_head: _Opt = ..., extra_decoding_ids: _Opt = ...,
+    temperature: _Opt = ..., *, beginning_timestamp_token_id: int = ..., decoder: Callable[..., Any],
+    decoder_output_cross_qk: int = ..., decoder_start_token_id: int = ..., early_stopping: int = ...,
+    encoder: Callable[..., Any] = ..., eos_token_id: int, init_decoder: Callable[..., Any] = ..., model_type: int = ...,
+    no_repeat_ngram_size: int = ..., no_speech_token_id: int = ..., no_timestamps_token_id: int = ...,
+    pad_token_id: int, start_of_lm_token_id: int = ..., transcribe_token_id: int = ..., translate_token_id: int = ...,
+    vocab_size: int = ..., opset: _Int = ...) -> Tensor: ...
+@overload
+def ms_whisper_beam_search(input_features: _In, max_length: _In, min_length: _Opt = ..., num_beams: _Opt = ...,
+    num_return_sequences: _Opt = ..., length_penalty: _Opt = ..., repetition_penalty: _Opt = ...,
+    vocab_mask: _Opt = ..., prefix_vocab_mask: _Opt = ..., attention_mask: _Opt = ..., decoder_input_ids: _Opt = ...,
+    logits_processor: _Opt = ..., cross_qk_layer_head: _Opt = ..., extra_decoding_ids: _Opt = ...,
+    temperature: _Opt = ..., *, beginning_timestamp_token_id: int = ..., decoder: Callable[..., Any],
+    decoder_output_cross_qk: int = ..., decoder_start_token_id: int = ..., early_stopping: int = ...,
+    encoder: Callable[..., Any] = ..., eos_token_id: int, init_decoder: Callable[..., Any] = ..., model_type: int = ...,
+    no_repeat_ngram_size: int = ..., no_speech_token_id: int = ..., no_timestamps_token_id: int = ...,
+    pad_token_id: int, start_of_lm_token_id: int = ..., transcribe_token_id: int = ..., translate_token_id: int = ...,
+    vocab_size: int = ..., opset: _Int = ..., outputs: int) -> Any: ...
 def ms_word_conv_embedding(words: _In, w: _In, b: _In, characters: _In, *, char_embedding_size: int = ...,
     conv_window_size: int = ..., embedding_size: int = ..., opset: _Int = ...) -> Tensor: ...
 def mul(a: _In, b: _In, *, axis: int = ..., broadcast: int = ..., opset: _Int = ...) -> Tensor: ...

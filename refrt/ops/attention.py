@@ -9,9 +9,9 @@ from refrt.errors import InvalidModelError
 from refrt.ops.cast import at_precision
 from refrt.ops.checks import float_type, one_of, require
 from refrt.ops.data_checks import require_below
-from refrt.ops.kernel import Subgraph
 from refrt.ops.operands import require_broadcast, require_shape
 from refrt.ops.registry import op
+from refrt.ops.subgraphs import Subgraph
 from refrt.ops.sums import accumulator, product
 from refrt.values import dtypes
 from refrt.values.arrays import Array, describe, namespace

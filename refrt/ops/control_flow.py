@@ -7,9 +7,9 @@ import numpy as np
 
 from refrt.errors import InvalidInputError, InvalidModelError
 from refrt.ops.checks import normalize_axis, one_of, require, scalar
-from refrt.ops.kernel import Subgraph
 from refrt.ops.operands import blank
 from refrt.ops.registry import op
+from refrt.ops.subgraphs import Subgraph
 from refrt.values import dtypes
 from refrt.values.arrays import Array, Value, describe, namespace, read_only
 from refrt.values.sequence import TensorSequence

@@ -4,7 +4,7 @@ import functools
 import inspect
 import numbers
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple, Protocol, cast
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
@@ -13,34 +13,13 @@ from refrt.errors import InvalidInputError, InvalidModelError, listed, printable
 from refrt.ops.checks import STORAGE_FLOATS
 from refrt.ops.registry import GLOBAL, OperatorRegistry, is_builtin, may_use_blas
 from refrt.ops.signature import HINT_ATTRIBUTES, UNBOUNDED, Attribute, Parameter, Signature, resolve
+from refrt.ops.subgraphs import Subgraph
 from refrt.values import dtypes
 from refrt.values.arrays import Value, describe
 from refrt.values.dtypes import DType
 from refrt.values.sequence import TensorSequence
 
 _MAX_TYPES_SHOWN = 16
-
-
-class DeclaredInput(NamedTuple):
-    """What a subgraph says of one of its inputs. None stands for a type, a rank or a size that it leaves open."""
-
-    name: str
-    dtype: DType | None
-    shape: tuple[int | None, ...] | None
-
-
-class Subgraph(Protocol):
-    """How a graph attribute reaches a kernel. Values from enclosing scopes are already bound."""
-
-    @property
-    def declared_inputs(self) -> Sequence[DeclaredInput]:
-        """Each input's declaration. A body that is a Python function has none."""
-
-    @property
-    def declared_outputs(self) -> Sequence[tuple[DType | None, tuple[int | None, ...] | None]]:
-        """Each output's element type and shape, as far as they are known without running."""
-
-    def __call__(self, *inputs: Value) -> Sequence[Value]: ...
 
 
 class _Conversions(NamedTuple):

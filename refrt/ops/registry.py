@@ -15,6 +15,7 @@ from onnx import defs
 from refrt import _forks
 from refrt.errors import InvalidInputError, listed, quoted
 from refrt.model.structure import canonical_domain
+from refrt.ops.subgraphs import Subgraph
 from refrt.values import dtypes
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -22,6 +23,9 @@ _TypeRule = DTypeLike | tuple[str, DTypeLike]
 
 LATEST_OPSETS = {"": 29, "ai.onnx.ml": 5, "ai.onnx.preview": 1, "ai.onnx.preview.training": 1}
 """The newest opset of each standard domain that the kernels were written for."""
+
+CHANNEL_BLOCKS_DOMAIN, CHANNELS_LAST_DOMAIN = LAYOUT_DOMAINS = "com.microsoft.nchwc", "com.ms.internal.nhwc"
+"""Where onnxruntime's optimizer puts operators of standard names whose images it has laid out in another way."""
 
 _FAMILIES_WITHOUT_PRODUCTS = frozenset(
     f"refrt.ops.{name}"
@@ -61,16 +65,19 @@ class Operator:
     @_forks.cached_property
     def inputs(self) -> tuple[inspect.Parameter, ...]:
         """The parameters that take inputs."""
+        return tuple(p for p in self._call_parameters if p.kind not in (p.KEYWORD_ONLY, p.VAR_KEYWORD))
+
+    @_forks.cached_property
+    def _call_parameters(self) -> list[inspect.Parameter]:
         if inspect.isclass(self.function):
-            parameters = list(inspect.signature(self.function.__call__).parameters.values())[1:]
-        else:
-            parameters = list(inspect.signature(self.function).parameters.values())
-        return tuple(p for p in parameters if p.kind not in (p.KEYWORD_ONLY, p.VAR_KEYWORD))
+            return list(inspect.signature(self.function.__call__).parameters.values())[1:]
+        return list(inspect.signature(self.function).parameters.values())
 
     @_forks.cached_property
     def keywords(self) -> dict[str, inspect.Parameter]:
-        """The parameters that can take attributes."""
-        parameters = inspect.signature(self.function).parameters
+        """The parameters that can take attributes. A class gets its subgraphs with each call."""
+        subgraphs = {p.name: p for p in self._call_parameters if p.annotation in (Subgraph, Subgraph | None)}
+        parameters = {**inspect.signature(self.function).parameters, **subgraphs}
         return {name: p for name, p in parameters.items() if p.kind in (p.KEYWORD_ONLY, p.POSITIONAL_OR_KEYWORD)}
 
     @_forks.cached_property

@@ -14,7 +14,16 @@ from onnx import AttributeProto, defs
 from refrt.errors import UnsupportedError, quoted, suggestion
 from refrt.model.structure import canonical_domain
 from refrt.ops import registry
-from refrt.ops.registry import EXPERIMENTAL, GLOBAL, LATEST_OPSETS, Operator, OperatorRegistry, qualified_name
+from refrt.ops.registry import (
+    CHANNELS_LAST_DOMAIN,
+    EXPERIMENTAL,
+    GLOBAL,
+    LATEST_OPSETS,
+    Operator,
+    OperatorRegistry,
+    qualified_name,
+)
+from refrt.ops.subgraphs import Subgraph
 from refrt.values import dtypes
 from refrt.values.dtypes import DType
 
@@ -23,9 +32,6 @@ CONTEXT_KEYWORDS = frozenset({"version", "output_count", "double"})
 
 HINT_ATTRIBUTES = frozenset({"consumed_inputs"})
 """Attributes of early opsets that advise on memory and have no bearing on a result."""
-
-_PROCESSOR_DOMAINS = frozenset({"com.microsoft.nchwc", "com.ms.internal.nhwc"})
-"""Their weights are laid out for the machine that saved the model, in a way that the model does not record."""
 
 UNBOUNDED = 2**31 - 1
 """What schemas give as the greatest count of a variadic parameter."""
@@ -141,8 +147,6 @@ def resolve(domain: str, name: str, opset: int, operators: OperatorRegistry = GL
     where = _where(domain, opset)
     known = {operator.name for operator in registry.all_operators() if operator.domain == domain} - {name}
     remedy = "Register one with @refrt.op, load a plugin provider that has it, or export the model without it."
-    if domain in _PROCESSOR_DOMAINS:
-        remedy = "onnxruntime laid this model out for one machine. Use the original, or save at ORT_ENABLE_EXTENDED."
     raise UnsupportedError(
         f"no kernel implements the operator {quoted(name)} ({where}).{suggestion(name, known)}\n{remedy}"
     )
@@ -190,6 +194,9 @@ def _installed_opset(domain: str) -> int:
 
 @functools.lru_cache(maxsize=8192)
 def _schema(domain: str, name: str, opset: int) -> Signature | None:
+    if domain == CHANNELS_LAST_DOMAIN:  # Its operators have the standard versions and schemas, but only one output.
+        twin = _schema("", name, opset)
+        return twin and replace(twin, domain=domain, output_counts=range(1, 2))
     try:
         schema = defs.get_schema(name, min(max(opset, 0), UNBOUNDED), domain)
     except (defs.SchemaError, TypeError):
@@ -240,11 +247,10 @@ _ANNOTATION = re.compile(r"(int|float|str)|(?:Sequence|list|tuple)\[(int|float|s
 
 def _annotated_kind(annotation: object) -> str | None:
     """The kind of attribute that an annotation asks for. It goes by the text, as a postponed one is nothing else."""
-    text = annotation if isinstance(annotation, str) else inspect.formatannotation(annotation)
-    text = text.removesuffix(" | None").removeprefix("collections.abc.")
-    if text == "refrt.ops.kernel.Subgraph":
+    if annotation in (Subgraph, Subgraph | None):
         return "graph"
-    match = _ANNOTATION.fullmatch(text)
+    text = annotation if isinstance(annotation, str) else inspect.formatannotation(annotation)
+    match = _ANNOTATION.fullmatch(text.removesuffix(" | None").removeprefix("collections.abc."))
     if match is None:
         return None
     return _KINDS[match[1]] if match[1] else f"{_KINDS[match[2]]}s"

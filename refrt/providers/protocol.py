@@ -13,7 +13,7 @@ from typing import Any
 import onnx_ir as ir
 
 from refrt._cache import CacheStats
-from refrt.ops.kernel import Subgraph
+from refrt.ops.subgraphs import Subgraph
 from refrt.passes.nodes import Semantics
 from refrt.providers.context import MemoryBudget, RunContext
 from refrt.providers.streams import Stream

@@ -11,7 +11,7 @@ import pytest
 import refrt
 from refrt import eager
 from refrt.eager import TensorSpec, ops
-from refrt.ops.registry import all_operators
+from refrt.ops.registry import LAYOUT_DOMAINS, all_operators
 from tests.support import ROOT
 
 X = np.arange(24, dtype=np.float32).reshape(2, 3, 4) / 10
@@ -344,6 +344,7 @@ def test_a_custom_operator_with_rules_can_be_defined_anew():
 
 def test_every_operator_has_a_function_and_the_stub_is_current():
     builtin = {(o.domain, o.name) for o in all_operators() if o.function.__module__.startswith("refrt.ops")}
+    builtin = {(domain, name) for domain, name in builtin if domain not in LAYOUT_DOMAINS}
     assert len([inspect.signature(getattr(ops, name)) for name in dir(ops)]) >= len(builtin) > 250
     assert str(inspect.signature(ops.softmax)) == "(input, *, axis=-1, opset=None)"
     tool = runpy.run_path(str(ROOT / "tools" / "eager_stub.py"))

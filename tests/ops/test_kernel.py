@@ -105,8 +105,3 @@ def test_an_older_onnx_refuses_the_opsets_that_it_cannot_describe(monkeypatch):
     monkeypatch.setattr(signature, "_installed_opset", lambda domain: LATEST - 1)
     with pytest.raises(UnsupportedError, match="Upgrade onnx"):
         run_op("Neg", X, opset=LATEST)
-
-
-def test_a_model_that_was_laid_out_for_one_machine_says_so():
-    with pytest.raises(UnsupportedError, match="ORT_ENABLE_EXTENDED"):
-        run_op("Conv", X, X, domain="com.microsoft.nchwc")

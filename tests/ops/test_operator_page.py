@@ -17,6 +17,11 @@ def test_it_lists_every_operator_version():
     assert "\n".join(generator.contrib_section()) in PAGE
 
 
+def test_it_lists_what_only_onnxruntime_has():
+    pytest.importorskip("onnxruntime")
+    assert "\n".join(generator.missing_section()) in PAGE
+
+
 @pytest.mark.parametrize("operator", ["Conv", "Det", "Relu"])
 def test_it_says_what_the_providers_claim(operator):
     with generator.cuda_without_gpu():

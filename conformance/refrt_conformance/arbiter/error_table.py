@@ -10,6 +10,7 @@ import math
 import numpy as np
 import onnx_ir as ir
 
+from refrt.ops.registry import LAYOUT_DOMAINS
 from refrt.values.arrays import Array
 from refrt_conformance.arbiter.error_models import (
     Call,
@@ -172,10 +173,12 @@ _ROWS: list[tuple[ErrorModel, str]] = [
         EXACT,
         """BifurcationDetector ConstantFill DynamicTimeWarping ExpandDims GivenTensorFill MatMulInteger16
         MaxpoolWithMask MemcpyFromHost MemcpyToHost MurmurHash3 NGramHashMapping NGramRepeatBlock SampleOp UnfoldTensor
-        VarlenNGramHashMapping""",
+        RelativePositionBias RemovePadding ReorderInput ReorderOutput RestorePadding VarlenNGramHashMapping""",
     ),
     # The nodes within these are judged, and what they carry must stay as it is.
     (EXACT, "If Loop Scan SequenceMap"),
+    # The nodes within these are judged too. A score adds up the logarithms of many softmaxes.
+    (Composite(128, absolute=1), "BeamSearch GreedySearch Sampling WhisperBeamSearch"),
     # These are judged by their distribution.
     (EXACT, "Bernoulli Multinomial RandomNormal RandomNormalLike RandomUniform RandomUniformLike"),
     # One rounding
@@ -220,7 +223,8 @@ _ROWS: list[tuple[ErrorModel, str]] = [
     (
         Requantizing(2048),
         """QGemm QLinearAdd QLinearAveragePool QLinearConcat QLinearConv QLinearGlobalAveragePool QLinearLeakyRelu
-        QLinearMatMul QLinearMul QLinearSigmoid QLinearSoftmax QLinearWhere""",
+        QLinearMatMul QLinearMul QLinearSigmoid QLinearSoftmax QLinearWhere QOrderedAttention QOrderedGelu
+        QOrderedLayerNormalization QOrderedMatMul""",
     ),
     # Formulas of many steps
     (
@@ -230,6 +234,7 @@ _ROWS: list[tuple[ErrorModel, str]] = [
         ScatterND""",
     ),
     (Composite(32, absolute=1), "BiasGelu BiasSplitGelu FastGelu LinearAttentionGate MelWeightMatrix ScaledSiLU"),
+    (Composite(32, absolute=1), "BiasDropout BiasSoftmax"),
     (Composite(64, absolute=1 / 2), "NegativeLogLikelihoodLoss ReduceLogSum SoftmaxCrossEntropyLoss"),
     (
         Composite(128),
@@ -244,12 +249,15 @@ _ROWS: list[tuple[ErrorModel, str]] = [
         Composite(128, multiplies=True),
         """Attention CDist CausalConvWithState DecoderMaskedMultiHeadAttention Det DynamicQuantizeMatMul FlexAttention
         GatedDeltaNet GroupQueryAttention Inverse LinearAttention LinearRegressor MatMulBnb4 MatMulFpQ4 MatMulNBits MoE
-        MultiHeadAttention QAttention QMoE SparseAttention SparseToDenseMatMul VarlenCausalConvWithState""",
+        MultiHeadAttention QAttention QMoE SparseAttention SparseToDenseMatMul VarlenCausalConvWithState
+        DecoderMaskedSelfAttention GatedRelativePositionBias MatMulBlockQuantizedFp4Weight
+        MatMulBlockQuantizedFp8Weight PackedAttention PackedMultiHeadAttention PagedAttention
+        LongformerAttention MatMulNBitsMlp MatMulNBitsQLoRA MatMulNBitsQkv""",
     ),
     (
         Composite(128, multiplies=True, absolute=1 / 8),
         """AttnLSTM DynamicQuantizeLSTM FusedConv FusedGemm GRU GemmFastGelu LSTM LinearClassifier RNN SVMClassifier
-        SVMRegressor WordConvEmbedding""",
+        FusedMatMulActivation NhwcFusedConv SVMRegressor WordConvEmbedding""",
     ),
 ]
 
@@ -263,6 +271,10 @@ def error_model(node: ir.Node) -> ErrorModel:
     """An operator of a user's own is held to what any formula of many steps is."""
     if node.op_type in ("ScatterElements", "ScatterND") and "reduction" not in node.attributes:
         return EXACT
+    if (node.domain, node.op_type) == ("com.microsoft", "SwiGLU"):  # Unlike its twin, it may clamp and split its input.
+        return TABLE["BiasSplitGelu"]
+    if node.domain in LAYOUT_DOMAINS:  # Their operators may hold an activation, and have their axes elsewhere.
+        return EXACT if TABLE.get(node.op_type) is EXACT else TABLE["FusedConv"]
     return TABLE.get(node.op_type, _UNKNOWN) if node.domain in _BUILT_IN_DOMAINS else _UNKNOWN
 
 

@@ -14,7 +14,8 @@ from refrt.errors import InvalidInputError, listed, quoted
 from refrt.model import graphs
 from refrt.model.source import ModelLike
 from refrt.ops.failures import located
-from refrt.ops.kernel import DeclaredInput, Kernel
+from refrt.ops.kernel import Kernel
+from refrt.ops.subgraphs import DeclaredInput
 from refrt.passes import pipeline
 from refrt.passes.inference import infer_shapes
 from refrt.passes.nodes import Semantics

@@ -1,18 +1,22 @@
 """Operators that onnxruntime had before the standard did, and that mean what the standard's do."""
 
 import functools
+import itertools
 import math
+from collections.abc import Callable
 
 import numpy as np
 
 from refrt.ops import convolution, generators, indexing, ordering, padding, quantization, sampling, shape
 from refrt.ops.attention import merge_heads, split_heads
-from refrt.ops.checks import normalize_axis, require, require_positive
+from refrt.ops.checks import normalize_axis, one_of, require, require_positive
 from refrt.ops.contrib.common import contrib_op, like_first_input, require_floats, require_integers, supported
 from refrt.ops.linear_attention import linear_attention as standard_linear_attention
 from refrt.ops.operands import require_rank, require_shape
 from refrt.ops.registry import op
-from refrt.values.arrays import Array, Value
+from refrt.values.arrays import Array, Value, namespace
+
+_LONGEST_WINDOW = 8
 
 
 @contrib_op("QuantizeLinear", types=[("zero_point", np.uint8)], shapes=like_first_input, widen=False)
@@ -105,12 +109,21 @@ def causal_conv_with_state(
     state_window: int = 0,
 ) -> tuple[Array, Array]:
     supported("ndim", ndim, (1,))
-    supported("state_window", state_window, (0,))
     require_floats(input=x, weight=weight, bias=bias, past_state=past_state)
+    require_rank("input", x, 3)
     convolve = functools.partial(convolution.causal_conv_with_state, activation=activation, dilation=dilation)
+    if state_window:
+
+        def run(span: slice, state: Array | None) -> tuple[Array, Array]:
+            part = x[:, span] if channels_last else x[:, :, span]
+            return causal_conv_with_state(
+                part, weight, bias, state, activation=activation, channels_last=channels_last, dilation=dilation
+            )
+
+        axis = 1 if channels_last else 2
+        return _with_window(run, past_state, state_window, x.shape[axis], axis)
     if not channels_last:
         return convolve(x, weight, bias, past_state)
-    require_rank("input", x, 3)
     channels = x.shape[2:]  # They may lie along several axes.
     require_shape("past_state", past_state, len(x), "positions", *channels)
 
@@ -139,22 +152,48 @@ def linear_attention(
     update_rule: str = "gated_delta",
 ) -> tuple[Array, ...]:
     """`kv_num_heads` counts the heads of the values. Queries and keys may have fewer, which adjacent ones share."""
-    supported("state_window", state_window, (0,))
     require_floats(query=query, key=key, value=value, past_state=past_state, decay=decay, beta=beta)
     require_positive("kv_num_heads", kv_num_heads)
     queries = split_heads("query", query, q_num_heads)
     keys = split_heads("key", key, key.shape[-1] // max(queries.shape[3], 1))
     heads = max(q_num_heads, kv_num_heads)
-    return standard_linear_attention(
-        _repeated("query", queries, heads),
-        _repeated("key", keys, kv_num_heads),
-        *(value, past_state, decay, beta),
-        chunk_size=chunk_size,
-        kv_num_heads=kv_num_heads,
-        q_num_heads=heads,
-        scale=scale,
-        update_rule=update_rule,
-    )
+    query, key = _repeated("query", queries, heads), _repeated("key", keys, kv_num_heads)
+
+    def run(span: slice, state: Array | None) -> tuple[Array, ...]:
+        return standard_linear_attention(
+            *(query[:, span], key[:, span], value[:, span], state),
+            *(None if gate is None else gate[:, span] for gate in (decay, beta)),
+            chunk_size=chunk_size,
+            kv_num_heads=kv_num_heads,
+            q_num_heads=heads,
+            scale=scale,
+            update_rule=update_rule,
+        )
+
+    for name, x in {"value": value, "decay": decay, "beta": beta}.items():
+        require_shape(name, x, *query.shape[:2], "width")
+    if state_window:
+        return _with_window(run, past_state, state_window, query.shape[1], 1)
+    return run(slice(None), past_state)
+
+
+def _with_window(
+    run: Callable[[slice, Array | None], tuple[Array, ...]], past: Array | None, window: int, length: int, axis: int
+) -> tuple[Array, Array]:
+    """A layer's output, and its state after each of the last `window` tokens, to which a rejected draft can return.
+
+    `run` takes some of the tokens, which lie along `axis`, from a state. Places before the first token hold zeros.
+    """
+    one_of("state_window", window, range(_LONGEST_WINDOW + 1))
+    require(past is None or past.shape[:1] == (window,), f"past_state must begin with the window's axis, of {window}.")
+    require(length, "a window of states needs at least one token.")
+    state, outputs, states = None if past is None else past[-1], [], []
+    for span in itertools.pairwise([0, *range(max(length - window, 0) + 1, length + 1)]):
+        y, state = run(slice(*span), state)[:2]
+        outputs.append(y)
+        states.append(state)
+    xp = namespace(outputs[0])
+    return xp.concatenate(outputs, axis), xp.stack([xp.zeros_like(states[0])] * (window - len(states)) + states)
 
 
 def _repeated(name: str, heads: Array, count: int) -> Array:

@@ -15,7 +15,7 @@ from refrt.ops.linalg import matmul
 from refrt.ops.operands import require_broadcast, require_shape
 from refrt.values.arrays import Array, namespace
 
-_MASKED = -10000.0
+MASKED = -10000.0
 _ROTARY_BASE = 10000.0
 
 
@@ -25,7 +25,7 @@ class _SelfAttention:
 
     num_heads: int
     do_rotary: int = 0
-    mask_filter_value: float = _MASKED
+    mask_filter_value: float = MASKED
     past_present_share_buffer: int = 0
     qkv_hidden_sizes: Sequence[int] | None = None
     rotary_embedding_dim: int = 0
@@ -40,6 +40,7 @@ class _SelfAttention:
         past: Array | None,
         attention_bias: Array | None = None,
         past_sequence_length: Array | None = None,
+        indirection: Array | None = None,
     ) -> tuple[Array, ...]:
         require_floats(past=past, attention_bias=attention_bias)
         batch, length, _ = projected.shape
@@ -53,6 +54,8 @@ class _SelfAttention:
         if past is not None:
             k, v = _cached(past[0], k, start, shared=shared), _cached(past[1], v, start, shared=shared)
         keys, values = k[:, :, : start + length], v[:, :, : start + length]
+        if indirection is not None:
+            keys, values = (_followed_beams(cache, indirection, start) for cache in (keys, values))
         causal_from = start if self.unidirectional else None
         y, _ = _attend(q, keys, values, self.scale, attention_bias, mask, self.mask_filter_value, causal_from)
         return (y,) if self.output_count == 1 else (y, namespace(y).stack([k, v]))
@@ -71,6 +74,15 @@ def _check_projection(x: Array, weights: Array, bias: Array | None) -> None:
     require_shape("bias", bias, weights.shape[1])
 
 
+def _projected(x: Array, weights: Array, bias: Array | None) -> Array:
+    require_floats(input=x, weights=weights, bias=bias)
+    _check_projection(x, weights, bias)
+    projected = matmul(x, weights)
+    if bias is not None:
+        projected += bias
+    return projected
+
+
 @contrib_op("Attention", types=["x", "x"], host=["past_sequence_length"])
 class Attention(_SelfAttention):
     def __call__(
@@ -83,12 +95,31 @@ class Attention(_SelfAttention):
         attention_bias: Array | None = None,
         past_sequence_length: Array | None = None,
     ) -> tuple[Array, ...]:
-        require_floats(input=x, weights=weights, bias=bias)
-        _check_projection(x, weights, bias)
-        projected = matmul(x, weights)
-        if bias is not None:
-            projected += bias
+        projected = _projected(x, weights, bias)
         return self._from_projection(projected, mask_index, past, attention_bias, past_sequence_length)
+
+
+@contrib_op("DecoderMaskedSelfAttention", types=["x", "x"], device=False)
+class DecoderMaskedSelfAttention(_SelfAttention):
+    """Attention for one step of a search. The cached keys lie in their plain order, not in CUDA's tiles."""
+
+    def __call__(
+        self,
+        x: Array,
+        weights: Array,
+        bias: Array,
+        mask_index: Array | None = None,
+        past: Array | None = None,
+        attention_bias: Array | None = None,
+        past_sequence_length: Array | None = None,
+        beam_width: Array | None = None,
+        cache_indirection: Array | None = None,
+    ) -> tuple[Array, ...]:
+        require_shape("input", x, "batch", 1, "hidden size")
+        projected, indirection = _projected(x, weights, bias), _indirection(beam_width, cache_indirection)
+        return self._from_projection(
+            projected, mask_index, given("past", past), attention_bias, past_sequence_length, indirection
+        )
 
 
 @contrib_op("QAttention", types=["bias", "bias"])
@@ -126,7 +157,7 @@ def multi_head_attention(
     cache_indirection: Array | None = None,
     *,
     num_heads: int,
-    mask_filter_value: float = _MASKED,
+    mask_filter_value: float = MASKED,
     scale: float = 0.0,
     unidirectional: int = 0,
 ) -> tuple[Array, Array, Array, Array]:
@@ -162,7 +193,7 @@ def decoder_masked_attention(
     bias: Array | None = None,
     *,
     num_heads: int,
-    mask_filter_value: float = _MASKED,
+    mask_filter_value: float = MASKED,
     output_qk: int = 0,
     past_present_share_buffer: int = 0,
     scale: float = 0.0,
@@ -172,9 +203,7 @@ def decoder_masked_attention(
     if key is None and value is None:
         require(query.shape[2] % 3 == 0, "packed QKV does not split into Q, K and V.")
         query, key, value = namespace(query).split(query, 3, axis=2)
-    beams = scalar_or(1, beam_width, "beam_width")
-    indirection = given("cache_indirection", cache_indirection) if beams > 1 and past_key is not None else None
-    require_shape("cache_indirection", indirection, "batch", beams, "sequence")
+    indirection = None if past_key is None else _indirection(beam_width, cache_indirection)
     filled = None
     if past_key is not None and past_present_share_buffer:
         filled = given("past_sequence_length", past_sequence_length)
@@ -228,6 +257,13 @@ def _cached(past: Array, new: Array, start: int, *, shared: bool) -> Array:
     return namespace(new).concatenate([past[:, :, :start], new, past[:, :, start + new.shape[2] :]], axis=2)
 
 
+def _indirection(beam_width: Array | None, cache_indirection: Array | None) -> Array | None:
+    beams = scalar_or(1, beam_width, "beam_width")
+    indirection = given("cache_indirection", cache_indirection) if beams > 1 else None
+    require_shape("cache_indirection", indirection, "batch", beams, "sequence")
+    return indirection
+
+
 def _followed_beams(cache: Array, indirection: Array, past: int) -> Array:
     """Each beam's past, gathered from the beams that it descends from."""
     xp = namespace(cache)
@@ -265,13 +301,13 @@ def _attend(
         require_broadcast("attention_bias", bias, scores.shape)
         scores += bias
     if mask is not None:
-        scores += xp.where(_visible(mask, batch, length, total), 0, mask_value).astype(scores.dtype)
+        scores += xp.where(visible_keys(mask, batch, length, total), 0, mask_value).astype(scores.dtype)
     if causal_from is not None:
         xp.copyto(scores, -math.inf, where=xp.arange(total) > causal_from + xp.arange(length)[:, None])
     return merge_heads(grouped_product(masked_softmax(scores), v)), scores
 
 
-def _visible(mask: Array, batch: int, length: int, total: int) -> Array:
+def visible_keys(mask: Array, batch: int, length: int, total: int) -> Array:
     """Any of the mask's forms, as booleans that broadcast against [batch, heads, length, total]."""
     if mask.ndim == 1 and len(mask) in (batch, 2 * batch, 3 * batch + 2):
         keys = namespace(mask).arange(total)

@@ -1,12 +1,16 @@
 """Convolutions and pooling of images whose channels come last, as onnxruntime's layout optimizers leave them."""
 
 import functools
+from typing import Any
 
 from refrt.ops.contrib.common import channels_first, contrib_op, require_bytes, require_floats
+from refrt.ops.contrib.fused import fused_conv
 from refrt.ops.convolution import conv
+from refrt.ops.kernel import Kernel
 from refrt.ops.operands import require_rank
 from refrt.ops.pooling import max_pool
 from refrt.ops.quantized_products import qlinear_conv
+from refrt.ops.registry import CHANNELS_LAST_DOMAIN, op
 from refrt.ops.windows import Ints
 from refrt.values.arrays import Array, namespace
 
@@ -31,6 +35,17 @@ def nhwc_conv(
         conv, auto_pad=auto_pad, dilations=dilations, group=group, kernel_shape=kernel_shape, pads=pads, strides=strides
     )
     return channels_first(lambda images: convolve(images, namespace(w).moveaxis(w, -1, 1), b))(x)
+
+
+@contrib_op("NhwcFusedConv", types=["x"], device=False)
+@functools.wraps(fused_conv, assigned=())
+def nhwc_fused_conv(x: Array, w: Array, b: Array | None = None, z: Array | None = None, **attributes: Any) -> Array:
+    """It has FusedConv's attributes. Unlike NhwcConv's, its filters keep the standard layout."""
+    addend = None
+    if z is not None:
+        require_rank("Z", z, 3)
+        addend = namespace(z).moveaxis(z, -1, 1)
+    return channels_first(lambda images: fused_conv(images, w, b, addend, **attributes))(x)
 
 
 @contrib_op("QLinearConv", types=["y_zero_point"])
@@ -91,3 +106,23 @@ def nhwc_max_pool(
         strides=strides,
     )
     return channels_first(pool)(x)
+
+
+def _register_standard(name: str) -> None:
+    """A standard operator whose first input and whose output have their channels last."""
+
+    @op(name, domain=CHANNELS_LAST_DOMAIN, widen=False, device=False)
+    class ChannelsLast:
+        def __init__(self, *, version: int, double: bool, **attributes: Any) -> None:
+            self._kernel = Kernel("", name, version, attributes, double=double)
+
+        def __call__(self, x: Array, *others: Array | None) -> Array:
+            return channels_first(lambda images: self._kernel(images, *others)[0])(x)
+
+
+for _name in (
+    *("AveragePool", "BatchNormalization", "Conv", "ConvTranspose", "DepthToSpace", "GlobalAveragePool"),
+    *("GlobalLpPool", "GlobalMaxPool", "GridSample", "InstanceNormalization", "LRN", "LpPool", "MaxPool"),
+    *("QLinearConv", "SpaceToDepth"),
+):
+    _register_standard(_name)

@@ -1,15 +1,18 @@
 """Activations and products, with a bias, an activation or a transposition folded in."""
 
+import math
 from collections.abc import Callable, Sequence
 
 from refrt.errors import InvalidModelError
 from refrt.ops import activations
-from refrt.ops.checks import require
+from refrt.ops.checks import normalize_axis, require
 from refrt.ops.contrib.common import contrib_op, like_first_input, require_floats, supported
 from refrt.ops.convolution import conv
 from refrt.ops.linalg import gemm, matmul
-from refrt.ops.operands import require_shape
+from refrt.ops.operands import require_broadcast, require_shape
+from refrt.ops.random import dropout
 from refrt.ops.windows import Ints
+from refrt.values import dtypes
 from refrt.values.arrays import Array, namespace
 
 _ACTIVATIONS: dict[str, tuple[Callable[..., Array], tuple[str, ...]]] = {
@@ -61,6 +64,60 @@ def bias_split_gelu(x: Array, bias: Array) -> Array:
     require(x.ndim and x.shape[-1] % 2 == 0, "the last axis must have an even size.")
     value, gate = namespace(x).split(biased, 2, axis=-1)
     return value * activations.gelu(gate)
+
+
+@contrib_op("SwiGLU", types=["gate"], widen=False)
+def swiglu(
+    gate: Array,
+    up: Array | None = None,
+    *,
+    activation_alpha: float = 1.0,
+    activation_beta: float = 0.0,
+    limit: float = 0.0,
+    round_activation: int = 0,
+) -> Array:
+    """Without `up`, the last axis of `gate` holds both halves."""
+    require_floats(gate=gate, up=up)
+    if up is None:
+        require(gate.ndim and gate.shape[-1] % 2 == 0, "the last axis must have an even size.")
+        gate, up = namespace(gate).split(gate, 2, axis=-1)
+    require_shape("up", up, *gate.shape)
+    wide, bound = dtypes.FLOAT32 if gate.dtype in dtypes.NARROW_FLOATS else gate.dtype, limit if limit > 0 else math.inf
+    opened = activations.swish(gate.astype(wide).clip(None, bound), alpha=activation_alpha)
+    if round_activation:
+        opened = opened.astype(gate.dtype).astype(wide)
+    value = up.astype(wide).clip(-bound, bound)
+    return opened * (value + activation_beta if activation_beta else value)
+
+
+@contrib_op("BiasSoftmax", types=["x"], shapes=like_first_input)
+def bias_softmax(x: Array, bias: Array, *, is_inner_broadcast: int, axis: int = 1) -> Array:
+    """All axes from `axis` on count as one row. Each row of the bias serves adjacent rows, or they take turns."""
+    require_floats(data=x, bias=bias)
+    width = math.prod(x.shape[normalize_axis(axis, x.ndim) :])
+    if not x.size:
+        return x
+    require(bias.size and bias.size % width == 0 and x.size % bias.size == 0, "the bias must repeat over whole rows.")
+    rows = bias.reshape(-1, 1, width) if is_inner_broadcast else bias.reshape(1, -1, width)
+    grouped = x.reshape(len(rows), -1, width) if is_inner_broadcast else x.reshape(-1, *rows.shape[1:])
+    return activations.softmax(grouped + rows, axis=2).reshape(x.shape)
+
+
+@contrib_op("BiasDropout", types=["x", bool], pure=False, device=False)
+def bias_dropout(
+    x: Array,
+    bias: Array,
+    residual: Array | None = None,
+    ratio: Array | None = None,
+    training_mode: Array | None = None,
+    *,
+    seed: int | None = None,
+) -> tuple[Array, Array]:
+    require_floats(data=x, bias=bias, residual=residual)
+    require_broadcast("bias", bias, x.shape)
+    require_shape("residual", residual, *x.shape)
+    y, mask = dropout(x + bias, ratio, training_mode, seed=seed)
+    return y if residual is None else y + residual, mask
 
 
 @contrib_op("BiasAdd", types=["x"], shapes=like_first_input)
@@ -135,12 +192,15 @@ def fused_gemm(
 ) -> Array:
     require_floats(A=a, B=b, C=c)
     require_shape("A", a, "M", "K")
+    y = gemm(a, b, c, alpha=alpha, beta=beta, transA=transA, transB=transB)
+    return _activated(y, activation, alpha=activation_alpha, beta=activation_beta, gamma=activation_gamma)
+
+
+def _activated(y: Array, activation: str, **parameters: float | None) -> Array:
     function, names = _ACTIVATIONS[supported("activation", activation, sorted(_ACTIVATIONS.keys() - {"Clip"}))]
-    parameters = {"alpha": activation_alpha, "beta": activation_beta, "gamma": activation_gamma}
     for name in names:
         if parameters[name] is None:
             raise InvalidModelError(f'{activation} needs the attribute "activation_{name}".')
-    y = gemm(a, b, c, alpha=alpha, beta=beta, transA=transA, transB=transB)
     return function(y, **{name: parameters[name] for name in names})
 
 
@@ -159,6 +219,28 @@ def fused_matmul(
     require_floats(A=a, B=b)
     y = matmul(_oriented(a, transBatchA, transA), _oriented(b, transBatchB, transB))
     return y if alpha == 1 else y * alpha
+
+
+@contrib_op("FusedMatMulActivation", types=["a"], device=False)
+def fused_matmul_activation(
+    a: Array,
+    b: Array,
+    *,
+    activation: str,
+    activation_alpha: float | None = None,
+    activation_axis: int = -1,
+    activation_beta: float | None = None,
+    activation_gamma: float | None = None,
+    alpha: float = 1.0,
+    transA: int = 0,
+    transB: int = 0,
+    transBatchA: int = 0,
+    transBatchB: int = 0,
+) -> Array:
+    y = fused_matmul(a, b, alpha=alpha, transA=transA, transB=transB, transBatchA=transBatchA, transBatchB=transBatchB)
+    if activation == "Softmax":
+        return activations.softmax(y, axis=activation_axis)
+    return _activated(y, activation, alpha=activation_alpha, beta=activation_beta, gamma=activation_gamma)
 
 
 def _oriented(x: Array, rows_first: int, transposed: int) -> Array:

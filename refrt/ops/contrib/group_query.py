@@ -7,10 +7,11 @@ from typing import NamedTuple
 import numpy as np
 
 from refrt import limits
-from refrt.errors import InvalidModelError, UnsupportedError
+from refrt.errors import InvalidModelError
 from refrt.ops.attention import attention_scores, check_heads, grouped_product, masked_softmax, merge_heads, split_heads
 from refrt.ops.checks import one_of, require, require_positive, scalar
-from refrt.ops.contrib.common import contrib_op, given, require_floats, require_integers, supported
+from refrt.ops.contrib.caches import QUANT_TYPES, CacheFormat
+from refrt.ops.contrib.common import contrib_op, given, require_floats, require_integers
 from refrt.ops.contrib.rotary import rotary_embedding
 from refrt.ops.data_checks import require_below
 from refrt.ops.normalization import rms_normalization
@@ -29,7 +30,11 @@ class _Entry(NamedTuple):
     end: int
 
 
-@contrib_op("GroupQueryAttention", types=["query"] * 4, host=["seqlens_k", "total_sequence_length", "query_seqlens"])
+@contrib_op(
+    "GroupQueryAttention",
+    types=["query", ("past_key", "query"), ("past_value", "query"), "query"],
+    host=["seqlens_k", "total_sequence_length", "query_seqlens"],
+)
 class GroupQueryAttention:
     def __init__(
         self,
@@ -52,9 +57,9 @@ class GroupQueryAttention:
         softcap: float = 0.0,
         v_quant_type: str = "NONE",
     ) -> None:
-        supported("k_quant_type", k_quant_type, ("NONE",))
-        supported("v_quant_type", v_quant_type, ("NONE",))
-        supported("kv_cache_bit_width", kv_cache_bit_width, (0,))
+        self._k_quant_type = one_of("k_quant_type", k_quant_type, QUANT_TYPES)
+        self._v_quant_type = one_of("v_quant_type", v_quant_type, QUANT_TYPES)
+        self._bits = one_of("kv_cache_bit_width", kv_cache_bit_width, (0, 4, 8))
         if (sliding_window_cache and local_window_size < 1) or (not causal and local_window_size >= 0):
             raise InvalidModelError("sliding_window_cache needs a local_window_size, and that needs causal attention.")
         self._heads, self._kv_heads, self._scale, self._softcap = num_heads, kv_num_heads, scale or None, softcap
@@ -83,10 +88,8 @@ class GroupQueryAttention:
         k_norm_weight: Array | None = None,
         query_seqlens: Array | None = None,
     ) -> tuple[Array, ...]:
-        if k_scale is not None or v_scale is not None:
-            raise UnsupportedError("refrt has no quantized key and value cache.\nExport the model with a float cache.")
-        require_floats(query=query, key=key, value=value, past_key=past_key, past_value=past_value)
-        q, k, v = self._split(query, key, value)
+        require_floats(query=query, key=key, value=value)
+        q, k, v = split_projections(query, key, value, self._heads, self._kv_heads)
         batch, _, length, _ = q.shape
         total = scalar(given("total_sequence_length", total_sequence_length), "total_sequence_length")
         entries = _entries(given("seqlens_k", seqlens_k), query_seqlens, batch, length, k.shape[2], total)
@@ -101,8 +104,10 @@ class GroupQueryAttention:
             caches = given("cos_cache", cos_cache), given("sin_cache", sin_cache)
             q = rotary_embedding(q, position_ids, *caches, interleaved=self._interleaved)
             k = rotary_embedding(k, position_ids, *caches, interleaved=self._interleaved) if k.shape[2] else k
-        present_key, keys = self._update(past_key, k, entries, total)
-        present_value, values = self._update(past_value, v, entries, total)
+        k_format = self._format("k", self._k_quant_type, past_key, k_scale, k)
+        v_format = self._format("v", self._v_quant_type, past_value, v_scale, v)
+        present_key, keys = self._update(past_key, k, k_format, entries, total)
+        present_value, values = self._update(past_value, v, v_format, entries, total)
         y, qk = self._attend(q, keys, values, entries, total, attention_bias, head_sink)
         return (y, present_key, present_value, qk) if self._qk_output else (y, present_key, present_value)
 
@@ -132,26 +137,26 @@ class GroupQueryAttention:
             seen = slice(entry.end - keys[b].shape[2], entry.end)
             scores = self._scores(q[b : b + 1], keys[b], None if bias is None else bias[b, :, :, seen])
             visible = self._visible(entry, scores)
-            weights = _softmax(xp.where(visible, scores, -math.inf), sink)
+            weights = softmax_with_sink(xp.where(visible, scores, -math.inf), sink)
             y[b] = grouped_product(weights, values[b])[0]
             if self._qk_output:
                 qk[b, :, :, seen] = (xp.where(visible, scores, 0) if self._qk_output == _BEFORE_SOFTMAX else weights)[0]
         return merge_heads(y), qk
 
-    def _split(self, query: Array, key: Array | None, value: Array | None) -> tuple[Array, Array, Array]:
-        require_shape("query", query, "batch", "sequence", "width")
-        if key is None and value is None:
-            heads = split_heads("packed QKV", query, self._heads + 2 * self._kv_heads)
-            q, k, v = namespace(query).split(heads, [self._heads, self._heads + self._kv_heads], axis=1)
-        else:
-            q = split_heads("query", query, self._heads)
-            k = split_heads("key", given("key", key), self._kv_heads)
-            v = split_heads("value", given("value", value), self._kv_heads)
-        check_heads(q, k, v)
-        return q, k, v
+    def _format(self, letter: str, quant_type: str, past: Array | None, scale: Array | None, new: Array) -> CacheFormat:
+        require(past is not None or quant_type == "NONE", "a quantized cache needs a past state, which gives its type.")
+        form = CacheFormat.of(letter, quant_type, (new if past is None else past).dtype, scale, new)
+        require(
+            not form.bits or self._bits in (0, form.bits),
+            f"kv_cache_bit_width is {self._bits}, but a cache of this type holds levels of {form.bits} bits.",
+        )
+        return form
 
-    def _update(self, past: Array | None, new: Array, entries: list[_Entry], total: int) -> tuple[Array, list[Array]]:
+    def _update(
+        self, past: Array | None, heads: Array, form: CacheFormat, entries: list[_Entry], total: int
+    ) -> tuple[Array, list[Array]]:
         """The present cache, and for each entry the positions up to its end that can be attended to."""
+        new = form.stored(heads)
         xp, past = namespace(new), new[:, :, :0] if past is None else past
         require_shape("the past state", past, *new.shape[:2], "sequence", new.shape[3])
         capacity = past.shape[2] if self._evicts else max(past.shape[2], total)
@@ -171,7 +176,7 @@ class GroupQueryAttention:
             else:
                 timeline = present[b, :, :kept]
                 timeline[:, :held], timeline[:, held:] = parts
-            timelines.append(timeline[None])
+            timelines.append(form.restored(timeline[None], heads))
         return present, timelines
 
     def _resident(self, count: int, capacity: int) -> int:
@@ -266,7 +271,23 @@ def _layouts(row_bounds: Array, columns: Array) -> Array:
     return layouts
 
 
-def _softmax(scores: Array, sink: Array | None) -> Array:
+def split_projections(
+    query: Array, key: Array | None, value: Array | None, heads: int, kv_heads: int
+) -> tuple[Array, Array, Array]:
+    """Q, K and V as [batch, heads, sequence, head size]. Without `key` and `value`, `query` packs all three."""
+    require_shape("query", query, "batch", "sequence", "width")
+    if key is None and value is None:
+        packed = split_heads("packed QKV", query, heads + 2 * kv_heads)
+        q, k, v = namespace(query).split(packed, [heads, heads + kv_heads], axis=1)
+    else:
+        q = split_heads("query", query, heads)
+        k = split_heads("key", given("key", key), kv_heads)
+        v = split_heads("value", given("value", value), kv_heads)
+    check_heads(q, k, v)
+    return q, k, v
+
+
+def softmax_with_sink(scores: Array, sink: Array | None) -> Array:
     """A head's sink takes its share of the probability, and has no value to give for it."""
     if sink is None:
         return masked_softmax(scores)

@@ -1,5 +1,6 @@
 """Layers with a state, over requests of different lengths whose tokens are packed along one axis."""
 
+import functools
 import itertools
 import math
 from collections.abc import Sequence
@@ -11,7 +12,7 @@ from refrt import limits
 from refrt.errors import UnsupportedError
 from refrt.ops.activations import sigmoid, softplus
 from refrt.ops.checks import ints, one_of, require, require_positive
-from refrt.ops.contrib.common import contrib_op, given, require_floats, require_integers, supported
+from refrt.ops.contrib.common import contrib_op, given, require_floats, require_integers
 from refrt.ops.convolution import causal_conv_with_state
 from refrt.ops.linear_attention import linear_attention
 from refrt.ops.operands import require_shape
@@ -95,7 +96,7 @@ class GatedDeltaNet:
         require_positive("chunk_size", self.chunk_size)
         one_of("beta_activation", self.beta_activation, ("none", "sigmoid"))
         one_of("gate_activation", self.gate_activation, ("none", "softplus", "qwen", "sigmoid", "kda"))
-        supported("state_update_capacity", self.state_update_capacity, (0,))
+        one_of("state_update_capacity", self.state_update_capacity, range(_MOST_CAPTURED + 1))
 
     def __call__(
         self,
@@ -112,7 +113,6 @@ class GatedDeltaNet:
         state_update_active: Array | None = None,
     ) -> tuple[Array, Array, Array]:
         require_floats(query=query, key=key, value=value, decay=decay, beta=beta, initial_state=initial_state)
-        require(capture_count is None, "capture_count and state_update_capacity go together.")
         require_shape("state_update_active", state_update_active, 1)
         q, k, v = _heads(query, key, value, initial_state)
         leading, heads, size = v.shape[:-2], v.shape[-2], k.shape[-1]
@@ -152,7 +152,14 @@ class GatedDeltaNet:
 
         ys, finals, _ = zip(*map(run, spans, states), strict=True)
         y = np.concatenate(ys, axis=1).reshape(v.shape)
-        return y, np.concatenate(finals).swapaxes(2, 3), np.zeros((len(spans), 0), np.float32)
+        keys, values = k.reshape(tokens, -1, size), v.reshape(tokens, heads, -1)
+        operands = keys, values, decay, None if beta is None else beta.reshape(tokens, heads, 1)
+        drafts = [slice(span.start, min(span.start + self.state_update_capacity, span.stop)) for span in spans]
+        if state_update_active is not None and capture_count is not None and not state_update_active[0]:
+            capture_count = np.zeros_like(capture_count)
+        kinds = zip(*map(functools.partial(_transitions, *operands), drafts, states), strict=True)
+        updates = [captured(rows, capture_count, self.state_update_capacity).reshape(len(spans), -1) for rows in kinds]
+        return y, np.concatenate(finals).swapaxes(2, 3), np.concatenate(updates, axis=1)
 
     def _log_decay(self, decay: Array, a_log: Array | None, dt_bias: Array | None) -> Array:
         """`decay` is [tokens, heads, 1 or the size of a key]."""
@@ -165,6 +172,20 @@ class GatedDeltaNet:
         if self.gate_activation in ("softplus", "qwen"):
             return -rate * softplus(shifted)
         return self.gate_lower_bound * sigmoid(rate * shifted)
+
+
+def _transitions(
+    keys: Array, values: Array, log_decay: Array | None, beta: Array | None, span: slice, state: Array
+) -> tuple[Array, Array, Array]:
+    """For each token of `span`, the terms of its step: state = decay * state + outer(key, delta)."""
+    keys, deltas, heads = keys[span], values[span].copy(), values.shape[1]
+    decay = np.ones((len(keys), heads, 1), keys.dtype) if log_decay is None else np.exp(log_decay[span])
+    if beta is not None:
+        for t, key in enumerate(keys.repeat(heads // keys.shape[1], axis=1)):
+            state = decay[t, :, :, None] * state
+            deltas[t] = beta[span][t] * (deltas[t] - (key[:, None] @ state)[:, 0])
+            state += key[:, :, None] * deltas[t, :, None]
+    return decay, keys, deltas
 
 
 def _heads(query: Array, key: Array | None, value: Array | None, state: Array | None) -> tuple[Array, Array, Array]:

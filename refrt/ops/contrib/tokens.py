@@ -23,16 +23,22 @@ def block_repeated_ngrams(input_ids: Array, scores: Array, *, ngram_size: int) -
     require_floats(scores=scores)
     require_shape("input_ids", input_ids, "batch", "sequence")
     require_shape("scores", scores, len(input_ids), "vocabulary")
-    length = input_ids.shape[1]
-    if length < ngram_size:
-        return scores
-    ngrams = sliding_window_view(input_ids, ngram_size, axis=1)
-    limits.check_tensor_size(ngrams.shape, 1)
-    rows, starts = np.nonzero((ngrams[..., :-1] == input_ids[:, None, length - ngram_size + 1 :]).all(-1))
-    blocked, y = ngrams[rows, starts, -1], scores.copy()
-    require_below("the token", blocked, scores.shape[1])
-    y[rows, blocked] = -math.inf
+    y = scores.copy()
+    y[repeating_tokens(input_ids, ngram_size, scores.shape[1])] = -math.inf
     return y
+
+
+def repeating_tokens(sequences: Array, size: int, vocabulary: int) -> tuple[Array, Array]:
+    """The rows, and for each a token that would complete an n-gram of `size` which the row already holds."""
+    length = sequences.shape[1]
+    if length < size:
+        return np.empty(0, int), np.empty(0, int)
+    ngrams = sliding_window_view(sequences, size, axis=1)
+    limits.check_tensor_size(ngrams.shape, 1)
+    rows, starts = np.nonzero((ngrams[..., :-1] == sequences[:, None, length - size + 1 :]).all(-1))
+    tokens = ngrams[rows, starts, -1]
+    require_below("the token", tokens, vocabulary)
+    return rows, tokens
 
 
 @contrib_op("BifurcationDetector", types=["current", "previous_match"], device=False)

@@ -8,7 +8,7 @@ import onnx_ir as ir
 from refrt.errors import InvalidModelError
 from refrt.model import graphs
 from refrt.model.types import dimensions
-from refrt.ops.kernel import DeclaredInput
+from refrt.ops.subgraphs import DeclaredInput
 from refrt.providers.context import RunContext
 from refrt.providers.protocol import SubgraphPlan
 from refrt.session.execution.executor import Executor

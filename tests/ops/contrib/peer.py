@@ -7,6 +7,7 @@ from onnx import helper
 from tests.support import node_model, run_onnxruntime, run_op
 
 DOMAIN = "com.microsoft"
+FLOAT4_VALUES = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6], np.float32)
 rng = np.random.default_rng(0)
 
 

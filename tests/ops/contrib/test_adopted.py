@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from refrt.errors import UnsupportedError
-from tests.ops.contrib.peer import agree, floats, levels, ours
+from tests.ops.contrib.peer import agree, both, floats, levels, ours
 from tests.ops.tensors import f32, i32, i64, refused
 
 
@@ -27,8 +27,8 @@ def test_causal_convolution():
     agree(
         "CausalConvWithState", floats(2, 5, 3, 2), floats(6, 1, 3), None, floats(2, 2, 3, 2), channels_last=1, outputs=2
     )
-    with refused("state_window", UnsupportedError):
-        ours("CausalConvWithState", *inputs, state_window=2)
+    with refused("ndim", UnsupportedError):
+        ours("CausalConvWithState", *inputs, ndim=2)
 
 
 @pytest.mark.parametrize(("queries", "keys", "values"), [(2, 2, 2), (4, 2, 2), (2, 2, 4), (1, 2, 4)])
@@ -62,3 +62,24 @@ def test_copies():
     agree("SampleOp", floats(3))
     agree("MemcpyFromHost", floats(3), domain="")
     agree("MemcpyToHost", i64([1, 2]), domain="")
+
+
+@pytest.mark.parametrize("window", [1, 2, 5])
+@pytest.mark.parametrize("layer", ["convolution", "channels last", "attention"])
+def test_a_window_holds_the_states_of_the_last_tokens(window, layer):
+    """onnxruntime has no window on the CPU, but gives each state for the tokens up to it."""
+    x, w = floats(2, 3, 3), floats(3, 1, 3)
+    name, state, operands, options = {
+        "convolution": ("CausalConvWithState", (2, 3, 2), lambda n: (x[:, :, :n], w, None), {}),
+        "channels last": ("CausalConvWithState", (2, 2, 3), lambda n: (x[:, :n], w, None), {"channels_last": 1}),
+        "attention": (
+            *("LinearAttention", (2, 1, 3, 3), lambda n: (x[:, :n],) * 3),
+            {"q_num_heads": 1, "kv_num_heads": 1, "update_rule": "linear"},
+        ),
+    }[layer]
+    past = floats(window, *state)
+    y, states = ours(name, *operands(3), past, outputs=2, state_window=window, **options)
+    prefixes = [both(name, *operands(n), past[-1], outputs=2, **options)[1] for n in (1, 2, 3)]
+    expected = [np.zeros(state)] * 2 + [final for _, final in prefixes]
+    np.testing.assert_allclose(y, prefixes[-1][0], atol=1e-5)
+    np.testing.assert_allclose(states, expected[-window:], atol=1e-5)

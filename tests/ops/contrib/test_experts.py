@@ -5,7 +5,9 @@ import pytest
 
 import refrt
 from refrt.errors import InvalidModelError
-from tests.ops.contrib.peer import DOMAIN, agree, floats, levels, ours
+from refrt.ops.contrib.caches import FLOAT8
+from refrt.values import dtypes
+from tests.ops.contrib.peer import DOMAIN, FLOAT4_VALUES, agree, floats, levels, ours
 from tests.ops.tensors import assert_close, refused
 from tests.support import node_model, run_onnxruntime
 
@@ -86,3 +88,65 @@ def test_all_scores_of_a_router(projected):
     model.graph.node[0].output[0] = ""
     del model.graph.output[0]
     np.testing.assert_allclose(list(refrt.load(model).run(feeds).values()), run_onnxruntime(model, feeds), atol=1e-5)
+
+
+def float4_layer(outputs, inputs, quant_type, by_rows=False):
+    """The weights, their scales and the global ones; then the floats that they stand for."""
+    block, scale_type = {"fp4": (32, dtypes.from_schema_name("float8e8m0")), "nvfp4": (16, FLOAT8)}[quant_type]
+    codes, whole = levels(np.uint8, EXPERTS, outputs, inputs) % 16, np.abs(floats(EXPERTS)) / 20
+    scales = (0.5 + np.abs(floats(EXPERTS, outputs, inputs // block))).astype(scale_type)
+    laid = codes if by_rows else codes.swapaxes(1, 2)
+    packed = (laid[..., ::2] | laid[..., 1::2] << 4).reshape(EXPERTS, inputs, outputs // 2)
+    return (
+        packed,
+        scales,
+        whole,
+        FLOAT4_VALUES[codes] * scales.astype(np.float32).repeat(block, 2) * whole[:, None, None],
+    )
+
+
+@pytest.mark.parametrize(("quant_type", "prepacked"), [("fp4", -1), ("nvfp4", -1), ("nvfp4", 1)])
+def test_float4_experts(quant_type, prepacked):
+    """onnxruntime runs only integer experts on the CPU."""
+    x, bias = routed(), floats(EXPERTS, 2 * INNER)
+    up, down = (float4_layer(*sizes, quant_type, prepacked == 1) for sizes in ((2 * INNER, WIDTH), (WIDTH, INNER)))
+    inputs = *x, *up[:2], bias, *down[:2], *[None] * 8, up[2], down[2]
+    options = {"swiglu_fusion": 1, "normalize_routing_weights": 1, **SWIGLU}
+    y = ours("QMoE", *inputs, quant_type=quant_type, weights_prepacked=prepacked, **options)
+    assert_close(y, ours("MoE", *x, up[3], bias, down[3], **options))
+
+
+@pytest.mark.parametrize("block_size", [None, 24])
+def test_float8_experts(block_size):
+    x, weights = routed(), [floats(EXPERTS, *sizes).astype(FLOAT8) for sizes in ((INNER, WIDTH), (WIDTH, INNER))]
+    if block_size:
+        scales, whole = [floats(EXPERTS, 3, 2) / 5, floats(EXPERTS, 2, 3) / 5], ()
+        factors = [
+            s.repeat(24, 1).repeat(24, 2)[:, : w.shape[1], : w.shape[2]] for s, w in zip(scales, weights, strict=True)
+        ]
+    else:
+        scales, whole = [None, None], floats(2, EXPERTS) / 5
+        factors = whole[..., None, None]
+    inputs = *x, weights[0], scales[0], None, weights[1], scales[1], *[None] * 8, *whole
+    up, down = (w.astype(np.float32) * factor for w, factor in zip(weights, factors, strict=True))
+    y = ours("QMoE", *inputs, quant_type="fp8", block_size=block_size, k=2)
+    assert_close(y, ours("MoE", *x, up, None, down, k=2, normalize_routing_weights=1))
+
+
+def test_the_sparse_mixer_shares_only_among_near_ties():
+    """Each expert multiplies by its own power of ten. onnxruntime's CPU kernel ignores the attribute."""
+    logits = np.array([[5, 1, 3, 0], [5, 5, 1, 0], [9, 4, 4, 0]], np.float32)
+    ones, tens = np.ones((4, 1, 1), np.float32), np.array([1, 10, 100, 1000], np.float32).reshape(4, 1, 1)
+    y = ours("MoE", ones[:3, 0], logits, ones, None, tens, k=2, use_sparse_mixer=1, normalize_routing_weights=1)
+    assert_close(y, [[1 + 100], [0.5 + 10], [1 + 5]])
+
+
+def test_the_gates_that_only_a_gpu_has_in_onnxruntime():
+    x, one = np.array([[3, 0.5]], np.float32), np.ones((1, 1), np.float32)
+    inputs = x, one, np.eye(2, dtype=np.float32)[None], None, np.ones((1, 2, 1), np.float32)
+    y = ours("MoE", *inputs, activation_type="geglu", swiglu_fusion=2, swiglu_limit=0.1)
+    assert_close(y[:, :1], ours("FastGelu", 3 * one) / 2)
+    y = ours(
+        "MoE", *inputs, activation_type="swiglu", swiglu_fusion=1, swiglu_limit=2.0, swiglu_limit_after_activation=1
+    )
+    assert_close(y, [[1, 1]])

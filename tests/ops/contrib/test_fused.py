@@ -1,5 +1,6 @@
 """Fused activations and products."""
 
+import numpy as np
 import pytest
 
 from refrt.errors import InvalidModelError, UnsupportedError
@@ -91,3 +92,27 @@ def test_wrong_types_and_options_are_named():
         ours("FusedGemm", floats(2, 2), floats(2, 2), activation="Cube")
     with refused('"pads" must be of type ints', InvalidModelError):
         ours("FusedConv", floats(1, 1, 3), floats(1, 1, 1), pads=[0.5, 0.5])
+
+
+def test_the_fusions_for_a_gpu_equal_their_parts():
+    x, bias, w = floats(2, 3, 4), floats(4), floats(4, 4)
+    for mask, inner in (floats(2, 1, 4), 1), (floats(3, 4), 0):
+        assert_close(ours("BiasSoftmax", x, mask, axis=2, is_inner_broadcast=inner), run_op("Softmax", x + mask))
+    y = ours("FusedMatMulActivation", x, w, transB=1, alpha=0.5, activation="Softmax", activation_axis=1)
+    assert_close(y, run_op("Softmax", x @ w.T / 2, axis=1))
+    y = ours("FusedMatMulActivation", x, w, activation="LeakyRelu", activation_alpha=0.25)
+    assert_close(y, np.maximum(x @ w, x @ w / 4))
+    assert_close(ours("BiasDropout", x, bias, x), x + bias + x)
+    y, kept = ours("BiasDropout", x, bias, x, np.array(0.5, np.float32), np.array(True), seed=1, outputs=2)
+    assert_close(y, (x + bias) * kept * 2 + x)
+    assert 0 < kept.mean() < 1
+
+
+def test_a_clamped_swiglu():
+    gate, up = floats(2, 3, 40)
+    y = ours("SwiGLU", np.hstack([gate, up]), limit=0.5, activation_alpha=2.0, activation_beta=1.0)
+    assert_close(y, ours("QuickGelu", np.minimum(gate, 0.5), alpha=2.0) * (up.clip(-0.5, 0.5) + 1))
+    gate, up = gate.astype(np.float16), up.astype(np.float16)
+    in_steps = ours("QuickGelu", gate, alpha=1.0) * up
+    np.testing.assert_array_equal(ours("SwiGLU", gate, up, round_activation=1), in_steps, strict=True)
+    assert (ours("SwiGLU", gate, up) != in_steps).any()

@@ -3,8 +3,9 @@
 import numpy as np
 import pytest
 
-from refrt.errors import InvalidInputError, InvalidModelError, UnsupportedError
-from tests.ops.contrib.peer import agree, agree_in_place, both, floats, ours, rng
+from refrt.errors import InvalidInputError, InvalidModelError
+from refrt.ops.contrib.caches import FLOAT8
+from tests.ops.contrib.peer import agree, agree_in_place, both, floats, levels, ours, rng
 from tests.ops.tensors import i32
 from tests.support import run_op
 
@@ -91,7 +92,7 @@ def test_group_query_attention_normalizes_heads():
 def test_group_query_attention_refuses():
     with pytest.raises(InvalidInputError, match="counts 5 past positions, but the cache has 2"):
         ours("GroupQueryAttention", *group_query_inputs(1, 2, [6]), **HEADS)
-    with pytest.raises(UnsupportedError, match="k_quant_type"):
+    with pytest.raises(InvalidModelError, match='"k_scale" is missing'):
         ours("GroupQueryAttention", *group_query_inputs(1, 2, [3]), k_quant_type="PER_TENSOR", **HEADS)
     with pytest.raises(InvalidModelError, match='"seqlens_k" is missing'):
         ours("GroupQueryAttention", *group_query_inputs(1, 2, [3])[:5], None, i32(3), **HEADS)
@@ -125,3 +126,44 @@ def test_sparse_attention_of_entries_with_different_lengths():
         return ours("SparseAttention", *(x[rows] for x in inputs), *layout, *lengths, **options)
 
     np.testing.assert_allclose(run([0, 1]), np.concatenate([run([0]), run([1])]), atol=1e-6)
+
+
+def quantized_step(step, bits, per_channel):
+    inputs = group_query_inputs(*STEPS[step])
+    inputs[3:5] = levels(np.int8 if bits == 8 else np.uint8, 2, *inputs[3].shape[:3], 2 * bits)
+    scales = (0.5 + np.abs(floats(2, *((1, 2, 1, 16) if per_channel else (1,))))) / 2 ** (bits - 2)
+    kind = "PER_CHANNEL" if per_channel else "PER_TENSOR"
+    return [*inputs, *[None] * 5, *scales], {"k_quant_type": kind, "v_quant_type": kind, "kv_cache_bit_width": bits}
+
+
+@pytest.mark.parametrize("step", ["prompt", "token", "chunk"])
+@pytest.mark.parametrize("bits", [4, 8])
+@pytest.mark.parametrize("per_channel", [False, True])
+@pytest.mark.parametrize("options", [{}, {"local_window_size": 2, "softcap": 1.5, "do_rotary": 1}], ids=str)
+def test_a_quantized_cache(step, bits, per_channel, options):
+    inputs, quantization = quantized_step(step, bits, per_channel)
+    if options:
+        inputs[7:9] = floats(2, 12, 8)
+    (y, *caches), expected = both("GroupQueryAttention", *inputs, outputs=3, **HEADS, **quantization, **options)
+    np.testing.assert_allclose(y, expected[0], atol=2e-5, rtol=2e-5, strict=True)
+    np.testing.assert_array_equal(caches, expected[1:], strict=True)
+
+
+def test_a_float8_cache_holds_what_it_is_given_and_saturates():
+    inputs, quantization = quantized_step("token", 8, False)
+    inputs[3:5], inputs[12:14] = floats(2, 2, 2, 5, 16).astype(FLOAT8), np.full((2, 1), 1 / 256, np.float32)
+    y, *caches = ours("GroupQueryAttention", *inputs, outputs=3, **HEADS, **quantization)
+    new = [(x * 256).clip(-448, 448).astype(FLOAT8) for x in inputs[1:3]]
+    assert [cache[:, :, -1].tobytes() for cache in caches] == [x.tobytes() for x in new]
+    real = [x.astype(np.float32) / 256 for x in (*new, *inputs[3:5])]
+    np.testing.assert_allclose(y, ours("GroupQueryAttention", inputs[0], *real, *inputs[5:7], **HEADS), atol=1e-6)
+
+
+def test_a_cache_must_fit_its_quantization():
+    inputs, quantization = quantized_step("token", 8, False)
+    with pytest.raises(InvalidInputError, match="levels of 8 bits"):
+        ours("GroupQueryAttention", *inputs, **HEADS, **quantization | {"kv_cache_bit_width": 4})
+    with pytest.raises(InvalidInputError, match="must hold floats"):
+        ours("GroupQueryAttention", *inputs[:7], **HEADS)
+    with pytest.raises(InvalidInputError, match="k_scale must hold 32 scales"):
+        ours("GroupQueryAttention", *inputs, **HEADS, **quantization | {"k_quant_type": "PER_CHANNEL"})

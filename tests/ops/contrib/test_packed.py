@@ -3,8 +3,7 @@
 import numpy as np
 import pytest
 
-from refrt.errors import UnsupportedError
-from tests.ops.contrib.peer import agree, floats, ours
+from tests.ops.contrib.peer import agree, both, floats, ours
 from tests.ops.tensors import i32, refused
 
 BOUNDS = i32([0, 4, 5, 8])
@@ -41,6 +40,22 @@ def test_the_gates_of_the_delta_network(activation, per_key, leading, packed):
     agree("GatedDeltaNet", *qkv, None, *gates, gate_activation=activation, outputs=2, **options)
 
 
-def test_the_delta_network_captures_no_updates():
-    with refused("state_update_capacity", UnsupportedError):
-        ours("GatedDeltaNet", *np.ones((3, 8, 1, 2), np.float32), BOUNDS, state_update_capacity=2)
+def test_a_capacity_for_updates_needs_their_counts():
+    with refused("capture_count and state_update_capacity"):
+        ours("GatedDeltaNet", *np.ones((3, 8, 1, 2), np.float32), BOUNDS, state_update_capacity=2, update_rule="linear")
+
+
+@pytest.mark.parametrize("rule", ["linear", "gated", "delta", "gated_delta"])
+@pytest.mark.parametrize("per_key", [False, True])
+@pytest.mark.parametrize("active", [0, 1])
+def test_the_steps_of_a_draft_are_captured(rule, per_key, active):
+    decay = -np.abs(floats(8, 4, *[3] * per_key)) if "gated" in rule else None
+    beta = np.abs(floats(8, 4)) if "delta" in rule else None
+    inputs = *floats(2, 8, 2, 3), floats(8, 4, 5), BOUNDS, decay, beta, floats(3, 4, 5, 3), None, None
+    options = {"update_rule": rule, "qk_l2_norm": 1, "state_update_capacity": 3}
+    results, expected = both("GatedDeltaNet", *inputs, i32([9, 2, 2]), i32([active]), outputs=3, **options)
+    written = results[2] != 0  # What lies past a request's count is unspecified.
+    width = (12 if per_key and decay is not None else 4) + 6 + 20
+    assert written.sum(1).tolist() == [active * count * width for count in (3, 1, 2)]
+    for actual, wanted in zip(results, (*expected[:2], np.where(written, expected[2], 0)), strict=True):
+        np.testing.assert_allclose(actual, wanted, atol=2e-5, rtol=2e-5, strict=True)
