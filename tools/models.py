@@ -5,11 +5,13 @@ Hub files go to the Hugging Face cache, and the rest to REFRT_MODELS_DIR, or els
 
 import functools
 import os
+import shutil
 import subprocess
 import sys
 import tempfile
 import zipfile
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 
@@ -26,13 +28,17 @@ def _folder() -> Path:
 
 
 def _cached(build):
-    """Turns a function that gives a model's bytes into one that gives its path, and runs it only once."""
+    """Turns a function that gives a model's bytes into one that gives its path, and runs it only once.
+
+    A model that is made from an exported one is kept in the same folder, which is the function's argument.
+    """
 
     @functools.wraps(build)
-    def path() -> Path:
-        file = _folder() / f"{build.__name__}.onnx"
+    def path(*exported: Path) -> Path:
+        (folder,) = exported or [_folder()]
+        file = folder / f"{build.__name__}.onnx"
         if not file.exists():
-            write_atomically(file, build())
+            write_atomically(file, build(*exported))
         return file
 
     return path
@@ -52,16 +58,20 @@ def minilm_quantized() -> Path:
     return _from_hub("Xenova/all-MiniLM-L6-v2", "onnx/model_quantized.onnx")
 
 
-@_cached
-def minilm_float16():
-    """MiniLM after onnxruntime's float16 converter."""
+def _in_float16(path: Path) -> bytes:
+    """The model after onnxruntime's float16 converter. Its inputs and outputs stay float32."""
     import onnx
     from onnxruntime.transformers.onnx_model import OnnxModel
 
-    half = OnnxModel(onnx.load(minilm()))
+    half = OnnxModel(onnx.load(path))
     half.convert_float_to_float16(use_symbolic_shape_infer=False, keep_io_types=True)
     half.topological_sort()
     return half.model.SerializeToString()
+
+
+@_cached
+def minilm_float16():
+    return _in_float16(minilm())
 
 
 @_cached
@@ -96,6 +106,28 @@ def minilm_feeds(batch: int = 1, length: int = 128) -> dict[str, np.ndarray]:
     words = rng.integers(1000, 30000, (batch, length))
     words[np.arange(batch), lengths - 1], words[:, 0] = _SEP, _CLS
     return {"input_ids": words * mask, "attention_mask": mask, "token_type_ids": np.zeros_like(mask)}
+
+
+def resnet50_feeds(batch: int = 1, seed: int = 0) -> dict[str, np.ndarray]:
+    return {"pixel_values": np.random.default_rng(seed).standard_normal((batch, 3, 224, 224), np.float32)}
+
+
+@_cached
+def resnet50_float16(exported: Path):
+    return _in_float16(exported / "resnet50.onnx")
+
+
+@_cached
+def resnet50_qdq(exported: Path):
+    """ResNet-50 after onnxruntime's static quantizer with its defaults: QDQ, with int8 weights and activations."""
+    from onnxruntime.quantization import quantize_static
+
+    images = (resnet50_feeds(seed=seed) for seed in range(1, 5))
+    reader = SimpleNamespace(get_next=lambda: next(images, None))
+    with tempfile.TemporaryDirectory() as folder:
+        source = shutil.copy(exported / "resnet50.onnx", folder)  # The quantizer writes beside its input.
+        quantize_static(source, file := Path(folder, "quantized.onnx"), reader)
+        return file.read_bytes()
 
 
 def smollm2_int4() -> Path:
@@ -192,3 +224,21 @@ def random_forest():
 
 def random_forest_feeds(rows: int = 200) -> dict[str, np.ndarray]:
     return {"X": _table(rows, seed=1)[0]}
+
+
+@_cached
+def lightgbm():
+    """A regression by 300 trees of 63 leaves over 30 features. Building it needs lightgbm and onnxmltools."""
+    from lightgbm import LGBMRegressor
+    from onnxmltools import convert_lightgbm
+    from onnxmltools.convert.common.data_types import FloatTensorType
+
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=(20000, 30)).astype(np.float32)
+    y = x[:, 0] * x[:, 1] + np.sin(x[:, 2:12]).sum(1) + rng.normal(size=len(x)) * 0.3
+    forest = LGBMRegressor(n_estimators=300, num_leaves=63, verbose=-1).fit(x, y)
+    return convert_lightgbm(forest, initial_types=[("X", FloatTensorType([None, 30]))]).SerializeToString()
+
+
+def lightgbm_feeds(rows: int = 1) -> dict[str, np.ndarray]:
+    return {"X": np.random.default_rng(1).standard_normal((rows, 30), np.float32)}
