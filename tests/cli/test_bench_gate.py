@@ -101,6 +101,12 @@ def test_engines_that_are_wrong_alike_fail_on_a_case():
     assert (result.status, found["a", "outputs"]["verdict"]) == (1, "fail")
 
 
+def test_random_values_are_not_blamed_on_an_engine():
+    onnx.save(parse_model("g (float[4] x) => (float[4] y) { y = RandomNormalLike(x) }"), case("a"))
+    result, found = bench("a", "-b", "onnxruntime")
+    assert (result.status, "draws random values" in found["a", "outputs"]["detail"]) == (2, True)
+
+
 def test_a_crash_costs_one_case_and_is_no_pass():
     case("cases/a", size=3), case("cases/b")
     result, found = bench("cases", "-b", "engine:Crashing", "--junit", "r.xml")

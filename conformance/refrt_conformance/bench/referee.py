@@ -25,7 +25,6 @@ from refrt_conformance.results import one_line
 from refrt_conformance.workers import Worker
 
 _TIMEOUT = 600.0
-_STORED = "the stored output"
 
 
 class Referee:
@@ -58,9 +57,9 @@ class Referee:
             return stored
         ours, rulings, unclear = timings[0], [], []
         for peer, theirs in enumerate(timings[1:], 1):
-            wrong = [found for found in (stored[0], stored[peer]) if found.problem and found.is_decided]
-            if wrong or (self._subject.tolerance and self._tolerance is None):
-                rulings.append(wrong[0] if wrong else Agreement())
+            found = max(stored[0], stored[peer], key=_gravity)
+            if (found.problem and found.is_decided) or (self._subject.tolerance and self._tolerance is None):
+                rulings.append(found)
                 continue
             rulings.append(found := self._compare(ours.outputs, theirs.outputs, (ours.engine, theirs.engine)))
             if (found.is_coarse or not found.is_decided) and all(map(self._can_examine, (engines[0], engines[peer]))):
@@ -89,13 +88,15 @@ class Referee:
             return Agreement()
         found = None
         if stated is None or self._tolerance is not None:
-            found = self._compare(timing.outputs, stored, (timing.engine, _STORED))
+            found = self._compare(timing.outputs, stored, (timing.engine, "the stored output"))
             if found.problem is None or found.guilty == 0 or self._tolerance is not None:
                 return found
         for got, wanted in zip(timing.outputs, stored, strict=True):
             values = list(renamed(got, wanted).values())
             if problem := mismatch(values, list(wanted.values()), stated or Tolerance(), list(wanted)):
-                return found or Agreement(f"{timing.engine} differs from {_STORED} in {problem}")
+                if self._may_vary():
+                    return Agreement("the model draws random values or carries state", is_decided=False)
+                return found or Agreement(f"{timing.engine} does not match the case in {problem}")
         return Agreement()
 
     def _compare(self, first: Outputs, second: Outputs, names: tuple[str, str]) -> Agreement:
@@ -104,8 +105,7 @@ class Referee:
             error = max(worst_distances(first, second).values(), default=0.0)
             problem = f"{names[0]} and {names[1]} differ by {error:.1e}, which is more than --tolerance"
             return Agreement(None if error <= self._tolerance else problem)
-        findings = [_blaming(found, names) for found in self._judge_each(first, second)]
-        return max(findings, key=lambda f: (bool(f.problem) and f.is_decided, bool(f.problem), f.is_coarse))
+        return _blaming(max(self._judge_each(first, second), key=_gravity), names)
 
     def _judge_each(self, first: Outputs, second: Outputs) -> Iterator[Agreement]:
         for number, (ours, theirs) in enumerate(zip(first, second, strict=True)):
@@ -154,6 +154,10 @@ class Referee:
             _blaming(_after_hearing([hearings[0], hearing]), (engines[0].name, engine.name))
             for engine, hearing in zip(engines[1:], hearings[1:], strict=True)
         ]
+
+
+def _gravity(found: Agreement) -> tuple[bool, ...]:
+    return found.problem is not None and found.is_decided, found.problem is not None, found.is_coarse
 
 
 def _after_hearing(hearings: Sequence[Hearing]) -> Agreement:

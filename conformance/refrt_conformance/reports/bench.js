@@ -15,6 +15,11 @@ const cell = (className, ...content) => make("td", { className }, ...content);
 const heading = (...titles) => make("tr", {}, ...titles.map((title) => make("th", {}, title)));
 const scrolling = (rows) => make("div", { className: "scroll" }, make("table", {}, ...rows));
 
+// A model is shown without the folders that all of them share.
+const paths = report.models.map(({ name }) => name.split("/"));
+const shared = paths[0].findIndex((part, depth) => paths.some((path) => path[depth] !== part || depth === path.length - 1));
+const model = (name) => make("td", { className: "name model", title: name }, name.split("/").slice(shared).join("/"));
+
 function duration(seconds) {
   const [scale, unit] = seconds >= 1 ? [1, "s"] : seconds >= 1e-3 ? [1e3, "ms"] : [1e6, "µs"];
   return `${Number((seconds * scale).toPrecision(3))} ${unit}`;
@@ -37,8 +42,10 @@ class Scale {
   ticks() {
     const multiples = (low, high, step) => Array.from({ length: Math.floor(high / step) - Math.ceil(low / step) + 1 }, (_, i) => (Math.ceil(low / step) + i) * step);
     if (this.high / this.low > 4) {
-      const [low, high] = [Math.log2(this.low), Math.log2(this.high)];
-      return multiples(low, high, Math.ceil((high - low) / TICKS)).map((power) => 2 ** power);
+      const [low, high] = [Math.log10(this.low), Math.log10(this.high)];
+      const powers = multiples(Math.floor(low), high, Math.ceil((high - low) / TICKS));
+      const ticks = powers.flatMap((power) => (high - low > 2.5 ? [1] : [1, 2, 5]).map((digit) => digit * 10 ** power));
+      return ticks.filter((tick) => this.low <= tick && tick <= this.high);
     }
     return multiples(this.low, this.high, [0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1].find((step) => (this.high - this.low) / step <= TICKS));
   }
@@ -68,7 +75,7 @@ function section([measure, [title, explanation]]) {
     const { interval } = check;
     const figures = interval ? [interval.ratio.toFixed(3), `${short(interval.low)} to ${short(interval.high)}`] : ["", "too few rounds"];
     const texts = [...figures, interval?.rounds ?? check.ratios.length].map((text) => cell("", text));
-    return make("tr", {}, cell("name", check.model), cell("name", check.against), cell("", badge(check.verdict)), cell("plot", plot(check, scale)), ...texts);
+    return make("tr", {}, model(check.model), cell("name", check.against), cell("", badge(check.verdict)), cell("plot", plot(check, scale)), ...texts);
   });
   const table = scrolling([heading("Model", "Against", "Verdict", axis, "Ratio", "Interval", "Rounds"), ...rows]);
   return make("section", {}, make("h2", {}, title), make("p", { className: "hint" }, `${explanation} ${LEGEND}`), table);
@@ -79,7 +86,7 @@ function times() {
     const durations = ["p10", "median", "p90", "p99", "load", "first_run"].map((key) => duration(engine[key]));
     const memory = engine.peak_memory === null ? "" : `${number(Math.round(engine.peak_memory / 1e6))} MB`;
     const texts = [...durations, number(engine.runs), memory].map((text) => cell("", text));
-    return make("tr", {}, cell("name", engine.model), cell("name", `${engine.name} ${engine.version}`), ...texts);
+    return make("tr", {}, model(engine.model), cell("name", `${engine.name} ${engine.version}`), ...texts);
   });
   const titles = heading("Model", "Engine", "p10", "Median", "p90", "p99", "Load", "First run", "Runs", "Memory");
   return rows.length ? [make("h2", {}, "Times"), scrolling([titles, ...rows])] : [];
