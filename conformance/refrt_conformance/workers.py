@@ -60,12 +60,12 @@ class TimedOut(Exception):
     """The worker took too long, and was killed."""
 
 
-def warm_up() -> None:
-    """Start the server, which then imports the runtime while the caller does other things."""
+def warm_up(*modules: str) -> None:
+    """Start the server, which then imports the runtime and `modules` while the caller does other things."""
     if _CAN_FORK:
         from multiprocessing import forkserver
 
-        _CONTEXT.set_forkserver_preload([f"{__package__}.preload"])
+        _CONTEXT.set_forkserver_preload([f"{__package__}.preload", *modules])
         forkserver.ensure_running()
 
 

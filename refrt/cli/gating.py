@@ -102,12 +102,22 @@ class Gate:
         judged = list(map(known.judge, ordered))
         return Report(scope, versions, judged, seconds, gated=True, strict=self.strict, remarks=remarks)
 
-    def publish(self, report: "Report") -> None:
-        """Show the report and write its files. It returns only if the run has passed."""
+    def is_news(self, result: "Result") -> bool:
+        """Whether this result would fail the run."""
+        from refrt_conformance.verdicts import Verdict, judge_alone
+
+        judged = judge_alone(result) if self._known is None else self._known.judge(result)
+        return judged.verdict == Verdict.REGRESSION and not self.update
+
+    def publish(self, report: "Report", own_json: tuple[str, int, Mapping[str, object]] | None = None) -> None:
+        """Show the report and write its files. It returns only if the run has passed.
+
+        `own_json` is the format, version and content of a command's JSON report, if it has one of its own.
+        """
         from refrt_conformance.reports import ci, html, stored, terminal
 
         terminal.show(report, self.out, self.verbose)
-        write_json(self.json_file, stored.FORMAT, stored.VERSION, stored.as_json(report))
+        write_json(self.json_file, *(own_json or (stored.FORMAT, stored.VERSION, stored.as_json(report))))
         for file, render in (self.junit, ci.junit), (self.markdown, ci.markdown), (self.html, html.page):
             if file is not None:
                 write_report(file, render(report))

@@ -41,14 +41,17 @@ class Builder:
         command = [COMPILER, "-fPIC", "-pthread", f"-I{self.folder}", f"-I{EXAMPLES}", *arguments]
         subprocess.run(command, check=True, cwd=self.folder)
 
-    def build(self, name, file=None, old=None, new=None):
-        """The sample, or a variant with one passage of one file changed."""
-        parts = [f"{source.stem}.o" for source in EXAMPLES.glob("*.c") if source.name != file]
-        if file is not None:
-            text = (EXAMPLES / file).read_text()
-            assert text.count(old) == 1
-            (self.folder / f"{name}.c").write_text(text.replace(old, new))
-            parts.append(f"{name}.c")
+    def build(self, name, *changes):
+        """The sample, or a variant of it. Each three of `changes` are a file, a passage in it, and its replacement."""
+        texts = {}
+        for file, old, new in zip(changes[::3], changes[1::3], changes[2::3], strict=True):
+            text = texts.get(file) or (EXAMPLES / file).read_text()
+            assert text.count(old) == 1, old
+            texts[file] = text.replace(old, new)
+        parts = [f"{source.stem}.o" for source in EXAMPLES.glob("*.c") if source.name not in texts]
+        for file, text in texts.items():
+            (self.folder / f"{name}_{file}").write_text(text)
+            parts.append(f"{name}_{file}")
         self._compile("-shared", *parts, "-o", f"lib{name}.so")
         return self.folder / f"lib{name}.so"
 

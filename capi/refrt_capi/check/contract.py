@@ -8,23 +8,30 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
 import numpy as np
-import onnx
 
-import refrt
 from refrt.errors import RefrtError
 from refrt.values import dtypes
-from refrt_capi.abi import handles, trace
+from refrt.values.arrays import Array, describe
+from refrt_capi.abi import c, handles, trace
 from refrt_capi.abi.native import ContractError
+from refrt_capi.api import values
 from refrt_capi.api.allocators import HOST_POOL
 from refrt_capi.api.devices import MemoryInfo
 from refrt_capi.check import streams
+from refrt_capi.check.holdings import in_use
 from refrt_capi.check.subject import Subject
 from refrt_capi.host import registry
 from refrt_capi.host.memory import PluginMemory
 from refrt_capi.host.provider import PluginProvider
 
-_PROBES = ("t = Add(x, w) y = Relu(t)", "y = Add(x, w)", "y = Relu(x)", "y = MatMul(x, w)", "y = Neg(x)")
-_WARM_UPS, _ROUNDS = 2, 4
+_BLOCK_SIZES = (1, 4, 100, 256, 256, 4097, 65_540, 1 << 20)
+_BYTE = np.dtype(np.uint8)
+_COPIED = {
+    dtypes.FLOAT32: (1, 4, 1023, 1024, 1025, 100_003, 2_100_001),
+    dtypes.FLOAT16: (7,),
+    dtypes.INT64: (33,),
+    _BYTE: (1, 3, 65_537),
+}
 
 
 class _NotApplicable(Exception):
@@ -56,10 +63,13 @@ _held_since_loading: set[int] = set()
 
 
 @functools.cache
-def load(subject: Subject) -> None:
-    """What the plugin holds after loading it holds once a process, so keeping it for ever does little harm."""
-    subject.create().close()
+def load(subject: Subject) -> str:
+    """Gives the provider's name. What the plugin holds by then it holds once a process, which does little harm."""
+    with contextlib.closing(subject.create()) as provider:
+        name = provider.name
     _held_since_loading.update(handles.owned)
+    gc.freeze()  # Collections, which each count of leaks needs, are then quick.
+    return name
 
 
 def check_loading(subject: Subject) -> Outcome:
@@ -68,6 +78,18 @@ def check_loading(subject: Subject) -> Outcome:
         load(subject)
     except ContractError as error:
         return Outcome([str(error)])
+    return audit(Outcome())
+
+
+def start_session(subject: Subject) -> str:
+    """Raises if the plugin makes no `OrtEp`. Gives its name as a provider."""
+    name = load(subject)
+    with contextlib.closing(subject.create()) as provider:
+        provider.ep.check_open()
+    return name
+
+
+def audit_process(subject: Subject) -> Outcome:
     return audit(Outcome())
 
 
@@ -94,7 +116,7 @@ def _structs(subject: Subject, provider: PluginProvider) -> Iterator[str]:
     for native, name in ((ep.factory, "GetName"), (ep.factory, "GetVendor"), (ep.native, "GetName")):
         if not native.text(name):
             yield f"{native.struct}.{name} gives no text"
-    for name in ("GetVendorId", "GetVersion", "CreateAllocator", "CreateDataTransfer", "IsStreamAware"):
+    for name in ("GetVendorId", "GetVersion", "CreateDataTransfer", "IsStreamAware"):
         if not ep.factory.has(name):
             yield f"OrtEpFactory.{name} is NULL, but onnxruntime may call it"
     if ep.native.has("Compile") and not ep.native.has("ReleaseNodeComputeInfos"):
@@ -109,31 +131,42 @@ def _device_memory(provider: PluginProvider) -> PluginMemory:
     return provider.ep.memory
 
 
-def _in_use(memory: PluginMemory | None) -> int:
-    number = memory.pool.statistics().get("InUse", "") if memory else ""
-    return int(number) if number.isdecimal() else 0
-
-
 def _allocator(subject: Subject, provider: PluginProvider) -> Iterator[str]:
     memory = _device_memory(provider)
-    pool, before = memory.pool, _in_use(memory)
+    pool, before = memory.pool, in_use(memory)
     if handles.resolve(pool.native.call("Info"), MemoryInfo, "the caller of Info").device != pool.info.device:
         yield "OrtAllocator.Info describes another device than the one that the allocator was made for"
-    blocks = [pool.allocate(size) for size in (4, 256, 256, 1 << 20)]
+    blocks = [pool.allocate(size) for size in _BLOCK_SIZES]
     if len(set(blocks)) < len(blocks):
         yield "OrtAllocator.Alloc gave out one block twice"
+    if 0 < (counted := in_use(memory) - before) < sum(_BLOCK_SIZES):
+        yield f"OrtAllocator.Alloc was asked for {sum(_BLOCK_SIZES):,} bytes, but has only {counted:,} more in use"
     for address in blocks:
         pool.free(address)
-    if (grown := _in_use(memory) - before) > 0:
+    if (grown := in_use(memory) - before) > 0:
         yield f"the allocator has {grown:,} more bytes in use after all its blocks were freed"
 
 
 def _transfer(subject: Subject, provider: PluginProvider) -> Iterator[str]:
     memory = _device_memory(provider)
-    for dtype, count in ((dtypes.FLOAT32, 1), (dtypes.FLOAT32, 100_003), (dtypes.FLOAT16, 7), (dtypes.INT64, 33)):
-        array = np.random.default_rng(count).uniform(1, 1000, count).astype(dtype)
-        if not np.array_equal(memory.download(memory.upload(array)), array):
-            yield f"{dtypes.display_name(dtype)}[{count}] comes back changed from a copy to the device and back"
+    random = np.random.default_rng(0)
+    arrays = [random.integers(1, 120, n * t.itemsize, _BYTE).view(t) for t, sizes in _COPIED.items() for n in sizes]
+    tensors = [memory.upload(array) for array in arrays]  # All at once, so that blocks which overlap show.
+    for array, tensor in zip(arrays, tensors, strict=True):
+        if not np.array_equal(memory.download(tensor), array):
+            yield f"{describe(array)} comes back changed from a copy to the device and back"
+            return
+    yield from _batched_transfer(memory, [array for array in arrays if array.dtype == dtypes.FLOAT32][:3])
+
+
+def _batched_transfer(memory: PluginMemory, arrays: list[Array]) -> Iterator[str]:
+    """onnxruntime copies all of a run's feeds in one call."""
+    sources = [values.from_array(array) for array in arrays]
+    targets = [memory.upload(np.zeros_like(array)) for array in arrays]
+    sides = (c.addresses(value.handle for value in side) for side in (sources, targets))
+    memory.transfer.call("CopyTensors", *sides, c.ffi.NULL, len(arrays))
+    if not all(map(np.array_equal, map(memory.download, targets), arrays)):
+        yield f"OrtDataTransferImpl.CopyTensors does not copy each tensor when it is given {len(arrays)} at once"
 
 
 def _streams(subject: Subject, provider: PluginProvider) -> Iterator[str]:
@@ -142,50 +175,9 @@ def _streams(subject: Subject, provider: PluginProvider) -> Iterator[str]:
     return streams.check(provider, _device_memory(provider))
 
 
-def _sessions(subject: Subject, provider: PluginProvider) -> Iterator[str]:
-    """Neither a run nor a session may leave more behind than the one before it."""
-    model, feeds = _claimed_probe(subject)
-    memory = provider.ep.memory
-
-    def cycle() -> None:
-        with refrt.load(model, providers=[subject.provider]) as session:
-            session.run(feeds)
-
-    with refrt.load(model, providers=[subject.provider]) as session:
-        yield from _growth("run", lambda: session.run(feeds), memory)
-    yield from _growth("session", cycle, memory)
-
-
-def _claimed_probe(subject: Subject) -> tuple[onnx.ModelProto, dict[str, np.ndarray]]:
-    values = np.arange(16, dtype=np.float32).reshape(4, 4) - 8
-    for body in _PROBES:
-        text = f'<ir_version: 8, opset_import: ["": 17]> probe (float[4, 4] x) => (float[4, 4] y) {{ {body} }}'
-        model = onnx.parser.parse_model(text)
-        model.graph.initializer.append(onnx.numpy_helper.from_array(values.T, "w"))
-        with refrt.load(model, providers=[subject.provider]) as session:
-            if any(placement.provider.startswith("plugin:") for placement in session.placements):
-                return model, {"x": values}
-    raise _NotApplicable("it claims none of Add, Relu, MatMul and Neg")
-
-
-def _growth(what: str, action: Callable[[], object], memory: PluginMemory | None) -> Iterator[str]:
-    def holdings(rounds: int) -> Counter[str]:
-        for _ in range(rounds):
-            action()
-        gc.collect()
-        held = Counter(f"Ort{type(item).__name__}" for item in handles.owned.values())
-        return held + Counter({"blocks of host memory": len(HOST_POOL.blocks), "bytes of its own": _in_use(memory)})
-
-    before = holdings(_WARM_UPS)
-    for kind, count in (holdings(_ROUNDS) - before).items():
-        if count >= _ROUNDS:
-            yield f"each {what} leaks {count // _ROUNDS:,} {kind}"
-
-
 CHECKS: dict[str, Callable[[Subject, PluginProvider], Iterator[str]]] = {
     "structs": _structs,
     "allocator": _allocator,
     "data transfer": _transfer,
     "streams": _streams,
-    "sessions": _sessions,
 }

@@ -1,15 +1,14 @@
 """The plugin under test, and the record of its last calls, which survives a crash."""
 
-import dataclasses
 import functools
 import mmap
+import threading
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
-from refrt.providers.protocol import Provider, ProviderSettings
-from refrt.providers.registry import register_provider
+from refrt.providers.protocol import ProviderSettings
 from refrt_capi.abi import trace
 from refrt_capi.host.provider import PluginProvider, create_provider
 
@@ -25,9 +24,9 @@ class Subject:
     argument: str
     """What follows "plugin:"."""
     options: tuple[tuple[str, str], ...]
-    folder: Path
-    """Where the process that runs the plugin leaves its record."""
     traced: bool = False
+    folder: Path = Path()
+    """Where the process that runs the plugin leaves its record."""
 
     @property
     def provider(self) -> str:
@@ -37,7 +36,7 @@ class Subject:
         return create_provider(self.argument, ProviderSettings(options=dict(self.options)))
 
     def watch(self, function: Callable[..., R], *arguments: Any) -> R:
-        """Call a function while the plugin's calls are recorded, and with its options in every session."""
+        """Call a function while the plugin's calls are recorded."""
         _record(self)
         return function(*arguments)
 
@@ -64,7 +63,7 @@ def _record(subject: Subject) -> None:
         last = mmap.mmap(file.fileno(), 0)
     log = open(subject.folder / "trace", "ab", buffering=0) if subject.traced else None  # noqa: SIM115 (never closed)
 
-    entered: list[str] = []
+    this_thread = threading.local()
 
     def note(kind: str, text: str) -> None:
         content = text.encode(errors="replace")[: _LINE - 1] + b"\0"
@@ -72,6 +71,7 @@ def _record(subject: Subject) -> None:
 
     def listen(line: str) -> None:
         kind, text = line[0], line[2:]
+        entered = vars(this_thread).setdefault("entered", [])
         if kind == ">":
             entered.append(text)
         if kind in _PLACES:
@@ -82,8 +82,4 @@ def _record(subject: Subject) -> None:
         if log is not None:
             log.write(line.encode(errors="replace") + b"\n")
 
-    def create(argument: str, settings: ProviderSettings) -> Provider:
-        return create_provider(argument, dataclasses.replace(settings, options=dict(subject.options)))
-
     trace.listeners.append(listen)
-    register_provider("plugin", create)

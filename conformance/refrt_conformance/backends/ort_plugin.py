@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from refrt.errors import InvalidInputError, ProviderError, quoted
+from refrt_capi.host.library import registration_name
 from refrt_conformance.backends.base import Declined, Model, Settings, as_path_or_bytes
 from refrt_conformance.backends.ort import OnnxRuntime
 from refrt_conformance.backends.plugin_names import IN_ONNXRUNTIME, split_devices, split_options
@@ -38,9 +39,7 @@ class Registration:
         options = {key: value for key, value in given.items() if key not in entries}
         file, numbers = split_devices(argument)
         path = Path(os.path.abspath(os.path.expanduser(file)))
-        # QNN takes this name for its own, and then looks for its options under the one that it expects.
-        name = "QNNExecutionProvider" if "providers_qnn" in path.name else path.stem
-        return Registration(str(path), name, numbers, options, entries)
+        return Registration(str(path), registration_name(path), numbers, options, entries)
 
 
 class PluginInOnnxRuntime(OnnxRuntime):

@@ -1,22 +1,25 @@
 """`refrt ep`: describes a plugin execution provider, and checks it. The plugin runs in a child process."""
 
+import contextlib
+import os
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from refrt._files import write_atomically
-from refrt.cli import files, options
+from refrt._files import Folder, write_atomically
+from refrt.cli import files, gating, options
 from refrt.cli.commands.ep import display
-from refrt.cli.output import FINDING, JsonOption, console, plain, write_json
+from refrt.cli.output import JsonOption, console, plain, remark, write_json
 from refrt.errors import InvalidInputError, ProviderError
+
+if TYPE_CHECKING:
+    from refrt_capi.check.subject import Subject
 
 _Library = Annotated[str, typer.Argument(metavar="LIB", help="The plugin's shared library.")]
 _Hardware = Annotated[
     str | None, typer.Option(metavar="DEVICES", help="Show the plugin other hardware, as in cpu:0x8086,gpu.")
-]
-_Options = Annotated[
-    list[str] | None, typer.Option("--option", metavar="KEY=VALUE", help="An option of the plugin. Repeatable.")
 ]
 _Trace = Annotated[bool, typer.Option("--trace", help="Log every call, in both directions, to standard error.")]
 _Timeout = Annotated[float, typer.Option(metavar="SECONDS", help="The time that one step may take.")]
@@ -32,19 +35,19 @@ def register(app: typer.Typer) -> None:
 def info(
     library: _Library,
     hardware: _Hardware = None,
-    plugin_options: _Options = None,
+    plugin_options: options.PluginOptions = None,
     trace: _Trace = False,
     timeout: _Timeout = 120,
     json_file: JsonOption = None,
 ) -> None:
     """Show a plugin's factories, devices and kernels."""
-    from refrt.cli.commands.ep.child import Child, Died, open_subject
     from refrt_capi.check.describe import describe
+    from refrt_conformance.plugins.child import Child, Died
 
     files.refuse_overwriting(json_file, arguments=plugin_options, runtimes=[f"plugin:{library}"])
-    with open_subject(library, hardware, plugin_options, trace) as subject, Child(subject, timeout) as child:
+    with Child(_subject(library, hardware, plugin_options, trace), timeout, remark) as child:
         try:
-            report = child.call(describe, subject)
+            report = child.call(describe)
         except Died as death:
             raise ProviderError(str(death)) from death
     display.show_info(console(json_file), report)
@@ -54,6 +57,10 @@ def info(
 def check(
     library: _Library,
     device: Annotated[int, typer.Option(min=0, metavar="N", help="Which of the devices that `ep info` lists.")] = 0,
+    operators: Annotated[
+        list[str] | None,
+        typer.Option("--operator", metavar="NAME", help="Offer the plugin only this operator. Repeatable."),
+    ] = None,
     keywords: Annotated[
         list[str] | None,
         typer.Option(
@@ -61,37 +68,66 @@ def check(
         ),
     ] = None,
     folders: Annotated[
-        list[Path] | None, typer.Option("--cases", metavar="DIR", help="Cases in place of ONNX's own. Repeatable.")
+        list[Path] | None,
+        typer.Option("--cases", metavar="DIR", help="Run these cases, such as findings, and no others. Repeatable."),
     ] = None,
     precision: options.JudgedAt = "model",
-    contract_only: Annotated[bool, typer.Option("--contract-only", help="Run no conformance cases.")] = False,
+    contract_only: Annotated[
+        bool, typer.Option("--contract-only", help="Check only the contract, and one operator for leaks.")
+    ] = False,
     hardware: _Hardware = None,
-    plugin_options: _Options = None,
+    plugin_options: options.PluginOptions = None,
     trace: _Trace = False,
-    timeout: _Timeout = 120,
+    timeout: _Timeout = 30,
+    out: Annotated[Path, typer.Option("--out", "--output", "-o", metavar="DIR", help="Where findings go.")] = Path(
+        "ep-findings"
+    ),
+    expect: gating.Expect = None,
+    update: gating.Update = False,
+    strict: gating.Strict = False,
+    verbose: gating.Verbose = False,
     json_file: JsonOption = None,
+    junit: gating.Junit = None,
+    markdown: gating.Markdown = None,
+    html: gating.Html = None,
 ) -> None:
-    """Check that a plugin keeps the interface's contract, and run the conformance cases that it claims."""
-    from refrt.cli.commands.ep.checking import Checker
-    from refrt.cli.commands.ep.child import open_subject
-    from refrt_conformance.suites import Selection, files_of, load_suites
+    """Find out what a plugin claims, and test that: its results, its memory, its streams and its saved contexts.
 
+    The exit status is 1 for a failure (with --expect, for a regression), and for a plugin that claims nothing.
+    """
     if contract_only and (keywords or folders):
-        raise InvalidInputError("--contract-only runs no cases.\nLeave out -k and --cases.")
-    if precision != "model" and not folders:
-        raise InvalidInputError("ONNX's own cases keep ONNX's tolerances.\nLeave out --precision, or add --cases DIR.")
-    read = files_of(folders or ())
-    files.refuse_overwriting(json_file, arguments=plugin_options, runtimes=[f"plugin:{library}"], others=read)
-    cases = [] if contract_only else Selection.parse(keywords or ()).apply(load_suites(folders=folders or ()))
-    out = console(json_file)
-    with open_subject(f"{library}#{device}", hardware, plugin_options, trace) as subject:
-        checker = Checker(subject, timeout, options.standard(precision), lambda entry: display.show_check(out, entry))
-        checker.run(cases)
-    display.show_cases(out, checker.cases, checker.failed_cases)
-    report = {"library": library, "checks": checker.checks, "cases": checker.cases, "passed": checker.passed}
-    write_json(json_file, "ep-check", 1, report)
-    if not checker.passed:
-        raise typer.Exit(FINDING)
+        raise InvalidInputError("--contract-only takes no choice of cases.\nLeave out -k and --cases.")
+    if operators and folders:
+        raise InvalidInputError("--cases takes the place of the generated cases.\nLeave out --operator, or use -k.")
+    gate = gating.Gate(expect, update, strict, json_file, junit, markdown, html, verbose)
+    from refrt_capi.check.holdings import checked_heap
+    from refrt_conformance import workers
+
+    with checked_heap():
+        workers.warm_up("refrt_conformance.plugins.course")
+    from refrt.cli.commands.ep.checking import Checker, Request
+    from refrt_conformance.plugins.course import Course
+    from refrt_conformance.suites import files_of
+
+    def refuse_overwriting(*written: Folder) -> None:
+        read, arguments = files_of(folders or ()), [*gate.read, *(plugin_options or ())]
+        files.refuse_overwriting(
+            *written, *gate.written, arguments=arguments, runtimes=[f"plugin:{library}"], others=read
+        )
+
+    refuse_overwriting()
+    standard, subject = options.standard(precision), _subject(f"{library}#{device}", hardware, plugin_options, trace)
+    choice = operators or (), keywords or (), folders or (), contract_only
+    with contextlib.closing(Course(subject, timeout, standard, remark)) as course:
+        Checker(course, Request(library, *choice, standard.precision, out, refuse_overwriting), gate).run()
+
+
+def _subject(argument: str, hardware: str | None, pairs: Sequence[str] | None, traced: bool) -> "Subject":
+    from refrt_capi.check.subject import Subject
+    from refrt_capi.host.provider import HARDWARE
+
+    given = options.parse_pairs(pairs, "--option", "KEY=VALUE") | ({} if hardware is None else {HARDWARE: hardware})
+    return Subject(os.path.abspath(os.path.expanduser(argument)), tuple(given.items()), traced)
 
 
 def header(

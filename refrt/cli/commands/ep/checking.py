@@ -1,84 +1,186 @@
-"""The course of `refrt ep check`: each check of the contract in a process of its own, and then the cases."""
+"""Leads through `refrt ep check`: shows what is found as it comes, saves the findings, and hands all to the gate."""
 
-import functools
+import dataclasses
+import time
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
-from refrt.cli.commands.ep.child import Child, Died
+from refrt._files import Drafts, Folder
+from refrt.cli.commands.ep import display
+from refrt.cli.gating import Gate
+from refrt.cli.output import progress_bar
 from refrt_capi.check import contract
-from refrt_capi.check.contract import Outcome
-from refrt_capi.check.subject import Subject
-from refrt_conformance.arbiter.agreement import by_the_judge
-from refrt_conformance.arbiter.precision import Standard
-from refrt_conformance.case import Case
-from refrt_conformance.results import Status
-from refrt_conformance.runner import judge_case
+from refrt_conformance import folders
+from refrt_conformance.arbiter.precision import Precision
+from refrt_conformance.arbiter.trial import Trial
+from refrt_conformance.case import Case, Suite
+from refrt_conformance.plugins import claims, jobs, stored
+from refrt_conformance.plugins.course import Check, Course, Failed
+from refrt_conformance.plugins.diagnosis import model_text
+from refrt_conformance.plugins.hosting import Outcome
+from refrt_conformance.plugins.jobs import Job
+from refrt_conformance.reports.report import Scope
+from refrt_conformance.results import Result, Status, gist, printable
+from refrt_conformance.suites import Selection, load_suites
 
-_Entry = dict[str, Any]
-"""A check or a case, as the JSON report has it."""
+_MAX_FINDINGS = 12
+_MAX_HANGS = 2
+"""Each costs the whole timeout, so after so many that were not expected the remaining cases are left."""
+_CONTRACT, _AUDIT = "(contract)", "conduct during the cases"
+_CHECK_STATUSES = {"passed": Status.PASS, "skipped": Status.DECLINED, "failed": Status.ERROR}
 
-_NO_FAULT = (Status.PASS, Status.DECLINED, Status.UNSUPPORTED)
+
+@dataclass(frozen=True)
+class Request:
+    library: str
+    operators: Sequence[str]
+    keywords: Sequence[str]
+    folders: Sequence[Path]
+    contract_only: bool
+    precision: Precision
+    out: Path
+    refuse_overwriting: Callable[[Folder], None]
 
 
 class Checker:
-    def __init__(
-        self, subject: Subject, timeout: float, standard: Standard, on_check: Callable[[_Entry], None]
-    ) -> None:
-        self._subject, self._timeout, self._standard, self._on_check = subject, timeout, standard, on_check
-        self.checks: list[_Entry] = []
-        self.cases: list[_Entry] = []
+    def __init__(self, course: Course, request: Request, gate: Gate) -> None:
+        self._course, self._request, self._gate = course, request, gate
+        self._start, self._backend = time.perf_counter(), f"plugin:{request.library}"
+        self._claims = claims.Claims()
+        self._cases: list[dict[str, Any]] = []
+        self._results: list[Result] = []
+        self._findings: dict[object, dict[str, Any]] = {}
+        """One for each kind of failure."""
 
-    @property
-    def failed_cases(self) -> list[_Entry]:
-        return [case for case in self.cases if case["status"] not in _NO_FAULT]
-
-    @property
-    def passed(self) -> bool:
-        return not self.failed_cases and all(entry["status"] != "failed" for entry in self.checks)
-
-    def run(self, cases: Sequence[Case]) -> None:
-        with Child(self._subject, self._timeout) as child:
-            self._check("loading", child, contract.check_loading, self._subject)
-        if not self.passed:
+    def run(self) -> None:
+        request, course = self._request, self._course
+        cells = claims.cells_by_operator(request.operators)
+        given = load_suites(folders=request.folders).cases if request.folders else ()
+        for check in course.check_contract():
+            display.show_check(self._gate.out, check)
+        if (name := course.provider) is None:
+            self._finish(self._scope([], []), is_gated=False)
             return
-        for name in contract.CHECKS:
-            with Child(self._subject, self._timeout) as child:
-                self._check(name, child, contract.run_check, self._subject, name)
-        if cases:
-            with Child(self._subject, self._timeout) as child:
-                findings = self._run_cases(child, cases)
-                self._check("conduct during the cases", child, contract.audit, Outcome(), findings=findings)
+        self._backend = name
+        if not given:
+            with progress_bar() as progress:
+                self._claims = course.discover(cells, progress, until_first=request.contract_only)
+            display.show_check(self._gate.out, course.checks[-1])
+        work = [stored.as_work(case) for case in given] or self._generated()
+        chosen = self._selected(work)
+        scope, is_tested = self._scope(work, chosen), bool(given) or course.checks[-1].status != "failed"
+        if is_tested:
+            self._gate.admit([name], scope)
+        self._run_all(chosen)
+        if chosen and all(result.status == Status.DECLINED for result in self._results):
+            is_tested = False
+            self._claims_check(["it takes none of these cases, so nothing of it was tested"])
+        elif given:
+            self._claims_check([])
+        display.show_check(self._gate.out, course.audit(_AUDIT))
+        self._finish(scope, is_tested)
 
-    def _check(
-        self, name: str, child: Child, function: Callable[..., Outcome], *arguments: Any, findings: Sequence[str] = ()
-    ) -> None:
-        try:
-            outcome, calls = child.call(function, *arguments), {}
-        except Died as death:
-            outcome, calls = Outcome([str(death)]), dict(death.calls)
-        earlier = {note for entry in self.checks for note in entry["notes"]}
-        outcome.notes = [note for note in outcome.notes if note not in earlier]
-        outcome.findings += findings
-        status = "failed" if outcome.findings else "skipped" if outcome.skipped else "passed"
-        self.checks.append({"name": name, "status": status, **vars(outcome), **calls})
-        self._on_check(self.checks[-1])
+    def _claims_check(self, findings: list[str]) -> None:
+        display.show_check(self._gate.out, self._course.record("claims", contract.Outcome(findings)))
 
-    def _run_cases(self, child: Child, cases: Sequence[Case]) -> list[str]:
-        """Gives the crashes that did not happen again when their case had a fresh process."""
-        unrepeated = []
-        for case in cases:
-            second_tries = child.second_tries
-            try:
-                status, detail = child.call(_judge, self._subject, case, self._standard)
-            except Died as death:
-                self.cases.append({"name": case.name, "status": death.status, "detail": str(death), **death.calls})
-                continue
-            self.cases.append({"name": case.name, "status": str(status), "detail": detail})
-            if child.second_tries > second_tries:
-                unrepeated.append(f"it crashed in {case.name}, but only after other cases had run in that process")
-        return unrepeated
+    def _generated(self) -> list[Job | Case]:
+        generated = jobs.generate(self._claims, is_exact=self._request.precision == Precision.MODEL)
+        if self._request.contract_only:
+            return [job for job in generated if job.use == "leaks"]
+        is_coarse = self._request.precision != Precision.MODEL
+        return [*generated, *(stored.onnx_cases(self._claims.operators, is_coarse) if self._claims.taken else ())]
+
+    def _selected(self, work: Sequence[Job | Case]) -> list[Job | Case]:
+        suite = Suite("the plugin's claims", list(map(_as_case, work)))
+        names = {case.name for case in Selection(self._request.keywords).apply(suite)} if work else set()
+        return [item for item in work if item.name in names]
+
+    def _scope(self, work: Sequence[Job | Case], chosen: Sequence[Job | Case]) -> Scope:
+        """The checks of the contract are cases to the gate. No keyword leaves them out."""
+        to_come = ["claims", _AUDIT] * bool(self._course.provider)
+        checks = dict.fromkeys([*(check.name for check in self._course.checks), *to_come])
+        cases = [Job(_case_name(name), _CONTRACT, "none", list).as_case() for name in checks]
+        suite = Suite("ep check", [*cases, *map(_as_case, chosen)])
+        left_out = {item.name for item in work}.difference(item.name for item in chosen)
+        return dataclasses.replace(Scope.of(suite, Selection()), left_out=left_out, keywords=self._request.keywords)
+
+    def _run_all(self, work: Sequence[Job | Case]) -> None:
+        hangs = 0
+        with progress_bar() as progress:
+            for done, item in enumerate(work):
+                progress("Running the cases", done, len(work))
+                start, failed = time.perf_counter(), None
+                if hangs >= _MAX_HANGS:
+                    outcome = Outcome(Status.TIMEOUT, f"not run, since the plugin has hung in {hangs} cases")
+                elif isinstance(item, Job):
+                    outcome, failed = self._course.run(item)
+                else:
+                    outcome = self._course.run_stored(item)
+                detail = f"{outcome.detail} ({model_text(failed.trial)})" if failed else outcome.detail
+                result = Result(
+                    self._backend, item.name, outcome.status, printable(detail), time.perf_counter() - start
+                )
+                self._results.append(result)
+                self._cases.append({"name": item.name, "status": str(result.status), "detail": result.detail})
+                self._cases[-1] |= dict(outcome.calls)
+                if outcome.failed and self._gate.is_news(result):
+                    hangs += outcome.status == Status.TIMEOUT and hangs < _MAX_HANGS
+                    if isinstance(item, Job) and failed is not None:
+                        self._investigate(item, failed, outcome)
+
+    def _investigate(self, job: Job, failed: Failed, outcome: Outcome) -> None:
+        """Only the first failure of a kind is worth the time."""
+        is_of_values = bool(outcome.outputs) and failed.use == "results"
+        kind = failed.use, outcome.status, job.operator if is_of_values else gist(outcome.detail.partition(": ")[0])
+        if kind in self._findings:
+            self._findings[kind]["cases"].append(job.name)
+        elif len(self._findings) < _MAX_FINDINGS:
+            found = self._course.diagnose(failed, outcome)
+            self._findings[kind] = {
+                "status": str(found.outcome.status),
+                "detail": printable(found.outcome.detail),
+                "model": model_text(found.trial),
+                "causes": found.causes,
+                "folder": None if self._request.folders else self._save(job, found.trial, failed.use),
+                "cases": [job.name],
+            }
+
+    def _save(self, job: Job, trial: Trial, use: str) -> str | None:
+        if (files := stored.finding_files(trial, use)) is None:
+            return None
+        target = folders.export_target(job.as_case(), self._request.out)
+        self._request.refuse_overwriting(target)
+        with Drafts() as drafts:
+            drafts.write_folder(target, files)
+        return str(target.path)
+
+    def _finish(self, scope: Scope, is_gated: bool) -> None:
+        """No file of expectations excuses a plugin that was not tested."""
+        gate = self._gate if is_gated else dataclasses.replace(self._gate, expect=None, update=False, strict=False)
+        checks = self._course.checks
+        display.show_findings(gate.out, list(self._findings.values()))
+        results = [*map(self._result_of, checks), *self._results]
+        report = gate.judge(scope, {self._backend: ""}, results, time.perf_counter() - self._start)
+        content = {
+            "library": self._request.library,
+            "checks": [check.as_json() for check in checks],
+            "claims": self._claims.as_json(),
+            "cases": self._cases,
+            "findings": list(self._findings.values()),
+            "passed": not report.failed,
+        }
+        gate.publish(report, ("ep-check", 1, content))
+
+    def _result_of(self, check: Check) -> Result:
+        detail = printable("; ".join(check.findings) or check.skipped or "")
+        return Result(self._backend, _case_name(check.name), _CHECK_STATUSES[check.status], detail)
 
 
-def _judge(subject: Subject, case: Case, standard: Standard) -> tuple[Status, str]:
-    contract.load(subject)
-    return judge_case(subject.provider, case, functools.partial(by_the_judge, standard))
+def _case_name(check: str) -> str:
+    return f"contract_{check.replace(' ', '_')}"
+
+
+def _as_case(item: Job | Case) -> Case:
+    return item.as_case() if isinstance(item, Job) else item

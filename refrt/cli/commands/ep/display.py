@@ -1,15 +1,17 @@
 """What `refrt ep` prints for people."""
 
-from collections import Counter
+import shlex
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from rich.console import Console
 
 from refrt.cli.output import plain, shortened, table
 
-_MAX_SHOWN_CASES = 20
-_MAX_CASE_LENGTH = 400
+if TYPE_CHECKING:
+    from refrt_conformance.plugins.course import Check
+
+_MAX_DETAIL_LENGTH = 700
 
 
 def show_info(out: Console, report: dict[str, Any]) -> None:
@@ -33,22 +35,25 @@ def show_info(out: Console, report: dict[str, Any]) -> None:
         out.print(table(f"Device {device['index']}: {device['provider']} on {device['hardware']}", ["", ""], rows))
 
 
-def show_check(out: Console, entry: Mapping[str, Any]) -> None:
-    reason = f", as {entry['skipped']}" if entry["status"] == "skipped" else ""
-    out.print(f"{entry['name']}: {entry['status']}{reason}", soft_wrap=True)
-    for line in (*entry["findings"], *(f"note: {note}" for note in entry["notes"])):
+def show_check(out: Console, check: "Check") -> None:
+    reason = f", as {check.skipped}" if check.status == "skipped" else ""
+    out.print(f"{check.name}: {check.status}{reason}", soft_wrap=True)
+    for line in (*check.findings, *(f"note: {note}" for note in check.notes)):
         out.print(f"  {_one_line(line)}", soft_wrap=True)
 
 
-def show_cases(out: Console, cases: Sequence[Mapping[str, Any]], failed: Sequence[Mapping[str, Any]]) -> None:
-    if cases:
-        counts = Counter(case["status"] for case in cases)
-        out.print(f"cases: {', '.join(f'{count} {status}' for status, count in counts.most_common())}")
-    for case in sorted(failed, key=lambda case: case["status"] != "crash")[:_MAX_SHOWN_CASES]:
-        line = _one_line(f"{case['name']}: {case['status']}: {case['detail']}")
-        out.print(f"  {shortened(line, _MAX_CASE_LENGTH)}", soft_wrap=True)
-    if len(failed) > _MAX_SHOWN_CASES:
-        out.print(f"  and {len(failed) - _MAX_SHOWN_CASES} more, which --json lists")
+def show_findings(out: Console, findings: Sequence[Mapping[str, Any]]) -> None:
+    for number, finding in enumerate(findings, 1):
+        first, *others = finding["cases"]
+        more = f" and {len(others):,} more" if others else ""
+        out.print(f"\nFinding {number}, in {plain(first)}{more}", style="bold", soft_wrap=True)
+        lines = [shortened(finding["detail"], _MAX_DETAIL_LENGTH), f"Model: {finding['model']}", *finding["causes"]]
+        if finding["folder"]:
+            lines.append(f"To see it again, add: --cases {shlex.quote(finding['folder'])}")
+        for line in lines:
+            out.print(f"  {_one_line(line)}", soft_wrap=True)
+    if findings:
+        out.print()
 
 
 def _one_line(text: str) -> str:

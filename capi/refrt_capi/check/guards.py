@@ -1,0 +1,221 @@
+"""Supervisors of a plugin's `Compute`: one finds what it touches that is not its own, and one makes its inputs late."""
+
+import collections
+import contextlib
+import itertools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+
+from refrt.errors import ProviderError
+from refrt.values import dtypes
+from refrt.values.arrays import Array
+from refrt_capi.abi import c
+from refrt_capi.abi.handles import Handle
+from refrt_capi.api import values
+from refrt_capi.api.allocators import Pool
+from refrt_capi.api.kernel_calls import KernelContext
+from refrt_capi.api.values import Value
+from refrt_capi.check.holdings import in_use
+from refrt_capi.host import programs
+from refrt_capi.host.memory import PluginMemory
+from refrt_capi.host.programs import NativeProgram
+
+POISON = 0xFF
+"""Fills outputs before they are written, and tensors after their use. It makes a NaN of every float."""
+
+_INPUT_GUARD, _OUTPUT_GUARD = 0xFE, 0xA5  # They differ, so that a copy of one into the other shows.
+_FRONT, _BACK = 256, 4096  # The first keeps the alignment that devices ask for.
+_BYTE = np.dtype(np.uint8)
+_QUARANTINE = 64
+_PROBE_BYTES, _PROBE_BLOCKS = 1 << 16, 8
+_HANDLE_GRANULE = 16
+_BALLAST_BYTES, _BALLAST_COPIES = 2 << 20, 16
+
+
+class Trespass(ProviderError):
+    """The plugin wrote to memory that it may only read, or not even that."""
+
+
+@contextlib.contextmanager
+def supervised(supervisor: Callable[[NativeProgram, KernelContext, Any], None]) -> Iterator[None]:
+    programs.supervisors.append(supervisor)
+    try:
+        yield
+    finally:
+        programs.supervisors.remove(supervisor)
+
+
+def has_addresses(memory: PluginMemory) -> bool:
+    """Whether the allocator gives addresses. Handles of buffers lie closer together than the buffers' sizes."""
+    blocks = [memory.allocate((_PROBE_BYTES,), _BYTE) for _ in range(_PROBE_BLOCKS)]
+    return all(b - a >= _PROBE_BYTES for a, b in itertools.pairwise(sorted(block.address for block in blocks)))
+
+
+_margins: dict[str, tuple[int, int]] = {}
+
+
+def _margins_in(memory: PluginMemory | None) -> tuple[int, int]:
+    """The guard before a tensor, and the granule to which the allocator pads it. Kernels may use that padding."""
+    if memory is None:
+        return _FRONT, 1
+    if (name := memory.pool.info.name) not in _margins:
+        before, block = in_use(memory), memory.allocate((1,), _BYTE)
+        granule = min(max(in_use(memory) - before, block.nbytes), _FRONT)
+        _margins[name] = (_FRONT, granule) if has_addresses(memory) else (0, max(granule, _HANDLE_GRANULE))
+    return _margins[name]
+
+
+def _memory_of(value: Value, program: NativeProgram) -> PluginMemory | None:
+    return None if value.info.device.on_host else program.ep.memory
+
+
+def _bytes_of(value: Value, memory: PluginMemory | None) -> Array:
+    if memory is None:
+        return np.frombuffer(c.read_bytes(value.address, value.nbytes), _BYTE)
+    return memory.download(Value((value.nbytes,), _BYTE, value.info, value.address))
+
+
+def _write(value: Value, content: Array, memory: PluginMemory | None, stream: Any = None) -> None:
+    if memory is None:
+        c.write_bytes(value.address, content.tobytes())
+    else:
+        memory.copy_into(Value(content.shape, _BYTE, value.info, value.address), values.from_array(content), stream)
+
+
+def _plain_inputs(call: KernelContext) -> Iterator[tuple[int, Value]]:
+    for position, value in enumerate(call.inputs):
+        if isinstance(value, Value) and value.nbytes and value.dtype != dtypes.STRING:
+            yield position, value
+
+
+class _Block:
+    """The bytes of one tensor between two guards."""
+
+    def __init__(self, content: Array, guard: int, memory: PluginMemory | None) -> None:
+        self._memory, self._guard, self._size = memory, guard, content.size
+        self._front, granule = _margins_in(memory)
+        self._end = self._front + self._size + -self._size % granule
+        whole = np.full(self._end + _BACK, guard, _BYTE)
+        whole[self._front : self._front + self._size] = content
+        self._whole = values.allocate(whole.shape, _BYTE) if memory is None else memory.allocate(whole.shape, _BYTE)
+        _write(self._whole, whole, memory)
+        self.address = self._whole.address + self._front
+
+    def take(self, what: str) -> Array:
+        """The content, after which the block is spoiled."""
+        whole = _bytes_of(self._whole, self._memory)
+        _write(self._whole, np.full_like(whole, POISON), self._memory)
+        if (hit := np.flatnonzero(whole[: self._front] != self._guard)).size:
+            raise Trespass(f"buffer underrun: it writes up to {self._front - hit[0]} bytes before the start of {what}")
+        if (hit := np.flatnonzero(whole[self._end :] != self._guard)).size:
+            reach = self._end - self._front - self._size + hit[-1] + 1
+            raise Trespass(f"buffer overrun: it writes up to {reach:,} bytes past the end of {what}")
+        return whole[self._front : self._front + self._size]
+
+
+class _GuardedPool(Pool):
+    """Stands in for the pool of one output."""
+
+    block: _Block | None = None
+
+    def __init__(self, pool: Pool, memory: PluginMemory | None, fill: int) -> None:
+        self.info, self.pool, self.memory, self._fill = pool.info, pool, memory, fill
+
+    def allocate(self, size: int, stream: Handle | None = None) -> int:
+        self.block = _Block(np.full(size, self._fill, _BYTE), _OUTPUT_GUARD, self.memory)
+        return self.block.address
+
+    def free(self, address: int) -> bool:
+        return True
+
+
+class Guards:
+    """Gives each `Compute` copies of its tensors between guard bytes, waits for it, and looks at what has changed.
+
+    The copies are then spoiled and held back, so that a pointer which the plugin has kept leads to no valid data.
+    """
+
+    def __init__(self, fill: int = POISON) -> None:
+        self._fill = fill
+        self._spoiled: collections.deque[_Block] = collections.deque(maxlen=_QUARANTINE)
+        self.left_unwritten = False
+        """Whether an element of an output still held the filling afterwards."""
+
+    def __call__(self, program: NativeProgram, call: KernelContext, stream: Any) -> None:
+        if stream is not None:
+            stream.flush()
+        inputs = {at: (x, _bytes_of(x, _memory_of(x, program))) for at, x in _plain_inputs(call)}
+        copies = self._replace_inputs(program, call, inputs)
+        pools = self._replace_pools(program, call)
+        try:
+            program.compute(call)
+        finally:
+            if stream is not None:
+                stream.flush()
+        for position, (value, before) in inputs.items():
+            block, what = copies.get(position), f"its input {position}"
+            after = _bytes_of(value, _memory_of(value, program)) if block is None else block.take(what)
+            if not np.array_equal(before, after):
+                kind = ", which is an initializer" if program.constants[position] else ""
+                raise Trespass(f"it modifies {what}{kind}: {np.count_nonzero(before != after):,} bytes have changed")
+        for position, pool in pools.items():
+            if position in call.outputs:
+                call.outputs[position] = self._unguarded(call.outputs[position], pool, position, call)
+        self._spoiled += [*copies.values(), *(pool.block for pool in pools.values() if pool.block)]
+
+    def _replace_inputs(
+        self, program: NativeProgram, call: KernelContext, inputs: dict[int, tuple[Value, Array]]
+    ) -> dict[int, _Block]:
+        """Initializers stay where they are, since a plugin may keep pointers to them."""
+        arguments, copies = list(call.inputs), {}
+        for position, (value, content) in inputs.items():
+            if program.constants[position] is None:
+                copies[position] = _Block(content, _INPUT_GUARD, _memory_of(value, program))
+                arguments[position] = Value(value.shape, value.dtype, value.info, copies[position].address)
+        call.inputs = arguments
+        return copies
+
+    def _replace_pools(self, program: NativeProgram, call: KernelContext) -> dict[int, _GuardedPool]:
+        wanted, pools = list(call.wanted), {}
+        for position, (dtype, pool) in ((at, pair) for at, pair in enumerate(call.wanted) if pair is not None):
+            if dtype != dtypes.STRING:
+                memory = None if pool.info.device.on_host else program.ep.memory
+                pools[position] = _GuardedPool(pool, memory, self._fill)
+                wanted[position] = dtype, pools[position]
+        call.wanted = wanted
+        return pools
+
+    def _unguarded(self, guarded: Value, pool: _GuardedPool, position: int, call: KernelContext) -> Value:
+        result = values.allocate(guarded.shape, guarded.dtype, pool.pool, call.stream)
+        if pool.block is not None:
+            content, width = pool.block.take(f"its output {position}"), guarded.dtype.itemsize
+            self.left_unwritten |= width > 1 and bool((content.reshape(-1, width) == self._fill).all(1).any())
+            _write(result, content, pool.memory)
+        return result
+
+
+class Lag:
+    """Queues each input behind slow work, so that whatever does not wait its turn on the stream reads poison."""
+
+    def __init__(self) -> None:
+        self._ballast = np.zeros(_BALLAST_BYTES, _BYTE)
+        self._still_read: list[object] = []
+
+    def __call__(self, program: NativeProgram, call: KernelContext, stream: Any) -> None:
+        memory = program.ep.memory
+        if stream is not None and memory is not None:
+            stream.flush()
+            arguments, queued = list(call.inputs), []
+            for position, value in _plain_inputs(call):
+                if program.constants[position] is None and not value.info.device.on_host:
+                    arguments[position] = late = memory.allocate(value.shape, value.dtype, stream)
+                    _write(late, np.full(late.nbytes, POISON, _BYTE), memory)
+                    queued.append((late, _bytes_of(value, memory)))
+            sink = memory.allocate(self._ballast.shape, _BYTE, stream)
+            self._still_read = [sink, *(content for _, content in queued)]
+            for target, content in [(sink, self._ballast)] * _BALLAST_COPIES + queued:
+                _write(target, content, memory, stream)
+            call.inputs = arguments
+        program.compute(call)

@@ -1,0 +1,102 @@
+"""Finds out which operators a plugin claims, in which versions and types, by offering it the cells' models."""
+
+import collections
+import itertools
+from collections.abc import Callable, Collection, Iterator
+from dataclasses import dataclass, field
+
+from refrt.errors import InvalidInputError, ProviderError, RefrtError, quoted, suggestion
+from refrt.values import dtypes
+from refrt_capi.check.subject import Subject
+from refrt_conformance.backends.base import Declined
+from refrt_conformance.cells.builder import build_model
+from refrt_conformance.cells.grid import Cell, all_cells
+from refrt_conformance.cells.variants import variants_for
+from refrt_conformance.plugins import hosting
+from refrt_conformance.results import Status
+
+_COMMON_OPSET = 17
+_COMMON_TYPES = tuple(map(dtypes.from_schema_name, ("float", "float16", "int64", "int32", "uint8", "int8")))
+_MAX_DEATHS = 2
+"""For one operator, after which it is offered no more."""
+
+Offer = Callable[[Cell, str], Status]
+
+
+@dataclass
+class Claims:
+    taken: dict[Cell, str] = field(default_factory=dict)
+    """Each cell that the plugin takes, with the first variant that it took."""
+    troubled: list[tuple[Cell, str]] = field(default_factory=list)
+    """The cases in which it neither took nor declined the node, but failed."""
+
+    @property
+    def operators(self) -> list[str]:
+        return sorted({cell.operator for cell in self.taken})
+
+    def newest(self) -> list[Cell]:
+        """For each operator and type, the last version that is taken. An operator's most common type comes first."""
+        found = {(cell.operator, cell.dtype): cell for cell in sorted(self.taken, key=lambda cell: cell.version)}
+        order = [*_COMMON_TYPES, *dtypes.ALL]
+        return sorted(found.values(), key=lambda cell: (cell.operator, order.index(cell.dtype)))
+
+    def summary(self) -> str:
+        by_types = collections.defaultdict(list)
+        for operator, types in self.as_json().items():
+            by_types[", ".join(types)].append(operator)
+        return "it claims " + "; ".join(f"{', '.join(names)} in {types}" for types, names in by_types.items())
+
+    def as_json(self) -> dict[str, list[str]]:
+        groups = itertools.groupby(self.newest(), key=lambda cell: cell.operator)
+        return {operator: [dtypes.display_name(cell.dtype) for cell in cells] for operator, cells in groups}
+
+
+def offer(subject: Subject, cell: Cell, variant: str) -> Status:
+    """In the plugin's process. PASS means that it took the node."""
+    try:
+        with hosting.session_of(subject, build_model(cell, variant)[0]):
+            return Status.PASS
+    except ProviderError:
+        return Status.ERROR
+    except (Declined, RefrtError):  # The second is refrt's own refusal of a model.
+        return Status.DECLINED
+
+
+def cells_by_operator(only: Collection[str] = ()) -> dict[str, list[Cell]]:
+    """The cells of all operators, or of `only` those."""
+    found = collections.defaultdict(list)
+    for cell in all_cells():
+        found[cell.operator].append(cell)
+    by_name = {name.lower(): name for name in found}
+    for name in only:
+        if name.lower() not in by_name:
+            raise InvalidInputError(f"ONNX has no operator {quoted(name)}.{suggestion(name, found)}")
+    return {by_name[name]: found[by_name[name]] for name in map(str.lower, only or found)}
+
+
+def discover(cells: list[Cell], ask: Offer, claims: Claims) -> None:
+    """Adds what is claimed of one operator. A few offers tell whether it is worth making all of them."""
+    answers: dict[tuple[Cell, str], Status] = {}
+
+    def answer(cell: Cell, variant: str) -> Status:
+        deaths = sum(status in (Status.CRASH, Status.TIMEOUT) for status in answers.values())
+        if (cell, variant) not in answers and deaths < _MAX_DEATHS:
+            answers[cell, variant] = ask(cell, variant)
+        return answers.get((cell, variant), Status.DECLINED)
+
+    if any(answer(*case) == Status.PASS for case in _first_offers(cells)):
+        for cell in cells:
+            if variant := next((name for name in variants_for(cell) if answer(cell, name) == Status.PASS), None):
+                claims.taken[cell] = variant
+    claims.troubled += [case for case, status in answers.items() if status not in (Status.PASS, Status.DECLINED)]
+
+
+def _first_offers(cells: list[Cell]) -> Iterator[tuple[Cell, str]]:
+    """Every version, every type and every variant, though not every combination of them."""
+    usual = max((cell.version for cell in cells if cell.version <= _COMMON_OPSET), default=0)
+    for cell in cells:
+        is_main_type, variants = cell.dtype == cell.schema.first.elements[0], list(variants_for(cell))
+        if is_main_type and cell.version == (usual or cell.version):
+            yield from ((cell, variant) for variant in variants)
+        elif is_main_type or cell.schema.newest or (cell.version == usual and cell.dtype in _COMMON_TYPES):
+            yield from ((cell, variant) for variant in variants[:1])

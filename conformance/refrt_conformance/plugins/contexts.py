@@ -1,0 +1,79 @@
+"""Saves what a plugin has compiled, and restores it in another process and another folder."""
+
+import contextlib
+import functools
+import mmap
+from pathlib import Path
+
+import onnx
+
+import refrt
+from refrt.errors import RefrtError
+from refrt.providers import ep_context
+from refrt_capi.check.holdings import leaks
+from refrt_capi.check.subject import Subject
+from refrt_conformance.arbiter.trial import Trial
+from refrt_conformance.backends.base import Declined
+from refrt_conformance.plugins.hosting import Failure, Judge, Rules, run, session_of
+from refrt_conformance.plugins.scenarios import with_other_weights
+
+_FILE = "model_ctx.onnx"
+_MODES = {"embedded": 1, "beside": 0}
+_SESSIONS = 4
+_HOLES, _HOLE_BYTES = 2048, 16 << 10
+
+
+def _versions(trial: Trial) -> dict[str, Trial]:
+    """Two models with the same names, so that a context which is looked up by name shows."""
+    return {"embedded": trial, "beside": with_other_weights(trial)}
+
+
+def save(subject: Subject, rules: Rules, trial: Trial, folder: Path) -> None:
+    for name, version in _versions(trial).items():
+        path = folder / "saving" / _FILE
+        path.parent.mkdir()
+        config = refrt.EpContextDumpConfig(file_path=path, embed_mode=_MODES[name])
+        with session_of(subject, version.model, ep_context=config) as session:
+            outputs = [run(session, feeds) for feeds in version.feeds]
+        Judge(subject, rules, version).require(outputs)
+        if all(node.op_type != ep_context.OPERATOR for node in onnx.load(path).graph.node):
+            raise Declined("the plugin saves no context")
+        path.parent.rename(folder / name)
+
+
+def _restored(subject: Subject, folder: Path) -> contextlib.AbstractContextManager[refrt.InferenceSession]:
+    _take_the_usual_addresses()
+    return session_of(subject, folder / _FILE, allow_native_code=True)
+
+
+def restore(subject: Subject, rules: Rules, trial: Trial, folder: Path) -> None:
+    for name, version in _versions(trial).items():
+        with _restored(subject, folder / name) as session:
+            outputs = [run(session, feeds) for feeds in version.feeds]
+        Judge(subject, rules, version).require(outputs)
+
+
+def restore_often(subject: Subject, rules: Rules, trial: Trial, folder: Path) -> None:
+    def both() -> None:
+        with _restored(subject, folder / "embedded"), _restored(subject, folder / "beside"):
+            pass
+
+    if found := leaks("pair of restored sessions", both, None, _SESSIONS):
+        raise Failure("; ".join(found))
+
+
+def restore_damaged(subject: Subject, rules: Rules, trial: Trial, folder: Path) -> None:
+    """A file that was cut short must end in an error, unless the plugin does without the rest."""
+    for file in (folder / "beside").iterdir():
+        if file.name != _FILE:
+            file.write_bytes(file.read_bytes()[: file.stat().st_size // 16])
+    version = _versions(trial)["beside"]
+    with contextlib.suppress(RefrtError), _restored(subject, folder / "beside") as session:
+        outputs = [run(session, feeds) for feeds in version.feeds]
+        Judge(subject, rules, version).require(outputs, "it reports no error: ")
+
+
+@functools.cache
+def _take_the_usual_addresses() -> list[object]:
+    """Children are forks of one process, so without this a pointer in a context would be valid in the next."""
+    return [*(mmap.mmap(-1, _HOLE_BYTES) for _ in range(_HOLES)), *(bytearray(600 + n) for n in range(_HOLES))]

@@ -1,0 +1,119 @@
+"""`refrt ep check` on the sample plugin, and on variants with one bug each.
+
+To save time, each bug is looked for only in the case that should find it.
+"""
+
+import json
+import platform
+from multiprocessing import forkserver
+from xml.etree import ElementTree
+
+import pytest
+
+from refrt_capi.check import contract
+from refrt_conformance.case import Suite
+from refrt_conformance.plugins import stored
+from tests.capi import bugs
+from tests.cli.calling import call
+
+CASES = bugs.OF_RESULTS | bugs.OF_CONDUCT
+OPERATORS = ("Neg", "Relu", "Sub")
+CONTRACT = list(contract.CHECKS)
+
+pytestmark = pytest.mark.skipif(
+    (platform.libc_ver()[0], platform.machine()) != ("glibc", "x86_64"), reason="some bugs are written for these"
+)
+
+
+@pytest.fixture(scope="module", autouse=True)
+def own_server():
+    """The command starts the server of its workers with a checked heap, unless one is running."""
+    forkserver._forkserver._stop()
+    yield
+    forkserver._forkserver._stop()
+
+
+@pytest.fixture(autouse=True)
+def only_generated_cases(monkeypatch, tmp_path):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(contract, "CHECKS", [])
+    monkeypatch.setattr(stored, "load_suites", lambda: Suite("none", []))
+
+
+def check(library, case, *arguments):
+    operators = [f"--operator={name}" for name in OPERATORS if name in case] or ["--operator=Sub", "--operator=Relu"]
+    return call("ep", "check", library, *operators, "-k", case, *arguments, "--json", "-")
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_a_bug_is_found_and_named(builder, name):
+    case, words, changes = CASES[name]
+    if "onnxruntime" in case:
+        pytest.importorskip("onnxruntime")
+    result = check(builder.build(name, *changes), case, *["--timeout", "3"] * (name == "hang"))
+    assert (result.status, result.report["passed"]) == (1, False), result.err
+    (finding,) = result.report["findings"]
+    assert finding["cases"] == [case]
+    assert words in " ".join([finding["detail"], finding["model"], *finding["causes"]])
+
+
+@pytest.mark.parametrize("name", bugs.OF_THE_CONTRACT)
+def test_a_breach_of_the_contract_is_found_and_named(builder, name, monkeypatch):
+    check_name, words, changes = bugs.OF_THE_CONTRACT[name]
+    monkeypatch.setattr(contract, "CHECKS", [check_name] * (check_name != "loading"))
+    result = check(builder.build(name, *changes), "Neg_13_float32_scalar")
+    entry = next(entry for entry in result.report["checks"] if entry["name"] == check_name)
+    assert (result.status, entry["status"]) == (1, "failed")
+    assert words in " ".join(entry["findings"])
+
+
+def test_the_sound_plugin_passes_wherever_a_bug_is_found(library, monkeypatch):
+    monkeypatch.setattr(contract, "CHECKS", CONTRACT)
+    cases = {bug.case for bug in CASES.values()} - {"Sub_14_int32_plain", "Sub_6_float32_from_axis"}
+    chosen = [*(f"--operator={name}" for name in OPERATORS), *(f"-k{case}" for case in cases)]
+    result = call("ep", "check", library, *chosen, "--json", "-")
+    assert {case["name"]: case["status"] for case in result.report["cases"]} == dict.fromkeys(cases, "pass")
+    assert {entry["status"] for entry in result.report["checks"]} == {"passed"}
+    assert (result.status, result.report["claims"]) == (0, {name: ["float32"] for name in OPERATORS})
+
+
+@pytest.mark.parametrize("name", ["overrun", "negative_zero"])
+def test_a_finding_is_a_folder_that_shows_it_again(builder, library, name):
+    case, words, changes = CASES[name]
+    broken = builder.build(name, *changes)
+    folder = check(broken, case).report["findings"][0]["folder"]
+    again = call("ep", "check", broken, "--cases", folder)
+    assert (again.status, words in again.out) == (1, True)
+    assert call("ep", "check", library, "--cases", folder).status == 0
+
+
+def test_a_finding_is_shrunk(builder):
+    finding = check(builder.build("tail", *CASES["tail"].changes), "Sub_14_float32_changing").report["findings"][0]
+    assert finding["model"] == "y0 = Sub(x0, x1), for x0: float32[513], x1: float32[513]"
+    assert "right before element 512 of 513" in finding["causes"][-1]
+
+
+def test_a_plugin_that_claims_nothing_fails_whatever_is_expected(builder, tmp_path):
+    idle = builder.build("idle", "ep.c", "if (!status) status = claim(", "if (0) status = claim(")
+    for arguments in ([], ["--contract-only"], ["--expect", "known.toml", "--update"]):
+        result = call("ep", "check", idle, "--operator", "Add", *arguments)
+        assert (result.status, "it claims nothing" in result.out) == (1, True)
+    assert not (tmp_path / "known.toml").exists()
+
+
+def test_the_gate_passes_what_is_known_and_stops_what_is_new(builder, library, tmp_path):
+    def gate(library, *arguments):
+        return check(library, "Neg_13_float32_ieee", "--expect", "known.toml", *arguments)
+
+    zeros = builder.build("negative_zero", *CASES["negative_zero"].changes)
+    assert (gate(zeros, "--update").status, gate(zeros).status) == (0, 0)
+    assert gate(library, "--strict").status == 1
+    result = gate(builder.build("subnormals", *CASES["subnormals"].changes), "--junit", "r.xml", "--html", "r.html")
+    failed = [case.get("name") for case in ElementTree.parse(tmp_path / "r.xml").iterfind(".//testcase[failure]")]
+    assert (result.status, failed) == (1, ["Neg_13_float32_ieee_subnormals"])
+    assert json.dumps(failed[0]) in (tmp_path / "r.html").read_text()
+
+
+def test_options_reach_the_plugin(library):
+    result = check(library, "Neg", "--option", "fuse=no")
+    assert (result.status, "not a whole number" in result.err) == (1, True)
