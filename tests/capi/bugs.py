@@ -205,7 +205,7 @@ OF_CONDUCT = {
     "device_leak": bug("graph_float32_leaks", "bytes of device memory", "program.c", "device_free(scratch[i]);", ";"),
     "heap_leak": bug(
         "Sub_14_float32_leaks",
-        "each run leaks 32 bytes of the process's heap",
+        "each run leaks 32 bytes",
         *before_each_run("void* lost = malloc(8);"),
     ),
     "kernel_leak": bug(

@@ -6,9 +6,11 @@ from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, field
 
 from refrt.errors import InvalidInputError, ProviderError, RefrtError, quoted, suggestion
+from refrt.ops.registry import qualified_name
 from refrt.values import dtypes
 from refrt_capi.check.subject import Subject
 from refrt_conformance.backends.base import Declined
+from refrt_conformance.backends.plugin_names import IN_REFRT
 from refrt_conformance.cells.builder import build_model
 from refrt_conformance.cells.grid import Cell, all_cells
 from refrt_conformance.cells.variants import variants_for
@@ -27,8 +29,8 @@ Offer = Callable[[Cell, str], Status]
 class Claims:
     taken: dict[Cell, str] = field(default_factory=dict)
     """Each cell that the plugin takes, with the first variant that it took."""
-    troubled: list[tuple[Cell, str]] = field(default_factory=list)
-    """The cases in which it neither took nor declined the node, but failed."""
+    others: list[tuple[Cell, str]] = field(default_factory=list)
+    """The cases in which it failed as it was offered the node, or took only nodes around it or within it."""
 
     @property
     def operators(self) -> list[str]:
@@ -52,14 +54,24 @@ class Claims:
 
 
 def offer(subject: Subject, cell: Cell, variant: str) -> Status:
-    """In the plugin's process. PASS means that it took the node."""
+    """In the plugin's process. PASS means that it took the node, and UNSUPPORTED only others, as in a loop's body."""
     try:
-        with hosting.session_of(subject, build_model(cell, variant)[0]):
-            return Status.PASS
+        with hosting.session_of(subject, build_model(cell, variant)[0]) as session:
+            taken = {item.operator for item in session.placements if item.provider.startswith(IN_REFRT)}
+            return (
+                Status.PASS
+                if taken & {cell.operator, qualified_name(cell.domain, cell.operator)}
+                else Status.UNSUPPORTED
+            )
     except ProviderError:
         return Status.ERROR
     except (Declined, RefrtError):  # The second is refrt's own refusal of a model.
         return Status.DECLINED
+
+
+def declines_outright(subject: Subject, cells: list[Cell]) -> bool:
+    """In the plugin's process. Most operators need no more than this one call."""
+    return all(offer(subject, *case) == Status.DECLINED for case in _first_offers(cells))
 
 
 def cells_by_operator(only: Collection[str] = ()) -> dict[str, list[Cell]]:
@@ -88,7 +100,7 @@ def discover(cells: list[Cell], ask: Offer, claims: Claims) -> None:
         for cell in cells:
             if variant := next((name for name in variants_for(cell) if answer(cell, name) == Status.PASS), None):
                 claims.taken[cell] = variant
-    claims.troubled += [case for case, status in answers.items() if status not in (Status.PASS, Status.DECLINED)]
+    claims.others += [case for case, status in answers.items() if status not in (Status.PASS, Status.DECLINED)]
 
 
 def _first_offers(cells: list[Cell]) -> Iterator[tuple[Cell, str]]:

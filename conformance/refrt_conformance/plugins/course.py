@@ -89,18 +89,20 @@ class Course:
         """Asks for each operator, or only until one is claimed, and records the check "claims"."""
         found, hangs = claims.Claims(), 0
 
-        def offer(cell: Cell, variant: str) -> Status:
+        def ask(function: Callable[..., Any], *arguments: Any) -> Any:
             nonlocal hangs
             try:
-                return self._main.call(claims.offer, cell, variant)
+                return self._main.call(function, *arguments)
             except Died as death:
-                hangs += death.status == Status.TIMEOUT
+                hangs += death.status == Status.TIMEOUT and function is claims.offer  # Many offers may just be slow.
                 return death.status
 
         for done, operator in enumerate(sorted(cells, key=lambda name: name not in _MOST_CLAIMED)):
-            if hangs < _MAX_HANGS and not (until_first and found.taken):
-                progress("Asking what it claims", done, len(cells))
-                claims.discover(cells[operator], offer, found)
+            if hangs >= _MAX_HANGS or (until_first and found.taken):
+                break
+            progress("Asking what it claims", done, len(cells))
+            if ask(claims.declines_outright, cells[operator]) is not True:
+                claims.discover(cells[operator], functools.partial(ask, claims.offer), found)
         findings = [f"it hung {hangs} times as it was offered nodes, and was offered no more"] * (hangs >= _MAX_HANGS)
         findings += ["it claims nothing, so there is nothing to test"] * (not found.taken)
         self.record("claims", contract.Outcome(findings, [found.summary()] * (bool(found.taken) and not until_first)))

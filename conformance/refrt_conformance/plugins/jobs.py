@@ -78,7 +78,7 @@ def generate(claims: Claims, is_exact: bool) -> list[Job]:
     nodes = [Node(cell, claims.taken[cell]) for cell in claims.newest()]
     all_graphs = [Graphs(claims, dtype, nodes) for dtype in graph_types(claims)]
     firsts = [next(group) for _, group in itertools.groupby(nodes, key=lambda node: node.cell.operator)]
-    cases = dict.fromkeys([*((cell, name) for cell in claims.taken for name in variants_for(cell)), *claims.troubled])
+    cases = dict.fromkeys([*((cell, name) for cell in claims.taken for name in variants_for(cell)), *claims.others])
     return [
         *(_job(cell, variant, functools.partial(_of_cell, cell, variant)) for cell, variant in cases),
         *(job for node in nodes if node.data for job in _of_node(node, is_exact)),

@@ -28,6 +28,7 @@ from refrt_conformance.cells.builder import build_model
 from refrt_conformance.cells.grid import Cell
 from refrt_conformance.cells.sources import anything
 from refrt_conformance.diff.pieces import size_or_symbol
+from refrt_conformance.randomness import with_inner_nodes
 
 Shape = tuple[int, ...]
 Values = Mapping[str, Array]
@@ -41,6 +42,23 @@ _CHANGING = (17, 4, 33, 33, 1, 1025, 256, 20_000, 5, 17)
 """It grows, shrinks, repeats and returns."""
 _MAX_ELEMENTS = 400_000
 _TRIAL_SIZE = 11
+_MAX_STEPS = 257
+_STEPWISE = frozenset(
+    [
+        "Attention",
+        "DFT",
+        "Det",
+        "FlexAttention",
+        "GRU",
+        "LSTM",
+        "LinearAttention",
+        "NonMaxSuppression",
+        "RNN",
+        "RoiAlign",
+        "STFT",
+    ]
+)
+"""Their work grows far faster than their inputs, or the reference kernels take it a step at a time."""
 _RANKS = [(2, 3, 2, 3, 1, 2, 3, 5)[-rank:] for rank in range(1, 9)]
 _INDEX_TYPES = frozenset({dtypes.INT64, np.dtype(np.int32)})
 _PAIRS: list[tuple[Shape, Shape]] = [
@@ -58,7 +76,8 @@ class Node:
         self._model, feeds = build_model(cell, variant)
         graph = self._model.graph
         self._values = {**feeds, **{tensor.name: read_tensor(tensor) for tensor in graph.initializer}}
-        self._is_plain = len(graph.node) == 1 and all(isinstance(x, np.ndarray) for x in self._values.values())
+        is_alone = len(list(with_inner_nodes(graph.node))) == 1
+        self._is_plain = is_alone and all(isinstance(x, np.ndarray) for x in self._values.values())
         self._random = np.random.default_rng(zlib.crc32(cell.name.encode()))
         self.data = [n for at, n in enumerate(graph.node[-1].input) if n and self._is_plain and self._is_data(at, n)]
         """The inputs that may change. The others, such as axes and bounds, stay as they are, and constant."""
@@ -145,6 +164,7 @@ class Node:
             return [lambda size: self._alike((size,))]
 
         def along(axes: _Axes, size: int) -> dict[str, Shape]:
+            size = min(size, _MAX_STEPS) if self.cell.operator in _STEPWISE else size
             while max(map(math.prod, (shapes := self._stretched([(axes, size)])).values())) > _MAX_ELEMENTS:
                 size = size // 2 + 1
             return shapes
