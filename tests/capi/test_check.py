@@ -10,14 +10,16 @@ from xml.etree import ElementTree
 
 import pytest
 
+from refrt.cli.commands.ep import checking
 from refrt_capi.check import contract
 from refrt_conformance.case import Suite
-from refrt_conformance.plugins import stored
+from refrt_conformance.suites import load_suites
 from tests.capi import bugs
 from tests.cli.calling import call
 
 CASES = bugs.OF_RESULTS | bugs.OF_CONDUCT
 OPERATORS = ("Neg", "Relu", "Sub")
+NO_CASES = Suite("none", [])
 CONTRACT = list(contract.CHECKS)
 
 pytestmark = pytest.mark.skipif(
@@ -37,7 +39,9 @@ def own_server():
 def only_generated_cases(monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(contract, "CHECKS", [])
-    monkeypatch.setattr(stored, "load_suites", lambda: Suite("none", []))
+    monkeypatch.setattr(
+        checking, "load_suites", lambda folders=(): load_suites(folders=folders) if folders else NO_CASES
+    )
 
 
 def check(library, case, *arguments):

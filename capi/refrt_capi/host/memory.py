@@ -51,7 +51,7 @@ def open_memory(
 
 class PluginMemory(Memory):
     def __init__(self, pool: PluginPool, transfer: Native, lock: contextlib.AbstractContextManager[Any]) -> None:
-        self.pool, self._transfer, self._lock = pool, transfer, lock
+        self.pool, self.transfer, self._lock = pool, transfer, lock
         self.device = Device(pool.info.name, pool.info.device.device_id)
         host, own = HOST_MEMORY.device, pool.info.device
         if not (transfer.call("CanCopy", host, own) and transfer.call("CanCopy", own, host)):
@@ -95,4 +95,4 @@ class PluginMemory(Memory):
         record = record_of(stream)
         streams = c.addresses([record.handle]) if record else c.ffi.NULL
         with self._lock:
-            self._transfer.call("CopyTensors", c.addresses([source.handle]), c.addresses([target.handle]), streams, 1)
+            self.transfer.call("CopyTensors", c.addresses([source.handle]), c.addresses([target.handle]), streams, 1)

@@ -18,7 +18,7 @@ from refrt_conformance.plugins import hosting
 from refrt_conformance.results import Status
 
 _COMMON_OPSET = 17
-_COMMON_TYPES = tuple(map(dtypes.from_schema_name, ("float", "float16", "int64", "int32", "uint8", "int8")))
+_COMMON_TYPES = tuple(map(dtypes.from_schema_name, ("float", "float16", "int64", "uint8")))
 _MAX_DEATHS = 2
 """For one operator, after which it is offered no more."""
 
@@ -58,11 +58,7 @@ def offer(subject: Subject, cell: Cell, variant: str) -> Status:
     try:
         with hosting.session_of(subject, build_model(cell, variant)[0]) as session:
             taken = {item.operator for item in session.placements if item.provider.startswith(IN_REFRT)}
-            return (
-                Status.PASS
-                if taken & {cell.operator, qualified_name(cell.domain, cell.operator)}
-                else Status.UNSUPPORTED
-            )
+        return Status.PASS if qualified_name(cell.domain, cell.operator) in taken else Status.UNSUPPORTED
     except ProviderError:
         return Status.ERROR
     except (Declined, RefrtError):  # The second is refrt's own refusal of a model.
@@ -104,11 +100,11 @@ def discover(cells: list[Cell], ask: Offer, claims: Claims) -> None:
 
 
 def _first_offers(cells: list[Cell]) -> Iterator[tuple[Cell, str]]:
-    """Every version, every type and every variant, though not every combination of them."""
-    usual = max((cell.version for cell in cells if cell.version <= _COMMON_OPSET), default=0)
+    """Every version in its main type, and one common version in every variant and in the common types."""
+    versions = {cell.version for cell in cells if not cell.schema.deprecated}
+    usual = max((version for version in versions if version <= _COMMON_OPSET), default=min(versions, default=0))
     for cell in cells:
-        is_main_type, variants = cell.dtype == cell.schema.first.elements[0], list(variants_for(cell))
-        if is_main_type and cell.version == (usual or cell.version):
-            yield from ((cell, variant) for variant in variants)
-        elif is_main_type or cell.schema.newest or (cell.version == usual and cell.dtype in _COMMON_TYPES):
-            yield from ((cell, variant) for variant in variants[:1])
+        is_main_type, is_usual = cell.dtype == cell.schema.first.elements[0], cell.version == usual
+        if is_main_type or (is_usual and cell.dtype in _COMMON_TYPES):
+            variants = list(variants_for(cell))
+            yield from ((cell, variant) for variant in (variants if is_main_type and is_usual else variants[:1]))

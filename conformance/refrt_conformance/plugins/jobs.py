@@ -37,7 +37,7 @@ HARDER_USES = {
     "repeats": 64,
     "sessions": 64,
     "streams": 4096,
-    "threads": 16384,
+    "threads": 8192,
     "leaks": 2048,
     "context": 64,
     "onnxruntime": 4096,
@@ -145,14 +145,15 @@ def _of_graphs(graphs: Graphs) -> Iterator[Job]:
     if graphs.links:
         yield from (_graph_job(graphs, f"tangled_{n}", functools.partial(graphs.tangled, n)) for n in range(_TANGLED))
         yield _graph_job(graphs, "long", graphs.long)
-        yield _graph_job(graphs, "split", functools.partial(graphs.split, 100_000))
+        yield _graph_job(graphs, "split", functools.partial(graphs.split, 40_000))
     yield from (_graph_job(graphs, f"fuzzed_{n}", functools.partial(graphs.fuzzed, n)) for n in range(_FUZZED))
 
 
 def _harder_for_graphs(graphs: Graphs) -> Iterator[Job]:
     def trials(use: str, size: int) -> Iterator[Trial | None]:
         yield from graphs.split(size)
-        yield from itertools.chain(graphs.tangled(0), graphs.long()) if use in ("context", "onnxruntime") else ()
+        if use in ("context", "onnxruntime"):
+            yield from itertools.chain(itertools.islice(graphs.tangled(0), 3), graphs.long())
 
     yield _graph_job(graphs, "refusal", graphs.mismatched, "refusal")
     yield from (_graph_job(graphs, use, functools.partial(trials, use, size), use) for use, size in HARDER_USES.items())

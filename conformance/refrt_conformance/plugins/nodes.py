@@ -43,21 +43,7 @@ _CHANGING = (17, 4, 33, 33, 1, 1025, 256, 20_000, 5, 17)
 _MAX_ELEMENTS = 400_000
 _TRIAL_SIZE = 11
 _MAX_STEPS = 257
-_STEPWISE = frozenset(
-    [
-        "Attention",
-        "DFT",
-        "Det",
-        "FlexAttention",
-        "GRU",
-        "LSTM",
-        "LinearAttention",
-        "NonMaxSuppression",
-        "RNN",
-        "RoiAlign",
-        "STFT",
-    ]
-)
+_STEPWISE = ("Attention", "DFT", "Det", "FlexAttention", "GRU", "LSTM", "LinearAttention", "RNN", "RoiAlign", "STFT")
 """Their work grows far faster than their inputs, or the reference kernels take it a step at a time."""
 _RANKS = [(2, 3, 2, 3, 1, 2, 3, 5)[-rank:] for rank in range(1, 9)]
 _INDEX_TYPES = frozenset({dtypes.INT64, np.dtype(np.int32)})

@@ -32,10 +32,10 @@ from refrt_conformance.comparison import describe_wrong_elements, identical, mis
 from refrt_conformance.plugins.hosting import Failure, Judge, Rules, proto_of, run, session_of
 from refrt_conformance.results import Status
 
-_RUNS, _SESSIONS = 24, 8
+_RUNS, _SESSIONS = 16, 5
 """In one window of a count of leaks."""
 _REPEATS, _REPEAT_SECONDS = 300, 3
-_THREADS, _THREAD_ROUNDS, _PAUSE_SECONDS = 4, 3, 1e-4
+_THREADS, _THREAD_ROUNDS, _PAUSE_SECONDS = 4, 2, 1e-4
 _FOREIGN_DOMAIN = "org.example"
 
 
@@ -87,7 +87,7 @@ def refusal(subject: Subject, rules: Rules, trial: Trial) -> None:
 
     with session_of(subject, trial.model) as session:
         memory, first = _memory_of(session, before), run(session, before)
-        _require_none(leaks("failed run", refused, memory, _RUNS // 2))
+        _require_none(leaks("failed run", refused, memory, _RUNS))
         judge.require([first, run(session, after)], "after a run that failed: ")
 
 

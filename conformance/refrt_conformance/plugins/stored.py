@@ -8,11 +8,10 @@ from collections.abc import Collection, Sequence
 from refrt.errors import RefrtError
 from refrt_conformance import folders
 from refrt_conformance.arbiter.trial import Arbiter, Trial
-from refrt_conformance.case import Case, Content, DataSet
+from refrt_conformance.case import Case, Content, DataSet, Suite
 from refrt_conformance.plugins.hosting import proto_of
 from refrt_conformance.plugins.jobs import USES, Job
 from refrt_conformance.randomness import with_inner_nodes
-from refrt_conformance.suites import load_suites
 
 _USE_KEY = "refrt.ep_check.v1"
 """In a finding's model, it names the use that failed."""
@@ -42,14 +41,14 @@ def as_work(case: Case) -> Case | Job:
     return case
 
 
-def onnx_cases(operators: Collection[str], by_the_judge: bool) -> Sequence[Case]:
+def onnx_cases(suite: Suite, operators: Collection[str], by_the_judge: bool) -> Sequence[Case]:
     """Those of onnx's own that need no other operators. Their tolerances allow for no coarser precision."""
 
     def fits(case: Case) -> bool:
         needed = {node.op_type for node in with_inner_nodes(case.load().model.graph.node)}
         return not needed.isdisjoint(operators) and needed <= {*operators, *_FOLDED}
 
-    cases = filter(fits, load_suites().cases)
+    cases = filter(fits, suite.cases)
     return [dataclasses.replace(c, load=functools.partial(_judged, c)) if by_the_judge else c for c in cases]
 
 

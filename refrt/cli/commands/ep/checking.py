@@ -2,7 +2,8 @@
 
 import dataclasses
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -16,6 +17,7 @@ from refrt_conformance import folders
 from refrt_conformance.arbiter.precision import Precision
 from refrt_conformance.arbiter.trial import Trial
 from refrt_conformance.case import Case, Suite
+from refrt_conformance.cells.grid import Cell
 from refrt_conformance.plugins import claims, jobs, stored
 from refrt_conformance.plugins.course import Check, Course, Failed
 from refrt_conformance.plugins.diagnosis import model_text
@@ -64,11 +66,7 @@ class Checker:
             self._finish(self._scope([], []), is_gated=False)
             return
         self._backend = name
-        if not given:
-            with progress_bar() as progress:
-                self._claims = course.discover(cells, progress, until_first=request.contract_only)
-            display.show_check(self._gate.out, course.checks[-1])
-        work = [stored.as_work(case) for case in given] or self._generated()
+        work = [stored.as_work(case) for case in given] or self._generated(cells)
         chosen = self._selected(work)
         scope, is_tested = self._scope(work, chosen), bool(given) or course.checks[-1].status != "failed"
         if is_tested:
@@ -85,12 +83,16 @@ class Checker:
     def _claims_check(self, findings: list[str]) -> None:
         display.show_check(self._gate.out, self._course.record("claims", contract.Outcome(findings)))
 
-    def _generated(self) -> list[Job | Case]:
-        generated = jobs.generate(self._claims, is_exact=self._request.precision == Precision.MODEL)
-        if self._request.contract_only:
+    def _generated(self, cells: Mapping[str, list[Cell]]) -> list[Job | Case]:
+        is_brief, is_coarse = self._request.contract_only, self._request.precision != Precision.MODEL
+        with ThreadPoolExecutor(1) as pool, progress_bar() as progress:
+            suite = None if is_brief else pool.submit(load_suites)  # This process would only wait.
+            self._claims = self._course.discover(cells, progress, until_first=is_brief)
+        display.show_check(self._gate.out, self._course.checks[-1])
+        generated = jobs.generate(self._claims, is_exact=not is_coarse)
+        if suite is None:
             return [job for job in generated if job.use == "leaks"]
-        is_coarse = self._request.precision != Precision.MODEL
-        return [*generated, *(stored.onnx_cases(self._claims.operators, is_coarse) if self._claims.taken else ())]
+        return [*generated, *stored.onnx_cases(suite.result(), self._claims.operators, is_coarse)]
 
     def _selected(self, work: Sequence[Job | Case]) -> list[Job | Case]:
         suite = Suite("the plugin's claims", list(map(_as_case, work)))
