@@ -39,9 +39,7 @@ def own_server():
 def only_generated_cases(monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(contract, "CHECKS", [])
-    monkeypatch.setattr(
-        checking, "load_suites", lambda folders=(): load_suites(folders=folders) if folders else NO_CASES
-    )
+    monkeypatch.setattr(checking, "load_suites", lambda folders=(): load_suites((), folders) if folders else NO_CASES)
 
 
 def check(library, case, *arguments):

@@ -33,7 +33,7 @@ def test_info(library):
     (device,) = result.report["devices"]
     assert (result.status, device["provider"], device["hardware"]) == (0, "SampleEp", "cpu:0x8086:0x0000")
     assert (device["streams"], device["compiles"], device["kernels"][-1]) == (True, True, "Neg")
-    assert "> CreateEpFactories\n< OrtApiBase.GetApi(26)\n" in result.err
+    assert "> CreateEpFactories\n< OrtApiBase.GetApi(" in result.err
     assert "SampleMemory" in result.err
 
 

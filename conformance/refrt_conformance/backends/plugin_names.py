@@ -30,7 +30,7 @@ def split_devices(argument: str) -> tuple[str, list[int]]:
 
 def with_options(names: Sequence[str], options: Mapping[str, str]) -> list[str]:
     """Give `options` to each backend that runs a plugin. Those of refrt's own host do not go to onnxruntime."""
-    named, taken = [], set()
+    named, taken = [], set[str]()
     for name in names:
         is_ours = name.startswith(IN_REFRT)
         fitting = {key: value for key, value in options.items() if is_ours or not key.startswith(_HOST_OPTION)}

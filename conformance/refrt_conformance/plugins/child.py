@@ -39,10 +39,11 @@ class Child:
     def __init__(self, subject: Subject, timeout: float, on_trace: Callable[[str], None]) -> None:
         self._folder = tempfile.TemporaryDirectory(prefix="refrt-ep-")
         self._subject = dataclasses.replace(subject, folder=Path(self._folder.name))
-        self._worker, self._on_trace = Worker(timeout), on_trace
+        self._worker, self._timeout, self._on_trace = Worker(timeout), timeout, on_trace
 
-    def call(self, function: Callable[..., R], *arguments: Any) -> R:
-        """`function(subject, *arguments)`. After a death, the next call has a new process."""
+    def call(self, function: Callable[..., R], *arguments: Any, patience: int = 1) -> R:
+        """`function(subject, *arguments)`, within `patience` timeouts. After a death, a new process takes over."""
+        self._worker.timeout = self._timeout * patience
         try:
             result: R = self._worker.call_once(self._subject.watch, function, self._subject, *arguments)
         except (Crashed, TimedOut) as error:

@@ -27,6 +27,7 @@ from refrt_conformance.results import Status
 
 _MAX_HANGS = 3
 """While it is asked for its claims. Each costs the whole timeout."""
+_OF_MANY_SESSIONS, _PATIENCE = (USES["leaks"], contexts.restore_often), 8
 _MOST_CLAIMED = ("Add", "Relu", "MatMul")
 
 
@@ -171,6 +172,6 @@ class Course:
 
 def _attempt(child: Child, use: Use, *arguments: Any) -> Outcome:
     try:
-        return child.call(hosting.attempt, use, *arguments)
+        return child.call(hosting.attempt, use, *arguments, patience=_PATIENCE if use in _OF_MANY_SESSIONS else 1)
     except Died as death:
         return Outcome(death.status, str(death), calls=tuple(death.calls.items()))

@@ -62,7 +62,7 @@ class Graphs:
 
     def pairs(self) -> list[tuple[str, str]]:
         """All, or else those of the operators that are fused most, and a fixed choice of the others."""
-        every = list(itertools.product(self.links, repeat=2))
+        every = list(itertools.product(self.links, self.links))
         random.Random(0).shuffle(every)
         return sorted(sorted(every, key=lambda pair: not set(pair) <= set(_MOST_FUSED))[:_MAX_PAIRS])
 
@@ -185,8 +185,10 @@ def _with_awkward_names(trial: Trial) -> Trial:
     def renamed(name: str) -> str:
         return names.setdefault(name, "/model/größe 1/" * 20 + "x" * (64 - len(names)))
 
-    for item in (*graph.input, *graph.initializer):
+    for item in graph.input:
         item.name = renamed(item.name)
+    for tensor in graph.initializer:
+        tensor.name = renamed(tensor.name)
     for node in graph.node:
         node.name, node.input[:], node.output[:] = "", list(map(renamed, node.input)), list(map(renamed, node.output))
     for item in graph.output:

@@ -152,9 +152,8 @@ def stored_case(subject: Subject, rules: Rules, case: Case) -> None:
     """The use for a case that brings its own expected values."""
     contract.load(subject)
     compare = functools.partial(by_the_judge, rules.standard)
-    guarded = [] if rules.fill is None else [supervised(Guards(rules.fill))]
-    for supervision in (*guarded, contextlib.nullcontext()):
-        with supervision:
+    for fill in dict.fromkeys((rules.fill, None)):
+        with contextlib.nullcontext() if fill is None else supervised(Guards(fill)):
             status, detail = judge_case(backend_of(subject), case, compare)
         if status in (Status.DECLINED, Status.UNSUPPORTED):
             raise Declined(detail)

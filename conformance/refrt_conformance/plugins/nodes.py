@@ -70,7 +70,7 @@ class Node:
 
     def _is_data(self, position: int, name: str) -> bool:
         value, types = self._values[name], self.cell.schema.input(position).elements
-        return value.ndim > 1 if _INDEX_TYPES.issuperset(types) else value.ndim > 0 and value.size > 0
+        return bool(value.ndim > 1 if _INDEX_TYPES.issuperset(types) else value.ndim and value.size)
 
     def drawn(self, shapes: Mapping[str, Shape]) -> dict[str, Array]:
         """Data that suits the operator as the cell's does. Floats are spread, so that no two are likely to be equal."""
