@@ -50,7 +50,7 @@ MAX_FOLDING_STEPS: int = 1 << 31
 """The work of constant folding, in bytes moved and multiplications, beyond a share for each byte of the weights."""
 
 MAX_PACKED_BYTES: int = 2 << 30
-"""The float32 matrices of one graph that the JIT may copy into its own layout. Larger ones are multiplied in place."""
+"""The weights of one session that the JIT keeps in memory, in its own layout. The rest go to temporary files."""
 
 MAX_COPIED_BYTES: int = 1 << 62
 """The size of a file of weights that a session copies for itself. A larger one must not change while it is in use."""

@@ -21,8 +21,10 @@ from refrt import _forks, limits
 from refrt.errors import InvalidModelError, quoted
 from refrt.model import formats
 from refrt.values.arrays import Array
+from refrt.values.memory import owner
 
 _MIN_MAPPED_BYTES = 1 << 20  # A mapping keeps its file open, and some exporters write a file for each tensor.
+_MIN_RETURNED_BYTES = 1 << 16
 _BLOCK = 1 << 20
 
 
@@ -90,6 +92,23 @@ def private_file(size: int, fill: Callable[[BinaryIO], object]) -> BinaryIO | No
             unfinished.pop_all()
             return file
     return None
+
+
+def borrowed(view: Array) -> Array:
+    """The same bytes. If they are mapped, their pages leave the process's memory once nobody holds the result."""
+    whole = owner(view)
+    mapping = getattr(whole.base, "obj", None)
+    if not isinstance(mapping, mmap.mmap) or not hasattr(mmap, "MADV_DONTNEED") or view.size < _MIN_RETURNED_BYTES:
+        return view
+    start = view.ctypes.data - whole.ctypes.data
+    loan, lead = np.frombuffer(mapping, np.uint8, view.size, start), start % mmap.PAGESIZE
+    weakref.finalize(loan, _drop_pages, mapping, start - lead, view.size + lead).atexit = False
+    return loan
+
+
+def _drop_pages(mapping: mmap.mmap, start: int, size: int) -> None:
+    with contextlib.suppress(OSError):  # A process may have locked its pages.
+        mapping.madvise(mmap.MADV_DONTNEED, start, size)
 
 
 class ExternalData:

@@ -13,7 +13,7 @@ from onnx import TensorProto, numpy_helper
 
 from refrt import limits
 from refrt.errors import InvalidInputError, InvalidModelError, quoted
-from refrt.model.storage import ExternalData
+from refrt.model.storage import ExternalData, borrowed
 from refrt.model.wire import HELD_KEY, LARGE
 from refrt.values import dtypes
 from refrt.values.arrays import Array, read_only
@@ -137,7 +137,7 @@ class TensorReader:
         if not (_is_count(offset) and _is_count(length)):
             raise InvalidModelError(f"its external data has the offset {quoted(offset)} and length {quoted(length)}.")
         view = self._external.view(os.fsdecode(entries.get("location", "")), int(offset), int(length) or size)
-        return HeldBytes(view.size, lambda: view)
+        return HeldBytes(view.size, lambda: borrowed(view))
 
 
 def read_tensor(proto: TensorProto) -> Array:

@@ -184,6 +184,8 @@ class Constant(Tensor):
 
     narrow: DType | None = None
     """If its values are widened ones, the type among `HALVES` that holds them exactly."""
+    unwidened: "Constant | None" = None
+    """The same values in that type, as long as they have only been moved. Packing those spares two conversions."""
 
     def __init__(self, shape: Sequence[int], dtype: DType, load: Callable[[], Array], key: Hashable = None) -> None:
         super().__init__(tuple(shape), dtype)
@@ -204,7 +206,14 @@ class Constant(Tensor):
     def cast(self, dtype: DType) -> Tensor:
         if not np.can_cast(self.dtype, dtype) or dtype == self.dtype:
             return super().cast(dtype)
-        return self.derived(self.sizes, dtype, lambda array: array.astype(dtype), dtype)
+        wide = self.derived(self.sizes, dtype, lambda array: array.astype(dtype), dtype)
+        wide.unwidened = self if self.dtype in HALVES else None
+        return wide
+
+    def _rearranged(self, shape: Sequence[int], change: Callable[[Array], Array], how: Hashable) -> "Constant":
+        result = self.derived(shape, self.dtype, change, how)
+        result.unwidened = self.unwidened and self.unwidened._rearranged(shape, change, how)
+        return result
 
     def reshape(self, shape: Sequence[Dim]) -> Tensor:
         sizes = tuple(size for size in shape if isinstance(size, int))
@@ -213,11 +222,11 @@ class Constant(Tensor):
     def with_sizes(self, shape: Sequence[int]) -> "Constant":
         """`reshape`, to sizes that are not symbolic."""
         sizes = tuple(shape)
-        return self.derived(sizes, self.dtype, lambda array: array.reshape(sizes), ("reshape", sizes))
+        return self._rearranged(sizes, lambda array: array.reshape(sizes), ("reshape", sizes))
 
     def transpose(self, axes: Sequence[int]) -> "Constant":
         shape = [self.sizes[axis] for axis in axes]
-        return self.derived(shape, self.dtype, lambda array: array.transpose(axes), ("transpose", *axes))
+        return self._rearranged(shape, lambda array: array.transpose(axes), ("transpose", *axes))
 
 
 class Number(Constant):

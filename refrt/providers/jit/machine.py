@@ -7,12 +7,12 @@ from typing import Any
 
 from refrt import _forks, limits
 from refrt._cache import LruCache
-from refrt.compiler.weights import Weights
 from refrt.errors import LimitError
 from refrt.providers.context import MemoryBudget
 from refrt.providers.jit.codegen import compiler
 from refrt.providers.jit.codegen.target import Target
 from refrt.providers.jit.commands import aligned_empty
+from refrt.providers.jit.packed import PackedWeights
 from refrt.providers.jit.runner import default_threads, runner_for
 from refrt.providers.protocol import ProviderSettings
 from refrt.values.arrays import Array
@@ -87,7 +87,7 @@ class Machine:
     def __init__(self, target: Target, settings: ProviderSettings) -> None:
         self.target, self.fusions = target, settings.fusions
         self.runner = runner_for(target, settings.threads or default_threads())
-        self.weights = Weights()
+        self.weights = PackedWeights()
         self.arenas = Arenas(settings.budget)
         self.launches: LruCache[Hashable, Any] = LruCache(settings.kernel_cache_size)
         self._linked: dict[compiler.Routine, tuple[str, int]] = {}
@@ -106,7 +106,7 @@ class Machine:
 
     def close(self) -> None:
         self.launches.clear()
-        self.weights = Weights()
+        self.weights = PackedWeights()
         self.arenas.release()
 
     def note_fallback(self, reason: str) -> None:

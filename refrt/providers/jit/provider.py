@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from refrt import limits
 from refrt._version import __version__
 from refrt.compiler.claims import declined_nodes
 from refrt.compiler.region import Region
@@ -25,7 +24,6 @@ from refrt.providers.jit.program import Destinations, JitProgram
 from refrt.providers.protocol import Claim, GraphContext, Partition, Program, Provider, ProviderSettings, ProviderStats
 from refrt.providers.registry import refuse_unknown_options
 from refrt.values.arrays import Value
-from refrt.values.dtypes import FLOAT32
 
 _SAMPLE_SIZES = (32, 224)  # For symbolic sizes after the first axis, when kernels must be known before any run.
 
@@ -60,7 +58,7 @@ class JitProvider(Provider):
         return Claim([taken] * bool(taken) + list(own.values()), declined)
 
     def _declined(self, nodes: Sequence[ir.Node]) -> dict[ir.Node, str]:
-        return declined_nodes(nodes, self._semantics, JitBackend.types, _too_large_to_pack(nodes))
+        return declined_nodes(nodes, self._semantics, JitBackend.types, {})
 
     def compile(self, partition: Partition) -> Program:
         if ep_context.is_context_node(partition.nodes[0]):
@@ -106,17 +104,6 @@ class JitProvider(Provider):
         self._restored.clear()
         if self.machine is not None:
             self.machine.close()
-
-
-def _too_large_to_pack(nodes: Sequence[ir.Node]) -> dict[ir.Node, str]:
-    """Weights of several gigabytes are mapped from their file, and a packed copy would take that much memory."""
-    operands = {node: node.inputs[1] for node in nodes if node.op_type in ("MatMul", "Gemm") and len(node.inputs) > 1}
-    weights = {node: v.const_value for node, v in operands.items() if v and graphs.dtype_of(v) == FLOAT32}
-    sizes = {id(tensor): tensor.nbytes for tensor in weights.values() if tensor is not None}
-    if sum(sizes.values()) <= limits.MAX_PACKED_BYTES:
-        return {}
-    reason = "the graph's matrices exceed refrt.limits.MAX_PACKED_BYTES, so they are not copied"
-    return {node: reason for node, tensor in weights.items() if tensor is not None}
 
 
 class _Interpreted(Program):

@@ -22,7 +22,7 @@ class Launcher:
 
     def packed_panels(self, micro: Micro, weights: Constant, batch: Shape) -> View:
         """The starts, in the shape `batch`, of the packed matrices of `weights`: [batch, taps, inner, columns]."""
-        packed = self.weights.prepared(weights, micro, micro.pack)
+        packed = self.weights.prepared(weights.unwidened or weights, micro, micro.pack)
         strides = tuple(stride * packed[0].size for stride in dense_strides(batch))
         return replace(constant_view(packed), shape=batch, strides=strides)
 
