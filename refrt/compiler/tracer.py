@@ -4,7 +4,7 @@ import itertools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import onnx_ir as ir
@@ -34,8 +34,7 @@ from refrt.values.arrays import Array
 _MAKE_SIZES = frozenset({"Expand", "ConstantOfShape", "Range", "Tile", "Pad"})
 
 
-@dataclass(frozen=True)
-class Offer:
+class Offer(NamedTuple):
     """A caller's buffer for an output: its place among the run's arrays, and the input that it also holds."""
 
     position: int

@@ -1,5 +1,7 @@
 """The traces of one partition: finds or makes one for a run's inputs, and fills in their sizes."""
 
+import itertools
+import math
 from collections import deque
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
@@ -73,8 +75,8 @@ class Trace:
         words = self._fixed.copy()
         words[self._gaps] = np.array(values[: self._count], np.int64)[self._fillers]
         sizes = iter(values[self._count + 1 :])
-        outputs = [(tuple(next(sizes) for _ in output.shape), output.dtype) for output in self.outputs]
-        for shape, dtype in outputs:
+        outputs = [(tuple(itertools.islice(sizes, len(output.shape))), output.dtype) for output in self.outputs]
+        for shape, dtype in set(outputs):
             limits.check_tensor_size(shape, dtype.itemsize)
         contents = {
             position: np.array([next(sizes) for _ in content], outputs[position][1]).reshape(outputs[position][0])
@@ -98,7 +100,7 @@ class Traces:
 
     def launch(self, arrays: Sequence[Array], offers: Sequence[Offer | None]) -> Launch | Fallback:
         """`arrays` are the region's inputs, followed by the buffers that `offers` name."""
-        if any(stride % x.itemsize for x in arrays for stride in x.strides):
+        if any(math.gcd(*x.strides) % x.itemsize for x in arrays):
             return Fallback("an array's strides are no multiples of its item size")
         kind = (*offers, *((x.dtype, x.ndim) for x in arrays))
         try:

@@ -113,6 +113,8 @@ class Program(ABC):
     host_inputs: frozenset[int] = frozenset()
     host_outputs: frozenset[int] = frozenset()
     """For a device's program, the positions of the values that are on the host all the same."""
+    takes_any_size = False
+    """Whether `run` relaunches what it has recorded with new sizes filled in. Those are then no seam in a capture."""
 
     @abstractmethod
     def run(

@@ -1,6 +1,8 @@
 """Questions about the memory behind an array: whose it is, where it lies, and which parts of it can be viewed."""
 
+import functools
 import math
+import operator
 from collections.abc import Hashable, Sequence
 from typing import Any
 
@@ -38,11 +40,17 @@ def has_views(data: object) -> bool:
 
 def corner(buffer: Any, shape: tuple[int, ...]) -> Any:
     """The view of a buffer's first `shape` elements along each axis."""
-    return buffer[(*map(slice, shape), ...)]
+    return buffer[_leading(shape)]
+
+
+@functools.lru_cache(maxsize=16)
+def _leading(shape: tuple[int, ...]) -> tuple[Any, ...]:
+    """A decoder asks for one shape a hundred times in each step."""
+    return (*map(slice, shape), ...)
 
 
 def fits(shape: tuple[int, ...], capacity: tuple[int, ...]) -> bool:
-    return len(shape) == len(capacity) and all(size <= most for size, most in zip(shape, capacity, strict=True))
+    return len(shape) == len(capacity) and all(map(operator.le, shape, capacity))
 
 
 def join_in(buffer: Any, parts: Sequence[Any], axis: int, holds_first: bool) -> Any | None:

@@ -14,17 +14,19 @@ from refrt.compiler.traces import UNUSUAL, Fallback, Launch, Traces
 from refrt.providers.context import RunContext
 from refrt.providers.jit.backend import JitBackend
 from refrt.providers.jit.codegen import compiler
+from refrt.providers.jit.codegen.command_loop import address_of
 from refrt.providers.jit.commands import LinkedCommands
 from refrt.providers.jit.machine import Machine
 from refrt.providers.protocol import Destination, NotCapturableError, Program, Recording
 from refrt.values.arrays import Array, Value
-
-_OVERLAPS = -1
+from refrt.values.memory import corner
 
 Destinations = Sequence[Destination | None] | None
 
 
 class JitProgram(Program):
+    takes_any_size = True
+
     def __init__(self, region: Region, machine: Machine) -> None:
         self.region, self.machine = region, machine
         self._by_value = region.inputs_read_as_sizes()
@@ -76,26 +78,16 @@ class JitProgram(Program):
             return Fallback("an input is no tensor")
         if self._by_value:
             key += tuple(inputs[position].tobytes() for position in self._by_value)
+        buffers: Sequence[Array] = ()
+        offers: Sequence[Offer | None] = ()
         if out is not None:
-            key += tuple(
-                d and (d.buffer.shape, d.buffer.strides, d.buffer.dtype, _aliasing(d, inputs), d.may_overwrite)
-                for d in out
-            )
+            buffers, offers = _offers(inputs, out)
+            key += (*offers, *[(x.shape, x.strides, x.dtype) for x in buffers])
         launch: Launch | Fallback | None = self.machine.launches.get(key)
         if launch is None:
-            launch = self._new_launch(inputs, out)
+            launch = self._traces.launch([*inputs, *buffers], offers or [None] * len(self.region.outputs))
             self.machine.launches.put(key, launch)
         return launch
-
-    def _new_launch(self, inputs: Sequence[Array], out: Destinations) -> Launch | Fallback:
-        arrays, offers = list(inputs), list[Offer | None]()
-        for destination in out or [None] * len(self.region.outputs):
-            usable = destination is not None and _aliasing(destination, inputs) != _OVERLAPS
-            offers.append(
-                Offer(len(arrays), destination.aliases, destination.may_overwrite) if destination and usable else None
-            )
-            arrays += [destination.buffer] if destination else []
-        return self._traces.launch(arrays, offers)
 
     @property
     def kernels(self) -> list[str]:
@@ -137,12 +129,17 @@ class _Recording(Recording):
                 output[...] = result
 
 
-def _aliasing(destination: Destination, inputs: Sequence[Array]) -> int | None:
-    """The input that starts the buffer, or `_OVERLAPS` if the buffer holds an input in any other way."""
-    if destination.aliases is None:
-        return None
-    held = inputs[destination.aliases]
-    return destination.aliases if not held.size or held.ctypes.data == destination.buffer.ctypes.data else _OVERLAPS
+def _offers(inputs: Sequence[Array], out: Sequence[Destination | None]) -> tuple[list[Array], list[Offer | None]]:
+    """The destinations' buffers, and an offer of each that holds no input, or holds it at its very start."""
+    buffers: list[Array] = []
+    offers: list[Offer | None] = [None] * len(out)
+    for number, destination in enumerate(out):
+        if destination is not None:
+            buffer, held = destination.buffer, destination.aliases
+            if held is None or not inputs[held].size or address_of(inputs[held]) == address_of(buffer):
+                offers[number] = Offer(len(inputs) + len(buffers), held, destination.may_overwrite)
+            buffers.append(buffer)
+    return buffers, offers
 
 
 def _bind(
@@ -158,5 +155,5 @@ def _bind(
             fresh.append(np.empty(shape, dtype))
             results.append(fresh[-1])
         else:
-            results.append(destination.buffer[(*map(slice, shape), ...)])
+            results.append(corner(destination.buffer, shape))
     return results, (arena, *inputs, *(d.buffer for d in out if d is not None), *fresh)

@@ -23,6 +23,7 @@ class BoundBuffer:
         self.buffer = tensor.data[...] if has_views(tensor.data) else tensor.data
         self.valid = self.buffer
         """The valid part. It stays the same object until the shape or the buffer changes."""
+        self._start = (self.buffer.ctypes.data, self.buffer.strides) if type(self.buffer) is np.ndarray else None
         self.counts: Counter[str] = Counter()
 
     @property
@@ -64,6 +65,8 @@ class BoundBuffer:
 
     def holds(self, value: Any) -> bool:
         """Whether `value` is the leading corner of the buffer."""
+        if type(value) is np.ndarray and value.size and (value.ctypes.data, value.strides) == self._start:
+            return True
         if not (has_views(self.buffer) and overlap(value, self.buffer)):
             return value is self.buffer
         return location(value) == location(corner(self.buffer, value.shape))
@@ -74,7 +77,8 @@ def commit(bindings: Sequence[BoundBuffer], results: Sequence[Value]) -> None:
     for binding, result in zip(bindings, results, strict=True):
         if not hasattr(result, "shape"):
             raise InvalidInputError(f"output {quoted(binding.output)} is {describe(result)}.\nBind only tensors.")
-        binding.check_fit(tuple(result.shape), np.dtype(result.dtype), f"output {quoted(binding.output)}")
+        if result.dtype != binding.dtype or not fits(result.shape, binding.capacity):
+            binding.check_fit(tuple(result.shape), np.dtype(result.dtype), f"output {quoted(binding.output)}")
     elsewhere = []
     for binding, result in zip(bindings, results, strict=True):
         if binding.holds(result):

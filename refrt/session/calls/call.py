@@ -1,6 +1,6 @@
 """One run's feeds and bindings, checked and matched to a plan, and the way back from that plan's results."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -50,6 +50,7 @@ class PlannedCall:
         interface.check_names(given)
         self.planned = plans.get((*self.names, *self.bound_outputs), interface.defaulted.intersection(given))
         self._device_inputs: dict[str, Provider] = {}
+        self._checked: set[Hashable] = set()  # The many tensors of a cache have one form.
         self._device_outputs = self._place_outputs()
         symbols: Symbols | None = None if plans.resources.options.independent_dimensions else {}
         self.inputs = [self._admit(name, request.feeds.get(name), symbols) for name in self.planned.input_names]
@@ -64,7 +65,14 @@ class PlannedCall:
     def _admit(self, name: str, feed: Any, symbols: Symbols | None) -> Value:
         checker = self._interface.checkers[name]
         if name in self.bound_inputs:
-            tensor, provider = self.bound_inputs[name].tensor, self._provider_of(self.bound_inputs[name])
+            binding = self.bound_inputs[name]
+            if binding.memory is HOST:
+                form = checker.computed.dtype, checker.meta.shape, binding.dtype, binding.valid.shape
+                if form not in self._checked:
+                    checker.check_resident(binding.tensor, symbols)
+                    self._checked.add(form)
+                return read_only(binding.valid)
+            tensor, provider = binding.tensor, self._provider_of(binding)
         elif not isinstance(feed, np.ndarray) and (isinstance(feed, Tensor) or hasattr(feed, "__dlpack__")):
             tensor = checker.as_tensor(feed)
             provider = self._plans.provider_on(tensor.device)
@@ -79,6 +87,8 @@ class PlannedCall:
         return tensor.data
 
     def _provider_of(self, binding: BoundBuffer) -> Provider | None:
+        if binding.memory is HOST:
+            return None
         device = binding.memory.device
         provider = self._plans.provider_on(device)
         if provider is None and device != HOST.device:

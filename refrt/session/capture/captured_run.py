@@ -162,7 +162,7 @@ class CapturedRun:
             for stage in self._stages:
                 step = stage.step
                 if certain.intersection(step.inputs) or stage.reads_length(suspect, lengths):
-                    stage.obstacle = stage.obstacle or seam
+                    stage.obstacle = stage.obstacle or (None if step.program.takes_any_size else seam)
                     (certain if step.partition is None else suspect).update(step.outputs)
                 elif step.partition is None and suspect.intersection(step.inputs):
                     suspect.update(step.outputs)

@@ -22,6 +22,8 @@ _ON_NUMPY = Seam(SeamReason.KERNEL_OPTS_OUT, "it runs on NumPy; session.placemen
 class Stage(Program):
     """One step of a captured run. It runs eagerly on new shapes, records when they repeat, and then replays.
 
+    A program that `takes_any_size` needs no eager run after the first.
+
     Inputs that persist, in a binding or in another recording, are recorded in place. Others are copied, in each replay,
     into buffers of the stage's own.
     """
@@ -34,13 +36,15 @@ class Stage(Program):
         self._shapes: list[tuple[int, ...] | None] = []
         self._warmed: list[Hashable] | None = None
         """The types and shapes of the inputs of the latest eager run."""
+        self._resized = False
+        """Whether its program has been relaunched for other sizes than those of its recording."""
         self._recorded_inputs: list[Value] = []
         self._locations: dict[int, Hashable] = {}
         """Where the inputs lay that were recorded in place, by position."""
         self._outputs: list[Value] = []
 
     def seam(self) -> Seam | None:
-        return self.obstacle or (_NOT_WARMED if self.recording is None else None)
+        return self.obstacle or (_NOT_WARMED if self.recording is None and not self._resized else None)
 
     def path(self) -> tuple[CapturePathKind, str, SeamReason | None]:
         seam, provider = self.seam(), self.step.provider
@@ -68,9 +72,11 @@ class Stage(Program):
             return program.run(inputs, context)
         signature = [self._signature(position, x) for position, x in enumerate(inputs)]
         if signature != self._warmed:
-            self._invalidate()
+            self._resized = program.takes_any_size and (self._resized or self.recording is not None)
+            self._invalidate(counts=not self._resized)
             results = program.run(inputs, context)
             self._warmed = signature
+            self.launches += self._resized
             return results
         if any(location(inputs[position]) != recorded for position, recorded in self._locations.items()):
             self._invalidate()
@@ -93,8 +99,8 @@ class Stage(Program):
             return type(x).__name__
         return x.dtype, tuple(x.shape), x.tobytes() if position in self.step.program.host_inputs else None
 
-    def _invalidate(self) -> None:
-        self.invalidations += self.recording is not None
+    def _invalidate(self, counts: bool = True) -> None:
+        self.invalidations += counts and self.recording is not None
         self.recording, self._recorded_inputs, self._locations, self._outputs = None, [], {}, []
 
     def _record(self, inputs: Sequence[Value], context: RunContext) -> Seam | None:

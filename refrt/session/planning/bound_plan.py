@@ -120,6 +120,7 @@ class _Into(Program):
     def __init__(self, program: Program, output_count: int, targets: Sequence[_Target]) -> None:
         self._program, self._output_count, self._targets = program, output_count, targets
         self.host_inputs, self.host_outputs = program.host_inputs, program.host_outputs
+        self.takes_any_size = program.takes_any_size
 
     def _destinations(self, inputs: Sequence[Value]) -> list[Destination | None]:
         out: list[Destination | None] = [None] * self._output_count

@@ -112,3 +112,18 @@ def test_of_the_scatters_only_tensor_scatter_overwrites(node, copies):
     session.run(feeds, bindings=[cache])
     np.testing.assert_array_equal(cache.read(), expected["present"])
     assert cache.transfers.copies == copies
+
+
+@pytest.mark.parametrize("held", [0, 40])
+def test_a_cache_that_grows_or_fills_is_no_seam_in_a_capture(held):
+    model = decoder()
+    session = load(model)
+    cache = bound(session, 2, held)
+    captured = session.capture(step(5, [5, 2]), bindings=cache)
+    for added in (1, 2, 3):
+        feeds = step(1, [5 + added, 2 + added])
+        expected = expected_of(model, feeds, cache)
+        assert_same(captured.replay(feeds)["z"], expected["z"], 2e-6)
+        assert [segment.kind for segment in captured.segments] == [refrt.CapturePathKind.CAPTURE_REGION]
+    assert_caches(cache, expected, [8, 5])
+    assert (captured.launches, captured.invalidations, cache[0].transfers.copies) == (4, 0, 0)

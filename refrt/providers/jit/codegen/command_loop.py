@@ -18,6 +18,7 @@ from refrt.errors import ProviderError
 from refrt.providers.jit.codegen import compiler
 from refrt.providers.jit.codegen.builder import Function, Operand, Val, Variable
 from refrt.providers.jit.codegen.target import Target
+from refrt.values.arrays import Array
 
 COMMAND_HEAD = 3
 
@@ -176,6 +177,10 @@ def start_pool(target: Target, threads: int) -> int:
         worker = ctypes.c_void_p(compiler.link(Worker(), target)[1])
         libc.pthread_create(ctypes.byref(ctypes.c_void_p()), None, worker, ctypes.c_void_p(pool))
     return pool
+
+
+def address_of(array: Array) -> int:
+    return ctypes.c_size_t.from_address(id(array) + _ARRAY_DATA).value
 
 
 def check_object_layout() -> None:

@@ -124,7 +124,7 @@ class ByteMicro(Micro):
 
     @classmethod
     def of(cls, target: Target, bits: int, block_size: int, scales: str, has_zero_points: bool) -> "ByteMicro":
-        rows = 12 if target.registers >= 32 else 5
+        rows = 12 if target.registers >= 32 else 4
         # The sums of a part must stay near the origin, and without VNNI a quarter of them must fit 16 bits.
         records = Records(min(block_size, 128 if target.byte_dot else 32), bits, rows, has_zero_points)
         return cls(Arithmetic.FLOAT, 2, rows, target.lanes, records, block_size, scales)
