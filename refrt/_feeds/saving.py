@@ -54,12 +54,13 @@ def save_outputs(
     path, suffix = target(name, model), Path(name).suffix.lower()
     if isinstance(path, Folder):
         outputs = {meta.name: outputs[meta.name] for meta in session.outputs if meta.name in outputs} | dict(outputs)
-        is_own_case = path.claims(path.path.resolve() / saved_model.MODEL)
         files = layout.value_files("input", feeds, session.inputs) | layout.value_files(
             "output", outputs, session.outputs
         )
+        if path.claims(path.path.resolve() / saved_model.MODEL):
+            files |= saved_model.files(model, signature, outputs)
         with Drafts() as drafts:
-            drafts.write_folder(path, files | (saved_model.files(model, signature, outputs) if is_own_case else {}))
+            drafts.write_folder(path, files)
     elif suffix == ".npz":
         _save_archive(path, outputs)
     elif suffix == ".npy":

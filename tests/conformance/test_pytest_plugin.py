@@ -58,6 +58,13 @@ def test_cases_spread_over_remote_workers(tmp_path):
     assert f"conformance::cos[{MOODY}]" in result.stdout.partition("new passes")[2]
 
 
+def test_a_strict_run_fails_on_a_new_pass(tmp_path):
+    fakes.write_unary_cases(tmp_path / "cases", Abs=abs, Cos=np.cos)
+    (tmp_path / "known.toml").write_text(KNOWN.replace("corpus = 5", "corpus = 2"))
+    options = ["--refrt-cases=cases", f"--refrt-backend={MOODY}", "--refrt-expect=known.toml", "--refrt-strict"]
+    assert "1 failed, 1 xfailed" in run_pytest(tmp_path, *options).stdout
+
+
 def test_without_its_options_the_plugin_adds_nothing_and_imports_nothing(tmp_path):
     check = "assert 'refrt_conformance.pytest_plugin' in sys.modules and not {'refrt', 'numpy'} & set(sys.modules)"
     (tmp_path / "test_light.py").write_text(f"import sys\ndef test_light(): {check}")
