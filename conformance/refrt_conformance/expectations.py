@@ -298,7 +298,7 @@ def _revise(entry: Any, group: _KnownGroup, ran: Mapping[str, Result], unclaimed
 
 
 def _drop_empty_groups(table: Any, spared_reasons: Collection[str]) -> None:
-    """One that holds a comment stays, since the comment may speak of the group that follows it."""
+    """A group that holds a comment stays, since the comment may speak of the group that follows it."""
     known = table.get("known", [])
     for position in reversed(range(len(known))):
         entry = known[position]

@@ -156,7 +156,7 @@ class Report:
         yield from self.remarks
         if self.strict and self.with_verdict(Verdict.NEW_PASS):
             yield "With --strict, a new pass fails the run until --update records it."
-        for name in self.versions if self.gated else ():
+        for name in self.versions if self.gated and not self.scope.left_out else ():
             if not self.counts(name)[Status.PASS]:
                 yield f"No case passes on {quoted(name)}. Check that it starts, and reads its inputs."
         if shaky := [item.result.case for item in self.judged if item.result.detail == AFTER_A_CRASH]:
