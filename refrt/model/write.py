@@ -158,9 +158,17 @@ def _schema_version(node: ir.Node, opset: int) -> int | None:
         return None
 
 
-def _new_names(graph: ir.Graph, outer: ChainMap[str, ir.Value]) -> dict[ir.Value, str]:
-    """Names for the values whose own are taken, in their graph or one around it. The interface chooses first."""
+def _new_names(graph: ir.Graph, outer: ChainMap[str, ir.Value], by_name: bool = False) -> dict[ir.Value, str]:
+    """Names for the values whose own are taken, in their graph or one around it. The interface chooses first.
+
+    Args:
+        by_name: The graph's node finds its inputs by their names, as onnxruntime's searches do. They may then hide
+            outer values that the graph does not read.
+    """
     taken = outer.new_child()
+    if by_name:
+        read = {value for node in graph.all_nodes() for value in node.inputs if value is not None}
+        taken.update({value.name: value for value in graph.inputs if value.name and outer.get(value.name) not in read})
     renamed: dict[ir.Value, str] = {}
     produced = [value for node in graph for value in node.outputs]
     own_outputs = [value for value in graph.outputs if value.graph is graph]
@@ -172,7 +180,7 @@ def _new_names(graph: ir.Graph, outer: ChainMap[str, ir.Value]) -> dict[ir.Value
         renamed[value] = f"{value.name}_{number}"
     for node in graph:
         for body in graphs.subgraphs(node).values():
-            renamed |= _new_names(body, taken)
+            renamed |= _new_names(body, taken, by_name=node.domain == "com.microsoft")
     return renamed
 
 

@@ -5,6 +5,8 @@ import pytest
 
 import refrt
 from refrt.errors import InvalidModelError
+from refrt.model.write import to_proto
+from refrt.session.loading import load_model
 from tests.ops.contrib.language_models import (
     EOS,
     FRAMES,
@@ -223,3 +225,11 @@ def test_wrong_inputs_are_named(feeds, message):
 def test_wrong_subgraphs_are_named(attributes, message):
     with refused(message, InvalidModelError):
         ours("GreedySearch", TEXT, **attributes)
+
+
+def test_a_search_that_is_written_again_keeps_the_names_that_it_goes_by():
+    feeds = TEXT | BEAMS | {"min_length": 0, "length_penalty": 1.0, "input_ids": PROMPTS[:1]}
+    model, arrays = search_model("BeamSearch", feeds, **encoder_and_decoder("t5"))
+    written = to_proto(load_model(model, None).source.build())
+    pytest.importorskip("onnxruntime")
+    np.testing.assert_array_equal(run_onnxruntime(written, arrays), run_onnxruntime(model, arrays))
