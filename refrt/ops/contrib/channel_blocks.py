@@ -26,8 +26,9 @@ blocked_op = functools.partial(op, domain=CHANNEL_BLOCKS_DOMAIN, types=["x"], de
 @functools.cache
 def block_size() -> int:
     """onnxruntime's on this machine: 16 channels with AVX-512 and on Arm, and else 8."""
-    extensions = np.show_config(mode="dicts")["SIMD Extensions"]
-    has_avx512 = {"X86_V4", "AVX512F"} & {*extensions["baseline"], *extensions.get("found", ())}
+    from llvmlite import binding  # NumPy's list of the processor's features can be cut short from the environment.
+
+    has_avx512 = binding.get_host_cpu_features().get("avx512f")
     return 16 if has_avx512 or platform.machine().lower() in ("arm64", "aarch64") else 8
 
 

@@ -1,5 +1,6 @@
 """Several products with block-quantized weights in one node, as onnxruntime's optimizer fuses them for a GPU."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from refrt.ops import activations
@@ -11,7 +12,7 @@ from refrt.ops.operands import require_broadcast, require_shape
 from refrt.ops.shape import ceil_div
 from refrt.values.arrays import Array
 
-_GATES = {"silu": activations.swish, "gelu": activations.gelu}
+_GATES: dict[str, Callable[[Array], Array]] = {"silu": activations.swish, "gelu": activations.gelu}
 
 
 @dataclass(kw_only=True)
