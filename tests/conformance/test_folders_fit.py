@@ -65,6 +65,11 @@ def test_an_export_and_the_check_of_a_plugin_read_them_all(root, tmp_path):
     assert (len(checked.report["cases"]), "cannot be read" in checked.out) == (len(WRITERS), False), checked
 
 
+def test_bench_reads_them_all(root):
+    result = call("bench", "--cases", root, "-p", "reference", "--rounds", 1, "--runs", 1)
+    assert (result.status, [folder for folder in WRITERS if folder not in result.out]) == (0, []), result
+
+
 @pytest.mark.parametrize("folder", WRITERS)
 @pytest.mark.parametrize(
     "words",
