@@ -56,6 +56,10 @@ LATER = {
         "slot GetWeightlessSupport; 29; OrtStatus*; const OrtEp*; int*",
     ),
 }
+LATER_CONSTANTS = {
+    "ONNXTensorElementDataType": {"ONNX_TENSOR_ELEMENT_DATA_TYPE_FLOAT8E8M0": 26},
+    "OrtErrorCode": {"ORT_DEVICE_RESET": 15},
+}
 
 
 def parse(headers: Path) -> c_ast.FileAST:
@@ -128,7 +132,8 @@ def make_table(headers: Path) -> str:
         f"api {COMPLETE_API}",
     ]
     for name in filter(used.__contains__, enums):
-        lines.append(f"enum {name}; " + "; ".join(f"{k}={v}" for k, v in enumerators(enums[name]).items()))
+        values = enumerators(enums[name]) | LATER_CONSTANTS.get(name, {})
+        lines.append(f"enum {name}; " + "; ".join(f"{key}={value}" for key, value in values.items()))
     lines += [f"callback {name}; {'; '.join(signature(f))}" for name, f in callbacks.items() if name in used]
     return "\n".join([*lines, *body]) + "\n"
 
@@ -137,7 +142,8 @@ def assertions() -> list[str]:
     """What refrt_capi takes for granted, as C expressions."""
     from refrt_capi.abi import c, table
 
-    facts = [f"{name} == {value}" for name, value in table.CONSTANTS.items()]
+    appended = {name for values in LATER_CONSTANTS.values() for name in values}
+    facts = [f"{name} == {value}" for name, value in table.CONSTANTS.items() if name not in appended]
     for name in table.ENUMS:
         facts.append(f"sizeof({'enum ' * (name == 'OrtSparseIndicesFormat')}{name}) == sizeof(int)")
     for name, fields in table.STRUCTS.items():

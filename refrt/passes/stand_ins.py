@@ -44,12 +44,8 @@ def _packed_product(node: onnx.NodeProto, attributes: _Attributes) -> str:
 
 
 def _fused_product(node: onnx.NodeProto, attributes: _Attributes) -> str | None:
-    if attributes.get("transBatchA") or attributes.get("transBatchB"):
-        return None
-    if not (attributes.get("transA") or attributes.get("transB")):
-        return "y0 = MatMul(x0, x1)"
-    left, right = "ki" if attributes.get("transA") else "ik", "jk" if attributes.get("transB") else "kj"
-    return f'y0 = Einsum<equation = "...{left},...{right}->...ij">(x0, x1)'
+    transposed = any(attributes.get(name) for name in ("transA", "transB", "transBatchA", "transBatchB"))
+    return None if transposed else "y0 = MatMul(x0, x1)"
 
 
 def _grouped_attention(node: onnx.NodeProto, attributes: _Attributes) -> str | None:

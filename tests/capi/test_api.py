@@ -1,6 +1,7 @@
 """The host's functions, called through their C pointers as a plugin calls them."""
 
 import os
+import runpy
 import subprocess
 import sys
 
@@ -19,7 +20,7 @@ from refrt_capi.api.allocators import HOST_POOL
 from refrt_capi.api.options import SessionOptions
 from refrt_capi.api.streams import SyncStream
 from tests.capi.plugins import W, model_of
-from tests.support import ROOT
+from tests.support import ROOT, parse_model
 
 C = table.CONSTANTS
 KEEP = handles.Handle()
@@ -90,6 +91,27 @@ def test_a_missing_slot_names_itself():
         api("CreateThreadingOptions")
     with pytest.raises(ProviderError, match=r"OrtApi\.slot 428"):
         api("slot 428")
+
+
+def test_the_page_of_missing_slots_is_current():
+    tool = runpy.run_path(ROOT / "tools" / "missing_slots.py")
+    assert tool["PAGE"].read_text(encoding="utf-8") == tool["make_page"](), "run tools/missing_slots.py"
+
+
+def test_a_status_is_a_block_with_its_code_and_message():
+    status = c.ffi.cast("uintptr_t(*)(int, char*)", address_of("CreateStatus")[1])(3, b"gone")
+    assert c.read_bytes(status, 9) == np.int32(3).tobytes() + b"gone\0"
+    assert api("GetErrorMessage", status) == status + 4
+    api("ReleaseStatus", status)
+
+
+def test_a_kernel_fits_only_if_each_operand_has_a_type_that_it_takes():
+    body = "y = com.microsoft.MatMulNBits<K = 16, N = 1, block_size = 16>(x, q, w)"
+    model = parse_model(f"g (float[1, 16] x, uint8[1, 1, 8] q) => (y) {{ {body} }}", imports='"com.microsoft": 7', w=W)
+    (node,) = view_of(model).nodes
+    assert (node.since_version, node.by_name["bits"].value) == (1, 4)
+    for code, fits in ((onnx.TensorProto.UINT8, True), (onnx.TensorProto.INT32, False)):
+        assert kernels.Definition(constraints={"T1": {1}, "T2": {code}}).covers(node) == fits
 
 
 def test_the_later_slots_that_plugins_rely_on():

@@ -1,4 +1,4 @@
-"""Plugins by other makers, each in a process without onnxruntime. All but nxrt's run only where they are installed."""
+"""Plugins by other makers, each in a process without onnxruntime. CI has nxrt's and Qualcomm's."""
 
 import os
 
@@ -11,6 +11,7 @@ from tests.capi.plugins import installed_library, model_of, run_hosted
 from tests.support import relative_error
 
 OPENVINO = {"refrt.hardware": "cpu:0x8086", "load_config": '{"CPU": {"INFERENCE_PRECISION_HINT": "f32"}}'}
+QNN = {"backend_path": "libQnnHtp.so"}
 
 
 def normal(*shape):
@@ -23,6 +24,16 @@ def nxrt():
 
 def openvino():
     return installed_library("onnxruntime_ep_openvino", "*openvino_plugin.so")
+
+
+def qnn():
+    return installed_library("onnxruntime_qnn", "*providers_qnn.so")
+
+
+def webgpu():
+    if "VK_ICD_FILENAMES" not in os.environ:
+        pytest.skip("VK_ICD_FILENAMES does not name a Vulkan driver")
+    return installed_library("onnxruntime_ep_webgpu", "*webgpu.so")
 
 
 def minilm():
@@ -50,11 +61,11 @@ def determinants(folder):
     return folder / "m.onnx", {"x": normal(8, 3, 3)}
 
 
-def agree(folder, model, library, options, feeds, original=None):
+def agree(folder, model, library, options, feeds, original=None, bound=1e-5):
     outputs, report = run_hosted(folder, model, library, options, feeds)
     for name, expected in refrt.load(original or model, providers=["reference"]).run(feeds).items():
         assert expected.any()
-        assert relative_error(outputs[name], expected) < 1e-5
+        assert relative_error(outputs[name], expected) < bound
     return report
 
 
@@ -96,14 +107,62 @@ def test_openvino_restores_several_partitions(tmp_path, embed_mode):
     assert report["calls"]["OrtNodeComputeInfo.Compute"] == 2
 
 
-def test_webgpu_runs_a_convolutional_model_on_its_kernels(tmp_path):
-    library = installed_library("onnxruntime_ep_webgpu", "*webgpu.so")
-    if "VK_ICD_FILENAMES" not in os.environ:
-        pytest.skip("VK_ICD_FILENAMES does not name a Vulkan driver")
-    body = """a = Conv<pads = [1, 1, 1, 1]>(x, k, b) r = Relu(a) p = MaxPool<kernel_shape = [2, 2], strides = [2, 2]>(r)
-        g = GlobalAveragePool(p) f = Reshape(g, shape) m = MatMul(f, v) y = Softmax(m)"""
-    constants = {"k": normal(8, 3, 3, 3), "b": normal(8), "shape": np.int64([-1, 8]), "v": normal(8, 5) / 8}
-    onnx.save(model_of(body, "float[N, 3, 16, 16] x", "y", **constants), tmp_path / "m.onnx")
-    report = agree(tmp_path, tmp_path / "m.onnx", library, {"refrt.hardware": "gpu"}, {"x": normal(2, 3, 16, 16)})
+def convolutional(folder, middle="Relu"):
+    """No two axes have one size, so that a mix-up of layouts shows."""
+    body = f"""a = Conv<pads = [1, 1, 1, 1]>(x, k, b) r = {middle}(a) c = Conv(r, j) s = Add(c, r) e = Mul(s, gains)
+        p = MaxPool<kernel_shape = [2, 2], strides = [2, 2]>(e) u = Resize(p, , twice)
+        q = AveragePool<kernel_shape = [3, 2]>(u) g = GlobalAveragePool(q) f = Reshape(g, shape) y = MatMul(f, v)"""
+    constants = {"k": normal(8, 3, 3, 3), "j": normal(8, 8, 1, 1), "b": normal(8), "gains": normal(8, 1, 1)}
+    constants |= {"twice": np.float32([1, 1, 2, 2]), "shape": np.int64([-1, 8]), "v": normal(8, 5)}
+    model = model_of(body, "float[2, 3, 16, 12] x", "y, q", **constants)
+    model.opset_import[0].version = 19
+    onnx.save(model, folder / "m.onnx")
+    return folder / "m.onnx", {"x": normal(2, 3, 16, 12)}
+
+
+def test_qnn_runs_a_convolutional_model_with_channels_last(tmp_path):
+    model, feeds = convolutional(tmp_path)
+    report = agree(tmp_path, model, qnn(), QNN, feeds)
+    assert_whole(report, "plugin:QNNExecutionProvider")
+    assert [operator for operator, *_ in report["placements"]].count("Transpose") == 3
+    assert report["calls"]["OrtEp.GetCapability"] == 2
+
+
+@pytest.mark.parametrize("embed_mode", [0, 1])
+def test_qnn_restores_partitions_around_a_node_that_it_leaves(tmp_path, embed_mode):
+    model, feeds = convolutional(tmp_path, "Softsign")
+    config = refrt.EpContextDumpConfig(embed_mode=embed_mode)
+    refrt.load(model, providers=[(f"plugin:{qnn()}", QNN)], ep_context=config).close()
+    report = agree(tmp_path, tmp_path / "m_ctx.onnx", qnn(), QNN, feeds, model)
+    assert report["calls"]["OrtNodeComputeInfo.Compute"] == 2
+
+
+def test_qnn_takes_a_quantized_model_whole(tmp_path):
+    def rounded(source, target):
+        return f"{target}_q = QuantizeLinear({source}, step, zero) {target} = DequantizeLinear({target}_q, step, zero)"
+
+    body = f"""{rounded("x", "d")} f = DequantizeLinear(k, fine, zero) c = Conv(d, f) {rounded("c", "e")}
+        s = Add(e, d) {rounded("s", "t")} p = MaxPool<kernel_shape = [2, 2]>(t) {rounded("p", "y")}"""
+    weights = (128 + 30 * normal(3, 3, 1, 1)).astype(np.uint8)
+    constants = {"k": weights, "step": np.float32(0.05), "fine": np.float32(0.01), "zero": np.uint8(128)}
+    onnx.save(model_of(body, "float[1, 3, 6, 4] x", "y", **constants), tmp_path / "m.onnx")
+    options = QNN | {"offload_graph_io_quantization": "0"}
+    report = agree(tmp_path, tmp_path / "m.onnx", qnn(), options, {"x": normal(1, 3, 6, 4)}, bound=0.02)  # One step.
+    assert_whole(report, "plugin:QNNExecutionProvider")
+
+
+def test_qnn_takes_an_operator_that_only_onnxruntime_has_a_schema_for(tmp_path):
+    body = "n = SimplifiedLayerNormalization(x, v) y = Neg(n)"
+    onnx.save(model_of(body, "float[1, 3, 16] x", "y", v=normal(16)), tmp_path / "m.onnx")
+    options, feeds = QNN | {"soc_model": "57"}, {"x": normal(1, 3, 16)}
+    report = agree(tmp_path, tmp_path / "m.onnx", qnn(), options, feeds, bound=2e-3)  # That chip computes in float16.
+    assert_whole(report, "plugin:QNNExecutionProvider")
+
+
+@pytest.mark.parametrize("capture", ["0", "1"])
+def test_webgpu_runs_a_convolutional_model_on_its_kernels(tmp_path, capture):
+    model, feeds = convolutional(tmp_path)
+    report = agree(tmp_path, model, webgpu(), {"refrt.hardware": "gpu", "enableGraphCapture": capture}, feeds)
     assert {name for _, name, _ in report["placements"]} == {"plugin:WebGpuExecutionProvider"}
-    assert report["calls"]["OrtKernelImpl.Compute"] == 7
+    assert "com.ms.internal.nhwc::Conv" in {operator for operator, *_ in report["placements"]}
+    assert ("OrtEp.IsGraphCaptured" in report["calls"]) == (capture == "1")

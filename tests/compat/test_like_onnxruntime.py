@@ -50,6 +50,20 @@ def defaults(options):
     return {name: v if isinstance(v, str) else int(v) for name, v in values.items() if not callable(v)}
 
 
+def device(made):
+    return made.device_type(), made.device_id(), made.device_vendor_id(), made.device_mem_type()
+
+
+def memory(ort, name):
+    info = ort.OrtMemoryInfo(name, ort.OrtAllocatorType.ORT_ARENA_ALLOCATOR, 1, ort.OrtMemType.DEFAULT)
+    kinds = info.allocator_type, info.mem_type, info.device_mem_type
+    return info.name, info.device_id, info.device_vendor_id, *map(int, kinds)
+
+
+def exceptions(module):
+    return sorted(name for name, kind in vars(module).items() if isinstance(kind, type) and issubclass(kind, Exception))
+
+
 def metadata(ort, session):
     proto = onnx.load_from_string(PAIR)
     proto.producer_name, proto.domain, proto.doc_string, proto.model_version = "maker", "org", "about", 3
@@ -116,6 +130,12 @@ RESULTS = {
     "providers": lambda ort, s: [s.set_providers([("CPUExecutionProvider", {})]), s.get_provider_options()],
     "fixed dimension": lambda ort, s: described(fixed_to_one_row(ort))[0],
     "session options": lambda ort, s: defaults(ort.SessionOptions()),
+    "devices": lambda ort, s: [
+        device(ort.OrtDevice.make(*given)) for given in (("cpu", 0), ("cuda", 1), ("npu", 2, 7))
+    ],
+    "memory": lambda ort, s: [memory(ort, name) for name in ("Cpu", "Cuda", "CudaPinned")],
+    "dynamic options": lambda ort, s: s.set_ep_dynamic_options({"ep.dynamic.workload_type": "Efficient"}),
+    "exception classes": lambda ort, s: exceptions(ort.capi.onnxruntime_pybind11_state),
     "run options": lambda ort, s: defaults(ort.RunOptions()),
     "no profile": lambda ort, s: s.end_profiling(),
     **{use.__name__: use for use in (metadata, bound_by_address, bound_in_a_loop, ort_value, asynchronously)},
@@ -144,6 +164,9 @@ ERRORS = {
     "nothing bound": ("RuntimeError", lambda ort, s: s.run_with_iobinding(s.io_binding())),
     "unknown binding": ("RuntimeError", lambda ort, s: s.io_binding().bind_cpu_input("q", X)),
     "buffer too small": ("RuntimeError", lambda ort, s: bound_in_a_loop(ort, s, (1, 2))),
+    "unknown memory": ("RuntimeError", lambda ort, s: memory(ort, "Other")),
+    "no stream on the CPU": ("RuntimeError", lambda ort, s: ort.get_ep_devices()[0].create_sync_stream()),
+    "nothing to copy": ("RuntimeError", lambda ort, s: ort.copy_tensors([], [])),
     "no such entry": ("RuntimeError", lambda ort, s: ort.SessionOptions().get_session_config_entry("a")),
     "no such library": ("Fail", lambda ort, s: ort.register_execution_provider_library("a", "./absent.so")),
     "not registered": ("Fail", lambda ort, s: ort.unregister_execution_provider_library("a")),
