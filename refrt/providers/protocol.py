@@ -206,8 +206,8 @@ class Provider(ABC):
     def create_stream(self) -> Stream:
         raise NotImplementedError(f"{self.name} sets stream_count, so it must create streams")
 
-    def on_planned(self) -> None:
-        """Called when all partitions of a plan are compiled."""
+    def on_planned(self, model: ir.Model) -> None:
+        """Called when all partitions of a model are compiled."""
         return
 
     def set_dynamic_options(self, options: Mapping[str, str]) -> bool:

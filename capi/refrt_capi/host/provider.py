@@ -184,9 +184,9 @@ class PluginProvider(Provider):
         self.ep.check_open()
         return self.ep.create_stream()
 
-    def on_planned(self) -> None:
-        for prepared in self._prepared.values():
-            prepared.start()
+    def on_planned(self, model: ir.Model) -> None:
+        if model in self._prepared:
+            self._prepared[model].start()
         self.ep.end_initialization()
 
     def set_dynamic_options(self, options: Mapping[str, str]) -> bool:

@@ -135,8 +135,10 @@ class RecordedExecutor(Executor):
             context.recording = None
 
     def _copy(self, x: Value) -> Value:
-        if x is None or isinstance(x, np.ndarray | np.generic):
-            return x if x is None else np.array(x)
+        if not hasattr(x, "shape"):
+            return x
+        if isinstance(x, np.ndarray | np.generic):
+            return np.array(x)
         copy = self._provider.memory.allocate(tuple(x.shape), x.dtype)
         self._provider.memory.copy_into(copy, x)
         return copy

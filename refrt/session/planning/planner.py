@@ -61,7 +61,7 @@ class PlannedModel:
         if self.fallback is not None and resources.options.strict:
             raise UnsupportedError(f"{self.fallback}\nLoad without strict to let them run there.")
         for provider in resources.providers:
-            provider.on_planned()
+            provider.on_planned(model)
         resources.plans_built += 1
 
     def release(self) -> None:
