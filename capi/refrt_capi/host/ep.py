@@ -64,7 +64,7 @@ class Ep:
             self.lock = contextlib.nullcontext() if concurrent else _forks.lock()
             self.memory: PluginMemory | None = None
             """Where it keeps tensors, unless that is the host's memory."""
-            self.constant_memory = self.memory
+            self.constant_memory: PluginMemory | None = None
             pools = self._open_memories(devices, home)
             own = self.memory.pool if self.memory else HOST_POOL
             self.around = Surroundings(address, library.logger, self._options.config, own, pools)

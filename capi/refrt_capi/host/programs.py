@@ -131,7 +131,7 @@ class NativeProgram(Program):
             self.host_outputs = frozenset(index for index, position in enumerate(positions) if position in host_outputs)
 
     def place_constants(self) -> None:
-        self.constants = [value and self.prepared.constant(value, on_host) for value, on_host in self._operands]
+        self.constants = [self.prepared.constant(v, on_host) if v else None for v, on_host in self._operands]
 
     @abstractmethod
     def start(self) -> None:
