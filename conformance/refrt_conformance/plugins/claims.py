@@ -6,7 +6,6 @@ from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, field
 
 from refrt.errors import InvalidInputError, ProviderError, RefrtError, quoted, suggestion
-from refrt.ops.registry import qualified_name
 from refrt.values import dtypes
 from refrt_capi.check.subject import Subject
 from refrt_conformance.backends.base import Declined
@@ -57,8 +56,9 @@ def offer(subject: Subject, cell: Cell, variant: str) -> Status:
     """In the plugin's process. PASS means that it took the node, and UNSUPPORTED only others, as in a loop's body."""
     try:
         with hosting.session_of(subject, build_model(cell, variant)[0]) as session:
-            taken = {item.operator for item in session.placements if item.provider.startswith(IN_REFRT)}
-        return Status.PASS if qualified_name(cell.domain, cell.operator) in taken else Status.UNSUPPORTED
+            taken = [item.operator for item in session.placements if item.provider.startswith(IN_REFRT)]
+        is_taken = any(name.rpartition("::")[2] == cell.operator for name in taken)  # Channels-last has a domain.
+        return Status.PASS if is_taken else Status.UNSUPPORTED
     except ProviderError:
         return Status.ERROR
     except (Declined, RefrtError):  # The second is refrt's own refusal of a model.

@@ -92,6 +92,10 @@ def _job(cell: Cell, suffix: str, trials: _Trials, use: str = "results") -> Job:
     return Job(f"{cell.name}_{suffix}", cell.operator, dtypes.display_name(cell.dtype), trials, use)
 
 
+def _node_job(node: Node, suffix: str, trials: _Trials, use: str = "results") -> Job:
+    return _job(node.cell, suffix, functools.partial(node.afresh, trials), use)
+
+
 def _of_cell(cell: Cell, variant: str) -> list[Trial]:
     content = build_case(cell, variant)
     return [Trial(content.model, [data_set.feeds for data_set in content.data_sets])]
@@ -108,10 +112,10 @@ def _of_node(node: Node, is_exact: bool) -> Iterator[Job]:
         kinds |= {"all_ranks": node.ranks, "all_values": node.values}
     if node.broadcasts:
         kinds["all_broadcasts"] = node.broadcasting
-    yield from (_job(node.cell, suffix, trials) for suffix, trials in kinds.items())
+    yield from (_node_job(node, suffix, trials) for suffix, trials in kinds.items())
     if is_exact and node.cell.operator in _IEEE_OPERATORS and node.cell.dtype in ROUNDING_TYPES:
         for name, numbers in _IEEE_VALUES.items():
-            yield _job(node.cell, f"ieee_{name}", functools.partial(_crossed, node, numbers), "exact")
+            yield _node_job(node, f"ieee_{name}", functools.partial(_crossed, node, numbers), "exact")
 
 
 def _crossed(node: Node, numbers: Callable[[np.dtype], list[float]]) -> list[Trial | None]:
@@ -119,12 +123,12 @@ def _crossed(node: Node, numbers: Callable[[np.dtype], list[float]]) -> list[Tri
 
 
 def _harder_for_node(node: Node) -> Iterator[Job]:
-    yield _job(node.cell, "domain", functools.partial(node.specimens, 8), "domain")
+    yield _node_job(node, "domain", functools.partial(node.specimens, 8), "domain")
     if len(node.data) > 1:
-        yield _job(node.cell, "refusal", node.mismatched, "refusal")
+        yield _node_job(node, "refusal", node.mismatched, "refusal")
     for use, size in HARDER_USES.items():
         trials = functools.partial(node.specimens, size)
-        yield _job(node.cell, use, functools.partial(_with_variants, node, trials) if use == "context" else trials, use)
+        yield _node_job(node, use, functools.partial(_with_variants, node, trials) if use == "context" else trials, use)
 
 
 def _with_variants(node: Node, trials: _Trials) -> Iterator[Trial | None]:

@@ -10,7 +10,7 @@ import functools
 import itertools
 import math
 import zlib
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 
 import numpy as np
 from onnx import helper, numpy_helper
@@ -64,9 +64,14 @@ class Node:
         self._values = {**feeds, **{tensor.name: read_tensor(tensor) for tensor in graph.initializer}}
         is_alone = len(list(with_inner_nodes(graph.node))) == 1
         self._is_plain = is_alone and all(isinstance(x, np.ndarray) for x in self._values.values())
-        self._random = np.random.default_rng(zlib.crc32(cell.name.encode()))
+        self._random = np.random.default_rng(0)
         self.data = [n for at, n in enumerate(graph.node[-1].input) if n and self._is_plain and self._is_data(at, n)]
         """The inputs that may change. The others, such as axes and bounds, stay as they are, and constant."""
+
+    def afresh(self, make: Callable[[], Iterable[Trial | None]]) -> Iterable[Trial | None]:
+        """The trials of one of its methods, with values that do not depend on which others have run."""
+        self._random = np.random.default_rng(zlib.crc32(self.cell.name.encode()))
+        return make()
 
     def _is_data(self, position: int, name: str) -> bool:
         value, types = self._values[name], self.cell.schema.input(position).elements
@@ -108,7 +113,7 @@ class Node:
         return Trial(model, feeds) if is_valid(model) else None
 
     def _gives(self, shapes: Mapping[str, Shape]) -> Shape | None:
-        trial = self.trial([self.drawn(shapes)])
+        trial = self.trial([{name: np.resize(self._values[name], shapes[name]) for name in self.data}])
         return None if trial is None else Program(trial.model).run(trial.feeds[0], literally)[0].shape
 
     def _alike(self, shape: Shape) -> dict[str, Shape]:

@@ -135,7 +135,8 @@ class Checker:
     def _investigate(self, job: Job, failed: Failed, outcome: Outcome) -> None:
         """Only the first failure of a kind is worth the time."""
         is_of_values = bool(outcome.outputs) and failed.use == "results"
-        kind = failed.use, outcome.status, job.operator if is_of_values else gist(outcome.detail.partition(": ")[0])
+        words = outcome.detail.partition(": ")[0] if outcome.status == Status.WRONG else outcome.detail
+        kind = failed.use, outcome.status, job.operator if is_of_values else gist(words)
         if kind in self._findings:
             self._findings[kind]["cases"].append(job.name)
         elif len(self._findings) < _MAX_FINDINGS:
