@@ -4,6 +4,7 @@ import collections
 import contextlib
 import itertools
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,7 @@ from refrt_capi.abi import c
 from refrt_capi.abi.handles import Handle
 from refrt_capi.api import values
 from refrt_capi.api.allocators import Pool
+from refrt_capi.api.devices import MemoryInfo
 from refrt_capi.api.kernel_calls import KernelContext
 from refrt_capi.api.values import Value
 from refrt_capi.check.holdings import in_use
@@ -67,21 +69,47 @@ def _margins_in(memory: PluginMemory | None) -> tuple[int, int]:
     return _margins[name]
 
 
-def _memory_of(value: Value, program: NativeProgram) -> PluginMemory | None:
-    return None if value.info.device.on_host else program.ep.memory
+@dataclass(frozen=True)
+class _Place:
+    """Where a tensor is: on a device, or without `memory` on the host.
+
+    All goes through the run's stream, on which an allocator may have queued the clearing of a block.
+    """
+
+    memory: PluginMemory | None
+    stream: Any
+
+    def of(self, info: MemoryInfo) -> "_Place":
+        return _Place(None, None) if info.device.on_host else self
+
+    def allocate(self, size: int) -> Value:
+        if self.memory is None:
+            return values.allocate((size,), _BYTE)
+        return self.memory.allocate((size,), _BYTE, self.stream)
+
+    def read(self, value: Value) -> Array:
+        if self.memory is None:
+            return np.frombuffer(c.read_bytes(value.address, value.nbytes), _BYTE)
+        return self.memory.download(_as_bytes(value), self.stream)
+
+    def queue(self, value: Value, content: Array) -> None:
+        """`content` must live until the stream has come this far."""
+        if self.memory is None:
+            c.write_bytes(value.address, content.tobytes())
+        else:
+            self.memory.copy_into(_as_bytes(value), values.from_array(content), self.stream)
+
+    def write(self, value: Value, content: Array) -> None:
+        self.queue(value, content)
+        self.wait()
+
+    def wait(self) -> None:
+        if self.stream is not None:
+            self.stream.flush()
 
 
-def _bytes_of(value: Value, memory: PluginMemory | None) -> Array:
-    if memory is None:
-        return np.frombuffer(c.read_bytes(value.address, value.nbytes), _BYTE)
-    return memory.download(Value((value.nbytes,), _BYTE, value.info, value.address))
-
-
-def _write(value: Value, content: Array, memory: PluginMemory | None, stream: Any = None) -> None:
-    if memory is None:
-        c.write_bytes(value.address, content.tobytes())
-    else:
-        memory.copy_into(Value(content.shape, _BYTE, value.info, value.address), values.from_array(content), stream)
+def _as_bytes(value: Value) -> Value:
+    return Value((value.nbytes,), _BYTE, value.info, value.address)
 
 
 def _plain_inputs(call: KernelContext) -> Iterator[tuple[int, Value]]:
@@ -93,20 +121,20 @@ def _plain_inputs(call: KernelContext) -> Iterator[tuple[int, Value]]:
 class _Block:
     """The bytes of one tensor between two guards."""
 
-    def __init__(self, content: Array, guard: int, memory: PluginMemory | None) -> None:
-        self._memory, self._guard, self._size = memory, guard, content.size
-        self._front, granule = _margins_in(memory)
+    def __init__(self, content: Array, guard: int, place: _Place) -> None:
+        self._place, self._guard, self._size = place, guard, content.size
+        self._front, granule = _margins_in(place.memory)
         self._end = self._front + self._size + -self._size % granule
         whole = np.full(self._end + _BACK, guard, _BYTE)
         whole[self._front : self._front + self._size] = content
-        self._whole = values.allocate(whole.shape, _BYTE) if memory is None else memory.allocate(whole.shape, _BYTE)
-        _write(self._whole, whole, memory)
+        self._whole = place.allocate(whole.size)
+        place.write(self._whole, whole)
         self.address = self._whole.address + self._front
 
     def take(self, what: str) -> Array:
         """The content, after which the block is spoiled."""
-        whole = _bytes_of(self._whole, self._memory)
-        _write(self._whole, np.full_like(whole, POISON), self._memory)
+        whole = self._place.read(self._whole)
+        self._place.write(self._whole, np.full_like(whole, POISON))
         if (hit := np.flatnonzero(whole[: self._front] != self._guard)).size:
             raise Trespass(f"buffer underrun: it writes up to {self._front - hit[0]} bytes before the start of {what}")
         if (hit := np.flatnonzero(whole[self._end :] != self._guard)).size:
@@ -120,11 +148,11 @@ class _GuardedPool(Pool):
 
     block: _Block | None = None
 
-    def __init__(self, pool: Pool, memory: PluginMemory | None, fill: int) -> None:
-        self.info, self.pool, self.memory, self._fill = pool.info, pool, memory, fill
+    def __init__(self, pool: Pool, place: _Place, fill: int) -> None:
+        self.info, self.pool, self.place, self._fill = pool.info, pool, place, fill
 
     def allocate(self, size: int, stream: Handle | None = None) -> int:
-        self.block = _Block(np.full(size, self._fill, _BYTE), _OUTPUT_GUARD, self.memory)
+        self.block = _Block(np.full(size, self._fill, _BYTE), _OUTPUT_GUARD, self.place)
         return self.block.address
 
     def free(self, address: int) -> bool:
@@ -144,19 +172,18 @@ class Guards:
         """Whether an element of an output still held the filling afterwards."""
 
     def __call__(self, program: NativeProgram, call: KernelContext, stream: Any) -> None:
-        if stream is not None:
-            stream.flush()
-        inputs = {at: (x, _bytes_of(x, _memory_of(x, program))) for at, x in _plain_inputs(call)}
-        copies = self._replace_inputs(program, call, inputs)
-        pools = self._replace_pools(program, call)
+        device = _Place(program.ep.memory, stream)
+        device.wait()
+        inputs = {at: (x, device.of(x.info).read(x)) for at, x in _plain_inputs(call)}
+        copies = self._replace_inputs(program, call, inputs, device)
+        pools = self._replace_pools(call, device)
         try:
             program.compute(call)
         finally:
-            if stream is not None:
-                stream.flush()
+            device.wait()
         for position, (value, before) in inputs.items():
             block, what = copies.get(position), f"its input {position}"
-            after = _bytes_of(value, _memory_of(value, program)) if block is None else block.take(what)
+            after = device.of(value.info).read(value) if block is None else block.take(what)
             if not np.array_equal(before, after):
                 kind = ", which is an initializer" if program.constants[position] else ""
                 raise Trespass(f"it modifies {what}{kind}: {np.count_nonzero(before != after):,} bytes have changed")
@@ -166,23 +193,22 @@ class Guards:
         self._spoiled += [*copies.values(), *(pool.block for pool in pools.values() if pool.block)]
 
     def _replace_inputs(
-        self, program: NativeProgram, call: KernelContext, inputs: dict[int, tuple[Value, Array]]
+        self, program: NativeProgram, call: KernelContext, inputs: dict[int, tuple[Value, Array]], device: _Place
     ) -> dict[int, _Block]:
         """Initializers stay where they are, since a plugin may keep pointers to them."""
         arguments, copies = list(call.inputs), {}
         for position, (value, content) in inputs.items():
             if program.constants[position] is None:
-                copies[position] = _Block(content, _INPUT_GUARD, _memory_of(value, program))
+                copies[position] = _Block(content, _INPUT_GUARD, device.of(value.info))
                 arguments[position] = Value(value.shape, value.dtype, value.info, copies[position].address)
         call.inputs = arguments
         return copies
 
-    def _replace_pools(self, program: NativeProgram, call: KernelContext) -> dict[int, _GuardedPool]:
+    def _replace_pools(self, call: KernelContext, device: _Place) -> dict[int, _GuardedPool]:
         wanted, pools = list(call.wanted), {}
         for position, (dtype, pool) in ((at, pair) for at, pair in enumerate(call.wanted) if pair is not None):
             if dtype != dtypes.STRING:
-                memory = None if pool.info.device.on_host else program.ep.memory
-                pools[position] = _GuardedPool(pool, memory, self._fill)
+                pools[position] = _GuardedPool(pool, device.of(pool.info), self._fill)
                 wanted[position] = dtype, pools[position]
         call.wanted = wanted
         return pools
@@ -192,7 +218,7 @@ class Guards:
         if pool.block is not None:
             content, width = pool.block.take(f"its output {position}"), guarded.dtype.itemsize
             self.left_unwritten |= width > 1 and bool((content.reshape(-1, width) == self._fill).all(1).any())
-            _write(result, content, pool.memory)
+            pool.place.write(result, content)
         return result
 
 
@@ -206,16 +232,16 @@ class Lag:
     def __call__(self, program: NativeProgram, call: KernelContext, stream: Any) -> None:
         memory = program.ep.memory
         if stream is not None and memory is not None:
-            stream.flush()
-            arguments, queued = list(call.inputs), []
+            device, arguments, queued = _Place(memory, stream), list(call.inputs), []
+            device.wait()
             for position, value in _plain_inputs(call):
                 if program.constants[position] is None and not value.info.device.on_host:
                     arguments[position] = late = memory.allocate(value.shape, value.dtype, stream)
-                    _write(late, np.full(late.nbytes, POISON, _BYTE), memory)
-                    queued.append((late, _bytes_of(value, memory)))
-            sink = memory.allocate(self._ballast.shape, _BYTE, stream)
+                    device.write(late, np.full(late.nbytes, POISON, _BYTE))
+                    queued.append((late, device.read(value)))
+            sink = device.allocate(self._ballast.size)
             self._still_read = [sink, *(content for _, content in queued)]
             for target, content in [(sink, self._ballast)] * _BALLAST_COPIES + queued:
-                _write(target, content, memory, stream)
+                device.queue(target, content)
             call.inputs = arguments
         program.compute(call)

@@ -54,15 +54,20 @@ class Claims:
 
 def offer(subject: Subject, cell: Cell, variant: str) -> Status:
     """In the plugin's process. PASS means that it took the node, and UNSUPPORTED only others, as in a loop's body."""
-    try:
-        with hosting.session_of(subject, build_model(cell, variant)[0]) as session:
-            taken = [item.operator for item in session.placements if item.provider.startswith(IN_REFRT)]
-        is_taken = any(name.rpartition("::")[2] == cell.operator for name in taken)  # Channels-last has a domain.
-        return Status.PASS if is_taken else Status.UNSUPPORTED
-    except ProviderError:
-        return Status.ERROR
-    except (Declined, RefrtError):  # The second is refrt's own refusal of a model.
-        return Status.DECLINED
+    taken: list[str] = []
+
+    def load(subject: Subject) -> None:
+        try:
+            with hosting.session_of(subject, build_model(cell, variant)[0]) as session:
+                taken.extend(item.operator for item in session.placements if item.provider.startswith(IN_REFRT))
+        except ProviderError:
+            raise
+        except RefrtError as error:  # It is refrt that refuses the model.
+            raise Declined from error
+
+    status = hosting.attempt(subject, load).status
+    is_taken = any(name.rpartition("::")[2] == cell.operator for name in taken)  # Channels-last has a domain.
+    return Status.UNSUPPORTED if status == Status.PASS and not is_taken else status
 
 
 def declines_outright(subject: Subject, cells: list[Cell]) -> bool:

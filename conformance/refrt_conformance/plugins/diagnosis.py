@@ -114,7 +114,7 @@ def _of_conditions(trial: Trial, outcome: Outcome, experiment: Experiment) -> It
         yield "Each data set is right in a session of its own: it keeps a stale shape, pointer or value between runs."
     if graph.initializer and experiment(_without_initializers(trial)).status == Status.PASS:
         yield "It is right if the initializers are fed as inputs, so it mishandles constants."
-    if len(graph.node) > 1:
+    if len(graph.node) > 1 and len(trial.feeds) == 1:
         read = [name for node in graph.node for name in node.input]
         shown = " and an intermediate value is also an output" * any(output.name in read for output in graph.output)
         twice = " and a value is read twice" * (len(set(read)) < len(read))
@@ -180,7 +180,7 @@ def _of_values(trial: Trial, outcome: Outcome, standard: Standard) -> Iterator[s
     unusual = [~np.isfinite(widened(x)) for x in (expected, *_inputs(trial)) if x.shape == got.shape and is_float(x)]
     if wrong.any() and np.logical_or.reduce(unusual)[wrong].all():
         yield "It is wrong only where an input or the result is NaN or infinite."
-    elif wrong.any() and (first := int(np.argmax(wrong))) > 0 and wrong.ravel()[first:].mean() > 0.4:
+    elif wrong.any() and (first := int(np.argmax(wrong))) > 0 and wrong.ravel()[first:].mean() > 0.9:
         yield f"It is right before element {first:,} of {wrong.size:,}: look at the tail, or at the edge of a block."
 
 
