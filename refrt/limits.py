@@ -13,6 +13,7 @@ from pathlib import Path
 from refrt.errors import LimitError
 
 __all__ = [
+    "CHANNEL_BLOCK",
     "CONFINE_ONNX",
     "MAX_COPIED_BYTES",
     "MAX_EXPANDED_BYTES",
@@ -66,6 +67,9 @@ MAX_NESTING: int = 64
 
 CONFINE_ONNX: bool = True
 """Whether onnx's shape inference, checker and text parser run in a helper process. A malformed model can crash them."""
+
+CHANNEL_BLOCK: int | None = None
+"""The channels in a block, 8 or 16, of the models that onnxruntime has saved at ORT_ENABLE_ALL. None refuses them."""
 
 MAX_AXES = 64  # NumPy's own limit, which cannot be raised.
 

@@ -12,7 +12,7 @@ _MAX_INPUTS_SHOWN = 12
 
 def located(error: Exception, place: str, inputs: Iterable[Value] | None = None) -> RefrtError:
     """The error to raise in place of a kernel's. Without `inputs` the node has not run, so the model is at fault."""
-    if isinstance(error, RefrtError) and getattr(error, "_located", False):
+    if isinstance(error, RefrtError) and getattr(error, "is_located", False):
         return error
     kind, cause = _kind_and_cause(error, InvalidModelError if inputs is None else InvalidInputError)
     message = f"{place}: {cause}"
@@ -20,7 +20,7 @@ def located(error: Exception, place: str, inputs: Iterable[Value] | None = None)
         rest = ", ..." if len(shown) > _MAX_INPUTS_SHOWN else ""
         message += f"\nIts inputs are {', '.join(shown[:_MAX_INPUTS_SHOWN])}{rest}."
     result = kind(message)
-    result._located = True  # type: ignore[attr-defined]
+    result.is_located = True  # type: ignore[attr-defined]
     result.__cause__ = error
     return result
 

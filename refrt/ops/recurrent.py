@@ -106,7 +106,7 @@ class _Recurrence(ABC):
         sequence_lens: Array | None = None,
         initial_h: Array | None = None,
     ) -> tuple[Array, ...]:
-        return self._run(x, w, r, b, sequence_lens, {"initial_h": initial_h})
+        return self.run_steps(x, w, r, b, sequence_lens, {"initial_h": initial_h})
 
     @abstractmethod
     def _cell(self, direction: _Direction) -> _Step: ...
@@ -114,7 +114,7 @@ class _Recurrence(ABC):
     def _clipped(self, x: Array) -> Array:
         return x if self.clip is None else x.clip(-self.clip, self.clip)
 
-    def _run(
+    def run_steps(
         self,
         x: Array,
         w: Array,
@@ -248,7 +248,7 @@ class LSTM(_Recurrence):
         initial_c: Array | None = None,
         p: Array | None = None,
     ) -> tuple[Array, ...]:
-        return self._run(x, w, r, b, sequence_lens, {"initial_h": initial_h, "initial_c": initial_c}, p)
+        return self.run_steps(x, w, r, b, sequence_lens, {"initial_h": initial_h, "initial_c": initial_c}, p)
 
     def _fed_back(self, hidden: Array) -> Array:
         """The hidden state as it enters the next step's product. A quantized LSTM rounds it."""

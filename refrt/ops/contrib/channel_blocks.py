@@ -1,15 +1,16 @@
 """The domain com.microsoft.nchwc, in which onnxruntime's optimizer leaves convolutions at its highest level.
 
 A tensor there has the shape [N, C, H, W], but its elements lie as [N, C / block, H, W, block]. The block is as wide as
-the processor's vectors, and no model records it. Such a model is thus for the kind of machine that saved it.
+the processor's vectors, and no model records it. The user must therefore name it.
 """
 
 import functools
-import platform
 from collections.abc import Callable, Sequence
 
 import numpy as np
 
+from refrt import limits
+from refrt.errors import UnsupportedError
 from refrt.ops import pooling
 from refrt.ops.checks import one_of, require
 from refrt.ops.contrib.common import require_floats
@@ -23,20 +24,22 @@ from refrt.values.arrays import Array
 blocked_op = functools.partial(op, domain=CHANNEL_BLOCKS_DOMAIN, types=["x"], device=False)
 
 
-@functools.cache
-def block_size() -> int:
-    """onnxruntime's on this machine: 16 channels with AVX-512 and on Arm, and else 8."""
-    from llvmlite import binding  # NumPy's list of the processor's features can be cut short from the environment.
-
-    has_avx512 = binding.get_host_cpu_features().get("avx512f")
-    return 16 if has_avx512 or platform.machine().lower() in ("arm64", "aarch64") else 8
+def _block_size() -> int:
+    """To assume this machine's, as onnxruntime does, would give wrong results for a model from another."""
+    if limits.CHANNEL_BLOCK not in (8, 16):
+        raise UnsupportedError(
+            "onnxruntime saved this model at ORT_ENABLE_ALL, which lays channels out in blocks whose size it does not "
+            "record.\nUse the original model, or set refrt.limits.CHANNEL_BLOCK to 16 if the machine that saved it has "
+            "AVX-512 or is an Arm, and else to 8."
+        )
+    return limits.CHANNEL_BLOCK
 
 
 def _blocks(channels: int) -> int:
-    count, rest = divmod(channels, block_size())
+    count, rest = divmod(channels, _block_size())
     require(
         not rest,
-        f"{channels} channels do not fill blocks of {block_size()}, so onnxruntime laid this model out for another "
+        f"{channels} channels do not fill blocks of {_block_size()}, so onnxruntime laid this model out for another "
         "processor.\nUse the original model, or save it at ORT_ENABLE_EXTENDED.",
     )
     return count
@@ -45,12 +48,12 @@ def _blocks(channels: int) -> int:
 def _plain(x: Array) -> Array:
     require_floats(X=x)
     require_rank("X", x, 3)
-    blocks = x.reshape(len(x), _blocks(x.shape[1]), *x.shape[2:], block_size())
+    blocks = x.reshape(len(x), _blocks(x.shape[1]), *x.shape[2:], _block_size())
     return np.moveaxis(blocks, -1, 2).reshape(x.shape)
 
 
 def _blocked(x: Array) -> Array:
-    blocks = x.reshape(len(x), _blocks(x.shape[1]), block_size(), *x.shape[2:])
+    blocks = x.reshape(len(x), _blocks(x.shape[1]), _block_size(), *x.shape[2:])
     return np.moveaxis(blocks, 2, -1).reshape(x.shape)
 
 
@@ -60,7 +63,7 @@ def reorder_input(x: Array, *, channels_last: int = 0) -> Array:
     require_floats(X=x)
     require_rank("X", x, 3)
     x = np.moveaxis(x, -1, 1) if channels_last else x
-    return _blocked(np.pad(x, [(0, 0), (0, -x.shape[1] % block_size()), *[(0, 0)] * (x.ndim - 2)]))
+    return _blocked(np.pad(x, [(0, 0), (0, -x.shape[1] % _block_size()), *[(0, 0)] * (x.ndim - 2)]))
 
 
 @blocked_op("ReorderOutput")
@@ -89,7 +92,7 @@ def conv(
     """An image with fewer channels than a block comes in the plain layout."""
     require_shape("X", x, "N", "C", "H", "W")
     require_shape("W", w, "M", "C / group", "kH", "kW")
-    (count, depth, *kernel), block = w.shape, block_size()
+    (count, depth, *kernel), block = w.shape, _block_size()
     inner = 1 if depth < block else block
     filters = w.reshape(_blocks(count), depth if inner == 1 else _blocks(depth), *kernel, inner, block)
     y = fused_conv(

@@ -93,7 +93,7 @@ class AttentionLSTM(LSTM):
         call = copy.copy(self)  # One kernel serves many threads.
         call._attended = (functools.partial(attended, d) for d in range(len(r)))
         initial = {"initial_h": initial_h, "initial_c": initial_c, "has begun": None}
-        return call._run(x, w[:, :, : x.shape[2]], r, b, sequence_lens, initial, p)[:3]
+        return call.run_steps(x, w[:, :, : x.shape[2]], r, b, sequence_lens, initial, p)[:3]
 
     def _cell(self, direction: Any) -> Callable[[Array, tuple[Array, ...]], tuple[Array, ...]]:
         """A third state tells whether a sequence has begun: its first step attends to nothing."""

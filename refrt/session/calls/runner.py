@@ -97,7 +97,7 @@ class SessionRunner:
         if isinstance(outputs, Mapping) and not isinstance(feeds, Mapping):
             raise InvalidInputError(
                 "a refrt session takes the feeds first, then the names of the outputs, and returns a dict.\n"
-                "PlannedCall session.run(feeds). For onnxruntime's run(None, feeds), use refrt.compat.InferenceSession."
+                "Call session.run(feeds). For onnxruntime's run(None, feeds), use refrt.compat.InferenceSession."
             )
         if not isinstance(feeds, Mapping | None):
             raise InvalidInputError(

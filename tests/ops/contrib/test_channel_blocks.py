@@ -5,7 +5,7 @@ import onnx
 import pytest
 
 import refrt
-from refrt.ops.contrib.channel_blocks import block_size
+from refrt.providers.jit.codegen.target import host_targets
 from tests.ops.contrib.peer import floats
 from tests.ops.tensors import assert_close, f32, refused
 from tests.support import parse_model, run_onnxruntime, run_op
@@ -52,7 +52,7 @@ WEIGHTS = {
         'mode = "linear", coordinate_transformation_mode = "align_corners"',
     ],
 )
-def test_a_model_saved_at_the_highest_level_computes_as_the_original(resizing, tmp_path):
+def test_a_model_saved_at_the_highest_level_computes_as_the_original(resizing, tmp_path, monkeypatch):
     onnxruntime = pytest.importorskip("onnxruntime")
     weights = {name: floats(*shape) / 5 for name, shape in WEIGHTS.items()}
     model = parse_model(GRAPH % resizing, opset=13, low=f32(0), high=f32(1), scales=f32([1, 1, 2, 3]), **weights)
@@ -65,11 +65,15 @@ def test_a_model_saved_at_the_highest_level_computes_as_the_original(resizing, t
         pytest.skip("onnxruntime has no blocked kernels for this processor")
     assert len(blocked) == 8
     feeds = {"x": floats(2, 3, 12, 12), "last": floats(2, 6, 6, 20)}
+    with pytest.raises(refrt.UnsupportedError, match="CHANNEL_BLOCK"):
+        refrt.load(saved, providers=["reference"]).run(feeds)
+    monkeypatch.setattr(refrt.limits, "CHANNEL_BLOCK", 16 if {"avx512", "neon"} & set(host_targets()) else 8)
     results = refrt.load(saved, providers=["reference"]).run(feeds).values()
     for actual, expected in zip(results, run_onnxruntime(model, feeds), strict=True):
         assert_close(actual, expected, 1e-4)
 
 
-def test_blocks_of_another_processor_are_named():
+def test_blocks_of_another_processor_are_named(monkeypatch):
+    monkeypatch.setattr(refrt.limits, "CHANNEL_BLOCK", 16)
     with refused("laid this model out for another processor"):
-        run_op("GlobalMaxPool", np.ones((1, block_size() * 3 // 2, 2, 2), np.float32), domain=NCHWC)
+        run_op("GlobalMaxPool", np.ones((1, 24, 2, 2), np.float32), domain=NCHWC)
