@@ -19,7 +19,7 @@ from refrt_conformance.results import Status
 _COMMON_OPSET = 17
 _COMMON_TYPES = tuple(map(dtypes.from_schema_name, ("float", "float16", "int64", "uint8")))
 _MAX_DEATHS = 2
-"""For one operator, after which it is offered no more."""
+"""For one version of an operator, which is then offered no more."""
 
 Offer = Callable[[Cell, str], Status]
 
@@ -92,7 +92,8 @@ def discover(cells: list[Cell], ask: Offer, claims: Claims) -> None:
     answers: dict[tuple[Cell, str], Status] = {}
 
     def answer(cell: Cell, variant: str) -> Status:
-        deaths = sum(status in (Status.CRASH, Status.TIMEOUT) for status in answers.values())
+        earlier = (status for (other, _), status in answers.items() if other.version == cell.version)
+        deaths = sum(status in (Status.CRASH, Status.TIMEOUT) for status in earlier)
         if (cell, variant) not in answers and deaths < _MAX_DEATHS:
             answers[cell, variant] = ask(cell, variant)
         return answers.get((cell, variant), Status.DECLINED)

@@ -92,6 +92,8 @@ class Course:
 
         def ask(function: Callable[..., Any], *arguments: Any) -> Any:
             nonlocal hangs
+            if hangs >= _MAX_HANGS:
+                return Status.DECLINED
             try:
                 return self._main.call(function, *arguments)
             except Died as death:
