@@ -199,13 +199,23 @@ class InferenceSession:
         if not iobinding._outputs:
             raise MisuseError("no output is bound.\nCall bind_output for each one that you need.")
         try:
-            results = self._run(list(iobinding._outputs), iobinding._inputs, run_options, as_tensors=True)
+            # A recorded case holds the inputs as they were before the run.
+            shared = iobinding._shared(self._session) if self._recorder is None else []
+            feeds = dict(iobinding._inputs)
+            for binding in shared:
+                del feeds[str(binding.input)]
+            results = self._run(list(iobinding._outputs), feeds, run_options, as_tensors=True, bindings=shared)
         except RefrtError as error:
             raise MisuseError(str(error)) from error
-        iobinding._deliver(results)
+        iobinding._deliver(results, shared)
 
     def _run(
-        self, names: Sequence[str] | None, feeds: _Feeds, options: RunOptions | None, as_tensors: bool = False
+        self,
+        names: Sequence[str] | None,
+        feeds: _Feeds,
+        options: RunOptions | None,
+        as_tensors: bool = False,
+        bindings: Sequence[refrt.DeviceIoBinding] = (),
     ) -> dict[str, Any]:
         if isinstance(names, str):
             raise TypeError(f"output_names is a list of names, such as [{quoted(names)}], or None.")
@@ -224,10 +234,16 @@ class InferenceSession:
                 for name, feed in feeds.items()
             }
             results = self._session.run(
-                admitted, wanted, cancel=cancel, profile=self._profile, as_tensors=as_tensors, options=told
+                admitted,
+                wanted,
+                bindings=bindings or (),
+                cancel=cancel,
+                profile=self._profile,
+                as_tensors=as_tensors,
+                options=told,
             )
         except RefrtError as error:
-            raise self._run_failure(error, feeds) from error
+            raise self._run_failure(error, [*feeds, *(str(binding.input) for binding in bindings)]) from error
         finally:
             if outer_stream is not None:
                 unseeded_stream.reset(outer_stream)

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import refrt
+from refrt import compat
 from tests.providers.jit.twins import assert_same, load, machine_of, random
 from tests.support import parse_model
 
@@ -127,3 +128,22 @@ def test_a_cache_that_grows_or_fills_is_no_seam_in_a_capture(held):
         assert [segment.kind for segment in captured.segments] == [refrt.CapturePathKind.CAPTURE_REGION]
     assert_caches(cache, expected, [8, 5])
     assert (captured.launches, captured.invalidations, cache[0].transfers.copies) == (4, 0, 0)
+
+
+def test_onnxruntimes_way_to_share_a_buffer_writes_in_place():
+    model = decoder()
+    session, twin = compat.InferenceSession(model.SerializeToString()), refrt.load(model, providers=["reference"])
+    binding, past = session.io_binding(), {name: np.full((2, 2, 40, 6), np.nan, np.float32) for name in PAIRS}
+    binding.bind_output("z")
+    for name, buffer in past.items():
+        binding.bind_input(name, "cpu", 0, np.float32, buffer.shape, buffer.ctypes.data)
+        binding.bind_output(PAIRS[name], "cpu", 0, np.float32, buffer.shape, buffer.ctypes.data)
+    for feeds in (step(5, [5, 2]), step(1, [6, 3])):
+        expected = twin.run(feeds | past)
+        for name, feed in feeds.items():
+            binding.bind_cpu_input(name, feed)
+        session.run_with_iobinding(binding)
+        z, keys, _ = binding.copy_outputs_to_cpu()
+        assert_same(z, expected["z"], 2e-6)
+        assert_same(keys[0, :, :5], expected["keys"][0, :, :5], 2e-6)
+    assert np.isnan(past["pk"][:, :, 6:]).all()
