@@ -15,7 +15,7 @@ import numpy as np
 
 from refrt.compiler.ir.sizes import product
 from refrt.compiler.ir.views import View, coalesce
-from refrt.providers.jit.codegen.builder import Function, Val, Variable
+from refrt.providers.jit.codegen.builder import Function, Val, Variable, type_name
 from refrt.providers.jit.codegen.target import Target
 from refrt.providers.jit.commands import ALIGNMENT, CpuCommands, aligned_empty
 from refrt.providers.jit.kernels.evaluation import convert
@@ -36,6 +36,11 @@ _LOOK_AHEAD = 2048
 
 def _bits_of(number: float) -> int:
     return int(np.float32(number).view(np.int32))
+
+
+def _load_anew(pointer: Val, kind: str, lanes: int) -> Val:
+    """The integer sums need the registers, and LLVM would rather spill those than load anything twice."""
+    return pointer.f.value(kind, lanes, f"load volatile {type_name(kind, lanes)}, {pointer}, align 1")
 
 
 @dataclass(frozen=True)
@@ -124,10 +129,10 @@ class ByteMicro(Micro):
 
     @classmethod
     def of(cls, target: Target, bits: int, block_size: int, scales: str, has_zero_points: bool) -> "ByteMicro":
-        rows = 12 if target.registers >= 32 else 4
+        vectors, rows = (3, 8) if target.registers >= 32 else (2, 5)
         # The sums of a part must stay near the origin, and without VNNI a quarter of them must fit 16 bits.
         records = Records(min(block_size, 128 if target.byte_dot else 32), bits, rows, has_zero_points)
-        return cls(Arithmetic.FLOAT, 2, rows, target.lanes, records, block_size, scales)
+        return cls(Arithmetic.FLOAT, vectors, rows, target.lanes, records, block_size, scales)
 
     @property
     def _layout(self) -> np.dtype[np.void]:
@@ -192,9 +197,7 @@ class ByteMicro(Micro):
                 for start, total, place in zip(starts, column_sums, column_places, strict=True):
                     scaled = f.math("fma", total.convert("bitcast", "float"), scale, scale * -_ORIGIN)
                     row_scale = f.load(start.at(records.size), "float")
-                    # The integer sums need all registers, and LLVM would keep these there too.
-                    earlier = f.value("float", self.lanes, f"load volatile {scaled.type}, {place}, align 4")
-                    f.store(place, f.math("fma", scaled, row_scale, earlier))
+                    f.store(place, f.math("fma", scaled, row_scale, _load_anew(place, "float", self.lanes)))
 
     def _offset(self, field: str) -> int:
         assert self._layout.fields is not None
@@ -212,8 +215,8 @@ class ByteMicro(Micro):
             line = lines.at(word * (4 * self.width))
             for distance in range(0, 4 * self.width, ALIGNMENT):
                 f.prefetch(line.at(_LOOK_AHEAD + distance), level=1)
-            packed = [f.load(line.at(column, "i32"), "i8", 4 * lanes) for column in columns]
             for field, shift in enumerate(range(0, 8, bits)):
+                packed = [_load_anew(line.at(column, "i32"), "i8", 4 * lanes) for column in columns]
                 codes = [f.binary("lshr", vector, shift) & (1 << bits) - 1 for vector in packed]
                 for start, row_sums in zip(starts, sums, strict=True):
                     four = f.load(start.at(word * (8 // bits) + field, "i32"), "i32")
