@@ -6,6 +6,7 @@
 plugin, and `check` the tests of a plugin's conduct. Only the names below are public.
 """
 
+from refrt._stub import library_path
 from refrt_capi.api.devices import EpDevice, HardwareDevice, HardwareType
 from refrt_capi.api.streams import ExportedStream, export_stream, import_stream
 from refrt_capi.host.provider import create_provider
@@ -20,6 +21,7 @@ __all__ = [
     "ep_devices",
     "export_stream",
     "import_stream",
+    "library_path",
     "provider_name",
     "register_library",
     "unregister_library",

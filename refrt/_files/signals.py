@@ -13,12 +13,21 @@ _ENDING = [
     for name in ("SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2", "SIGALRM", "SIGXCPU")
     if (number := getattr(signal, name, None))
 ]
+_is_guest = False
+
+
+def leave_to_host() -> None:
+    """For an interpreter within a native program, whose handlers Python neither sees nor could put back."""
+    global _is_guest
+    _is_guest = True
+    if signal.getsignal(signal.SIGINT) is signal.default_int_handler:  # Importing `signal` has installed it.
+        signal.signal(signal.SIGINT, signal.SIG_DFL)
 
 
 @contextlib.contextmanager
 def handled(numbers: Iterable[int], handler: Callable[[int], object]) -> Iterator[None]:
     with contextlib.ExitStack() as restoring:
-        for number in numbers if threading.current_thread() is threading.main_thread() else ():
+        for number in numbers if threading.current_thread() is threading.main_thread() and not _is_guest else ():
             if (before := signal.getsignal(number)) is not None:  # Native code's could not be put back.
                 restoring.callback(signal.signal, number, before)
                 signal.signal(number, lambda number, frame: handler(number))

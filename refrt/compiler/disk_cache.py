@@ -12,13 +12,18 @@ _MAGIC = b"refrt-object-1\n"
 _DIGEST = hashlib.sha256().digest_size
 
 
-def _path(folder: str, key: str) -> Path | None:
+def folder_path(folder: str) -> Path | None:
     """`REFRT_CACHE_DIR` moves the cache, and an empty one switches it off."""
     chosen = os.environ.get("REFRT_CACHE_DIR")
     if chosen is None:
         base = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"))
         chosen = str(base / "refrt") if base.is_absolute() else ""
-    return Path(chosen, folder, f"{key}.o") if chosen else None
+    return Path(chosen, folder) if chosen else None
+
+
+def _path(folder: str, key: str) -> Path | None:
+    path = folder_path(folder)
+    return path and path / f"{key}.o"
 
 
 def _user() -> int:

@@ -1,0 +1,8 @@
+"""The only native code that refrt ships, built on first use with the system's C compiler.
+
+`library.c` lets native code call refrt, and `redirect.c` leads programs to it under `refrt exec`.
+"""
+
+from refrt._stub.building import library_path, redirect_path
+
+__all__ = ["library_path", "redirect_path"]
