@@ -181,8 +181,8 @@ class Scattered(Anchor):
         self.axes, self.kept, self.op = list(indices), kept, op
 
 
-GATES = {"rnn": 1, "gru": 3, "gru_linear_before_reset": 3, "lstm": 4}
-"""How many each kind of recurrent cell has."""
+GATES = {"rnn": 1, "gru": 3, "gru_linear_before_reset": 3, "lstm": 4, "lstm_in_bytes": 4}
+"""How many each kind of recurrent cell has. "lstm_in_bytes" quantizes the batch's state for each product."""
 
 
 class History(Anchor):
@@ -219,3 +219,14 @@ class Coupled(Anchor):
 
     def __init__(self, beats: Tensor) -> None:
         super().__init__(beats.shape[:2], FLOAT64, [beats])
+
+
+class Ranking(Anchor):
+    """The positions along the last axis of the `count` largest or smallest elements, from the most extreme on.
+
+    NaN ranks above every number, and the first of equal elements comes first.
+    """
+
+    def __init__(self, x: Tensor, count: Dim, largest: bool) -> None:
+        super().__init__((*x.shape[:-1], count), INT64, [x])
+        self.largest = largest

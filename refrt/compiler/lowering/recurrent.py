@@ -17,13 +17,13 @@ _DIRECTIONS = {"forward": (1, 1), "reverse": (1, 0), "bidirectional": (2, 1)}
 """How many there are, and the first that runs backwards."""
 
 
-def _odd_cell(node: ir.Node, attributes: Attributes) -> str | None:
+def odd_cell(node: ir.Node, attributes: Attributes) -> str | None:
     if attributes["direction"] not in _DIRECTIONS:
         return "its direction is unknown"
-    usual, count = _ACTIVATIONS[node.op_type], _DIRECTIONS[attributes["direction"]][0]
+    usual, count = _ACTIVATIONS[node.op_type.removeprefix("DynamicQuantize")], _DIRECTIONS[attributes["direction"]][0]
     if [name.lower() for name in attributes["activations"] or ()] not in ([], usual * count, usual * 2):
         return "it has other activations than the default ones"
-    if attributes["clip"] is not None or attributes.get("input_forget") or any(node.inputs[7:]):
+    if attributes["clip"] is not None or attributes.get("input_forget") or any(node.inputs[7:8]):
         return "it clips, couples its gates or has peepholes"
     return None
 
@@ -39,7 +39,7 @@ def _biases(b: Constant | None, cell: str, directions: int, hidden: int) -> tupl
     return Constant.of(both.sum(1).reshape(-1)), Constant.of(late.reshape(directions, 1, 1, hidden))
 
 
-def _recurrent(name: str) -> Callable[..., tuple[Tensor, ...]]:
+def recurrent(name: str) -> Callable[..., tuple[Tensor, ...]]:
     def lower(
         x: Tensor,
         w: Constant,
@@ -90,4 +90,4 @@ def _recurrent(name: str) -> Callable[..., tuple[Tensor, ...]]:
 
 
 for _name in _ACTIVATIONS:
-    lowers(_name, since=7, constants=["w", "r", "b"], declines=_odd_cell)(_recurrent(_name.lower()))
+    lowers(_name, since=7, constants=["w", "r", "b"], declines=odd_cell)(recurrent(_name.lower()))

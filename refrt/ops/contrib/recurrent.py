@@ -38,7 +38,7 @@ class DynamicQuantizeLSTM(LSTM):
         r_zero_point: Array | None = None,
     ) -> tuple[Array, ...]:
         require_floats(X=x, B=b, initial_h=initial_h, initial_c=initial_c, P=p)
-        w, r = _gate_weights("W", w, w_scale, w_zero_point), _gate_weights("R", r, r_scale, r_zero_point)
+        w, r = gate_weights("W", w, w_scale, w_zero_point), gate_weights("R", r, r_scale, r_zero_point)
         return super().__call__(_rounded_to_bytes(x), w, r, b, sequence_lens, initial_h, initial_c, p)
 
     def _fed_back(self, hidden: Array) -> Array:
@@ -110,7 +110,7 @@ def _rounded_to_bytes(x: Array) -> Array:
     return dequantize(*dynamic_quantize_linear(x))
 
 
-def _gate_weights(name: str, levels: Array, scale: Array | None, zero_point: Array | None) -> Array:
+def gate_weights(name: str, levels: Array, scale: Array | None, zero_point: Array | None) -> Array:
     """Float weights in LSTM's layout, from transposed levels with parameters for each direction or each gate."""
     require_bytes(name, levels, zero_point)
     require_shape(name, levels, "directions", "input", "4 * hidden")

@@ -29,6 +29,7 @@ _LAUNCHES: dict[type[Anchor], Callable[[Any, Launcher, Sink], None]] = {
     anchors.PerChannel: images.launch_per_channel,
     anchors.Running: sequential.launch_running,
     anchors.Scattered: sequential.launch_scattered,
+    anchors.Ranking: sequential.launch_ranking,
     anchors.History: sequential.launch_history,
     anchors.Trees: classical.launch_trees,
     anchors.Coupled: classical.launch_coupled,

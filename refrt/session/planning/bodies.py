@@ -29,12 +29,13 @@ class PlannedBody(SubgraphPlan):
         self.extras = selection.extra_outputs(graph)
         own_outputs = list(graph.outputs)[: len(graph.outputs) - len(self.extras)]
         self.declared_outputs = [(graphs.dtype_of(value), _known_sizes(value.shape)) for value in own_outputs]
+        self.run_unobserved = executor.shortest_path(len(graph.inputs) + len(captures))
 
     def bind(self, captured: Sequence[Value], context: RunContext) -> "_BoundBody":
         return _BoundBody(self, captured, context)
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class _BoundBody:
     body: PlannedBody
     captured: Sequence[Value]
@@ -56,6 +57,8 @@ class _BoundBody:
             context.check()
         with body.resources.counter_lock:
             body.resources.body_runs += 1
+        if context.observer is None and not body.extras:
+            return body.run_unobserved([*inputs, *self.captured], context)
         results = body.executor.run([*inputs, *self.captured], context)
         for name in reversed(body.extras):
             value = results.pop()

@@ -39,3 +39,15 @@ def test_other_activations_are_declined():
     inputs = [random(2, 1, 5), *weights("RNN", 1)]
     (placement,) = load(node_model("RNN", inputs, constant=[1, 2, 3], activations=["Relu"])[0]).placements
     assert "activations" in placement.declines[0].reason
+
+
+@pytest.mark.parametrize(("batch", "direction", "by_gate"), [(1, "bidirectional", False), (9, "forward", True)])
+def test_an_lstm_in_bytes_rounds_the_state_of_the_whole_batch(batch, direction, by_gate):
+    directions, hidden = 1 + (direction == "bidirectional"), 19
+    w, r = (random(directions, size, 4 * hidden, dtype=np.int8) for size in (5, hidden))
+    shape = (directions, 4 * hidden)[: 1 + by_gate]
+    parameters = abs(random(*shape)) / 400, random(*shape, dtype=np.int8) // 16
+    lengths, first = np.arange(batch, dtype=np.int32) % 3 + 2, random(directions, batch, hidden)
+    inputs = [random(4, batch, 5), w, r, random(directions, 8 * hidden), lengths, first, first, None, *parameters * 2]
+    options = {"domain": "com.microsoft", "opset": 1, "outputs": 3, "constant": [1, 2, 3, 8, 9, 10, 11]}
+    check_node("DynamicQuantizeLSTM", *inputs, hidden_size=hidden, direction=direction, **options)

@@ -152,6 +152,7 @@ def test_every_kind_of_kernel_compiles_for_aarch64(monkeypatch):
             N=5,
             block_size=32,
         ),
+        node_model("TopK", [random(2, 9), np.array([3])], outputs=2),
         ml("TreeEnsemble", random(70, 4), **ensemble(0, np.float32)),
         ml("SVMClassifier", random(2, 5), outputs=2, **svm_classifier([2, 2], calibrated=True)),
     ]

@@ -1,11 +1,12 @@
-"""The anchors whose steps follow one another: scans, scatters and recurrent cells."""
+"""The anchors whose steps follow one another: scans, scatters, rankings and recurrent cells."""
 
 from dataclasses import replace
 
-from refrt.compiler.ir.anchors import History, Running, Scattered
+from refrt.compiler.ir.anchors import History, Ranking, Running, Scattered
 from refrt.compiler.ir.formula import Sink
 from refrt.compiler.ir.views import constant_view
 from refrt.providers.jit.anchors.launcher import Launcher
+from refrt.providers.jit.kernels import ranking
 from refrt.providers.jit.kernels.elementwise import launch_copy, launch_elementwise
 from refrt.providers.jit.kernels.micro import Arithmetic, Micro
 from refrt.providers.jit.kernels.recurrence import launch_recurrence
@@ -39,6 +40,13 @@ def launch_scattered(scatter: Scattered, launcher: Launcher, sink: Sink) -> None
     launch_scatter(commands, [view.broadcast(updates.shape) for view in indices], axes, updates, target, scatter.op)
     if not is_plain:  # Values are final only once all updates are in.
         launch_elementwise(commands, sink.reading(whole))
+
+
+def launch_ranking(anchor: Ranking, launcher: Launcher, sink: Sink) -> None:
+    rows = launcher.operands.dense(anchor.inputs[0], range(anchor.rank))
+    positions = launcher.commands.allocate(anchor.dtype, anchor.shape)
+    ranking.launch_ranking(launcher.commands, rows, positions, anchor.largest)
+    launch_elementwise(launcher.commands, sink.reading(positions))
 
 
 def launch_history(history: History, launcher: Launcher, sink: Sink) -> None:
