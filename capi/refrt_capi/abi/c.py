@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import os
 import re
 import sys
 from collections.abc import Iterable
@@ -17,8 +18,13 @@ Pointer: TypeAlias = Any
 """A cffi pointer or array, which can be indexed."""
 
 _libc = ctypes.CDLL("ucrtbase" if sys.platform == "win32" else None)
-_libc.malloc.restype, _libc.malloc.argtypes = ctypes.c_void_p, [ctypes.c_size_t]
-_libc.free.restype, _libc.free.argtypes = None, [ctypes.c_void_p]
+# A lookup by name passes over glibc's checking allocator, which plugins are then linked to. Python's raw allocator is
+# the process's own malloc, unless it is being debugged.
+_is_debugged = sys.flags.dev_mode or "debug" in os.environ.get("PYTHONMALLOC", "")
+_malloc = _libc["malloc"] if _is_debugged else ctypes.pythonapi["PyMem_RawMalloc"]
+_free = _libc["free"] if _is_debugged else ctypes.pythonapi["PyMem_RawFree"]
+_malloc.restype, _malloc.argtypes = ctypes.c_void_p, [ctypes.c_size_t]
+_free.restype, _free.argtypes = None, [ctypes.c_void_p]
 
 _NUMBER = re.compile(r"bool|float|int|size_t|u?int\d+_t")
 
@@ -59,14 +65,14 @@ def addresses(items: Iterable[int] | int) -> Pointer:
 
 def malloc(content: bytes) -> int:
     """A copy on the C library's heap, which native code can free."""
-    if not (address := _libc.malloc(len(content))):
+    if not (address := _malloc(len(content))):
         raise MemoryError
     write_bytes(address, content)
     return int(address)
 
 
 def free(address: int) -> None:
-    _libc.free(address)
+    _free(address)
 
 
 def encode(text: str) -> bytes:

@@ -23,7 +23,7 @@ class Died(Exception):
     def __init__(self, error: Exception, subject: Subject) -> None:
         self.status = Status.CRASH if isinstance(error, Crashed) else Status.TIMEOUT
         self.calls = subject.last_calls()
-        ending, _, words = str(error).partition("\n")
+        ending, _, words = str(error).replace("Fatal Python error", "\nFatal Python error").partition("\n")
         if found := _HEAP_COMPLAINT.search(words):
             ending += f", for a damaged heap ({found[0]}): it wrote outside a block of its own, or freed one twice"
         elif found := _LAST_WORDS.search(words):
