@@ -131,3 +131,8 @@ class Status(Handle):
         self._retired.append(self.handle)
         if len(self._retired) > _RETIRED_STATUSES:
             c.free(self._retired.popleft())
+
+    @classmethod
+    def free_retired(cls) -> None:
+        while cls._retired:
+            c.free(cls._retired.popleft())

@@ -103,6 +103,8 @@ def audit(outcome: Outcome) -> Outcome:
     for early, found in ((True, outcome.notes), (False, outcome.findings)):
         kinds = Counter(type(item).__name__ for n, item in handles.owned.items() if (n in _held_since_loading) == early)
         when = "made while loading" if early else "made after loading"
+        if count := kinds.pop("Status", 0):
+            outcome.notes.append(f"{count} OrtStatus {when} and not given to ReleaseStatus: leaked, or freed directly")
         found += [f"{count} Ort{kind} {when} and never released" for kind, count in kinds.items()]
     if HOST_POOL.blocks:
         outcome.findings.append(f"{len(HOST_POOL.blocks)} blocks of the host's allocator were never freed")

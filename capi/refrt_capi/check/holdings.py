@@ -72,7 +72,9 @@ def in_use(memory: PluginMemory | None) -> int:
 
 def _holdings(memory: PluginMemory | None) -> Counter[str]:
     gc.collect()
-    held = Counter(f"Ort{type(item).__name__}" for item in handles.owned.values())
+    handles.Status.free_retired()
+    # A plugin may free a status itself, unseen. One that it loses counts as heap.
+    held = Counter(f"Ort{type(item).__name__}" for item in handles.owned.values() if type(item) is not handles.Status)
     held.update({"bytes of device memory": in_use(memory), "blocks of the host's allocator": len(HOST_POOL.blocks)})
     if (malloc_info := _malloc_info()) is not None and _PROCESS.exists():
         held.update({"open files": len(os.listdir(_PROCESS / "fd")), "threads": len(os.listdir(_PROCESS / "task"))})
