@@ -74,7 +74,7 @@ class PackedWeights(Weights):
                 if self._file is None or not self._file.has_room_for(array):
                     size = max(array.nbytes, _FILE_SHELF)
                     file = private_file(size, lambda file: file.truncate(size))
-                    self._file = file and _Shelf(size, file)
+                    self._file = None if file is None else _Shelf(size, file)
                 if self._file is not None:
                     return self._file.put(array)
         self._in_memory += array.nbytes

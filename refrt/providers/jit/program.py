@@ -1,6 +1,7 @@
 """Runs one partition: binds a launch to the run's arrays, and hands it to the native loop."""
 
 import functools
+import math
 import time
 import warnings
 import weakref
@@ -21,6 +22,8 @@ from refrt.providers.protocol import Destination, NotCapturableError, Program, R
 from refrt.values.arrays import Array, Value
 from refrt.values.memory import corner
 
+_LARGEST_HEAP_BLOCK = 31 << 20  # glibc learns nothing from a larger one.
+
 Destinations = Sequence[Destination | None] | None
 
 
@@ -33,6 +36,7 @@ class JitProgram(Program):
         self.host_inputs = frozenset(self._by_value)
         self._traces = Traces(region, functools.partial(JitBackend, machine), compiler.LOCK)
         self._identity = object()
+        self._heap = 0
         self._recordings: weakref.WeakSet[_Recording] = weakref.WeakSet()
 
     def release(self) -> None:
@@ -87,7 +91,18 @@ class JitProgram(Program):
         if launch is None:
             launch = self._traces.launch([*inputs, *buffers], offers or [None] * len(self.region.outputs))
             self.machine.launches.put(key, launch)
+            if isinstance(launch, Launch) and out is None and len(launch.outputs) > 1:
+                self._keep_heap_for(sum(math.prod(shape) * dtype.itemsize for shape, dtype in launch.outputs))
         return launch
+
+    def _keep_heap_for(self, outputs: int) -> None:
+        """Spares a decoder, with its many outputs, thousands of page faults in each step.
+
+        glibc hands freed memory back to the system once it exceeds twice the largest block that has ever been freed.
+        """
+        if self._heap < min(outputs, _LARGEST_HEAP_BLOCK):
+            self._heap = min(2 * outputs, _LARGEST_HEAP_BLOCK)
+            np.empty(self._heap, np.uint8)
 
     @property
     def kernels(self) -> list[str]:

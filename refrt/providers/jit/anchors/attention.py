@@ -20,9 +20,8 @@ class DirectProduct(ValueProduct):
     """
 
     def __init__(self, plain: ValueProduct, factor: float = 1) -> None:
-        right, self.counts = plain.right, None
-        if isinstance(right, Truncated):
-            right, self.counts = right.whole, right.counts
+        right = plain.right.whole if isinstance(plain.right, Truncated) else plain.right
+        self.counts = plain.right.counts if isinstance(plain.right, Truncated) else None
         super().__init__(plain.left, unwidened(right), plain.order, plain.band)
         self.inputs += tuple(filter(None, (self.counts, self.band and self.band.first)))
         self.factor = np.array(factor, np.float32)

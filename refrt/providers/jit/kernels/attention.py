@@ -4,13 +4,14 @@ A decoding step has a query or two and many keys. Packing those would cost more 
 reads keys and values where they lie. It chooses in each run, so that one trace serves a prompt and the steps after it.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from refrt.compiler.ir.formula import Formula, Sink
 from refrt.compiler.ir.sizes import ceil_div, larger, product, round_up, same, smaller
 from refrt.compiler.ir.views import View, coalesce
-from refrt.providers.jit.codegen.builder import Function, Val, Variable
+from refrt.providers.jit.codegen.builder import Operand, Val, Variable
 from refrt.providers.jit.commands import CpuCommands
 from refrt.providers.jit.kernels.carry import Carry, resumes
 from refrt.providers.jit.kernels.elementwise import allocate_stashes
@@ -25,6 +26,7 @@ _BLOCK_ROWS = 48
 _PASS_STEPS = 128
 _FEW_QUERIES = 2
 _DEEPEST_IN_PLACE = 2048  # A score in place is one float32 sum in each lane.
+_KEYS_AT_ONCE, _KEYS_AHEAD = 2, 16  # The addresses of more keys at once would not fit the registers.
 _UNBOUNDED = 1 << 60
 _DENSE = Access("float32", Lanes.DENSE)
 
@@ -110,34 +112,42 @@ class Attention(Kernel):
 
                 frame.vectors(0, filled, finish)
 
-    def _masks(self, f: Function, columns: Val) -> dict[int, Val]:
-        lanes = self.mixing.lanes
-        return {start: f.first_lanes(columns - start, lanes) for start in range(0, self.mixing.width, lanes)}
+    def _sum_rows(self, first: Operand, end: Val, columns: Val, term: Callable[[Val], tuple[Val, Cursor]]) -> list[Val]:
+        """The first `columns` of a weighted sum of rows, in vectors. `term` gives each number's weight and row."""
+        f, lanes = end.f, self.mixing.lanes
+        starts = range(0, self.mixing.width, lanes)
+        totals = [Variable(f.constant(0, "float", lanes)) for _ in starts]
+        is_whole = columns >= self.mixing.width
+        for masked in (False, True):  # AVX2 has no masked loads of 16 bits.
+            masks = [f.first_lanes(columns - start, lanes) if masked else None for start in starts]
+            with f.when(~is_whole if masked else is_whole), f.loop(first, end) as number:
+                weight, row = term(number)
+                for start, mask, total in zip(starts, masks, totals, strict=True):
+                    total.set(f.math("fma", weight, _floats(row.along(-1, start), mask), total.get()))
+        return [total.get() for total in totals]
 
     def _mix_skipped(self, values: Cursor, edges: tuple[Val, Val, Val], columns: Val, results: Val) -> None:
         """Zero times the values outside the band, so that one that is not finite spoils the sum as it should."""
         f, (low, high, count) = results.f, edges
-        masks = self._masks(f, columns)
-        totals = [Variable(f.constant(0, "float", self.mixing.lanes)) for _ in masks]
-        with f.loop(0, count - (high - low)) as number:
-            _add_row(
-                totals, f.constant(0, "float"), values.along(-2, f.select(number < low, 0, high - low) + number), masks
-            )
-        for start, total in zip(masks, totals, strict=True):
-            f.store(results.at(start, "float"), total.get())
+
+        def term(number: Val) -> tuple[Val, Cursor]:
+            return f.constant(0, "float"), values.along(-2, f.select(number < low, 0, high - low) + number)
+
+        for vector, total in enumerate(self._sum_rows(0, count - (high - low), columns, term)):
+            f.store(results.at(vector * self.mixing.lanes, "float"), total)
 
     def _mix_in_place(self, weights: Val, values: Cursor, length: Val, columns: Val, results: Val) -> None:
-        """The weighted sum of the values' first columns."""
         f, lanes = weights.f, self.mixing.lanes
-        masks, carry = self._masks(f, columns), Carry(f, 1, self.mixing.width)
+
+        def term(key: Val) -> tuple[Val, Cursor]:
+            return f.load(weights.at(key, "float"), "float"), values.along(-2, key)
+
+        carry = Carry(f, 1, self.mixing.width)
         with f.loop(0, length, _PASS_STEPS) as first:
             number, end = first // _PASS_STEPS, f.at_most(first + _PASS_STEPS, length)
-            totals = [Variable(f.constant(0, "float", lanes)) for _ in masks]
-            with f.loop(first, end) as key:
-                _add_row(totals, f.load(weights.at(key, "float"), "float"), values.along(-2, key), masks)
-            for start, total in zip(masks, totals, strict=True):
-                place = results.at(start, "float")
-                f.store(place, total.get() + f.select(resumes(number), f.load(place, "float", lanes), 0))
+            for vector, total in enumerate(self._sum_rows(first, end, columns, term)):
+                place = results.at(vector * lanes, "float")
+                f.store(place, total + f.select(resumes(number), f.load(place, "float", lanes), 0))
             carry.after_pass(number, end >= length, results, 0, 0, 1)
 
 
@@ -145,27 +155,26 @@ def _floats(cursor: Cursor, mask: Val | None) -> Val:
     return convert(cursor.load(mask), cursor.access.dtype, "float32")
 
 
-def _add_row(totals: list[Variable], weight: Val, row: Cursor, masks: dict[int, Val]) -> None:
-    for (start, mask), total in zip(masks.items(), totals, strict=True):
-        total.set(weight.f.math("fma", weight, _floats(row.along(-1, start), mask), total.get()))
-
-
 def _dots(frame: Frame, query: Val, keys: Cursor, values: Cursor, first: Val, end: Val, depth: Val) -> Val:
-    """A vector of scores, for the keys from `first` on. Meanwhile the next keys are fetched, and these keys' values."""
+    """A vector of scores, for the keys from `first` on. Meanwhile later keys are fetched, and these keys' values."""
     f, lanes = frame.f, frame.f.target.lanes
-    totals = [Variable(f.constant(0, "float", lanes)) for _ in range(lanes)]
+    partial = f.stack("float", lanes * lanes)
+    with f.loop(0, lanes, _KEYS_AT_ONCE) as lane:
+        numbers = [f.at_most(first + lane + number, end - 1) for number in range(_KEYS_AT_ONCE)]
+        totals = [Variable(f.constant(0, "float", lanes)) for _ in numbers]
 
-    def accumulate(position: Val, mask: Val | None) -> None:
-        part = f.load(query.at(position, "float"), "float", lanes, mask)
-        for lane, total in enumerate(totals):
-            key = f.at_most(first + lane, end - 1)
-            here = keys.along(-2, key).along(-1, position)
-            f.prefetch(here.along(-2, lanes).pointer, level=1)
-            f.prefetch(values.along(-2, key).moved(position).pointer, level=2)
-            total.set(f.math("fma", part, _floats(here, mask), total.get()))
+        def accumulate(position: Val, mask: Val | None) -> None:
+            part = f.load(query.at(position, "float"), "float", lanes, mask)
+            for number, total in zip(numbers, totals, strict=True):
+                key = keys.along(-2, number).along(-1, position)
+                f.prefetch(key.along(-2, _KEYS_AHEAD).pointer, level=1)
+                f.prefetch(values.along(-2, number).moved(position).pointer, level=2)
+                total.set(f.math("fma", part, _floats(key, mask), total.get()))
 
-    frame.vectors(0, depth, accumulate)
-    return fold_each([total.get() for total in totals], Val.__add__)
+        frame.vectors(0, depth, accumulate)
+        for number, total in enumerate(totals):
+            f.store(partial.at((lane + number) * lanes, "float"), total.get())
+    return fold_each([f.load(partial.at(lane * lanes, "float"), "float", lanes) for lane in range(lanes)], Val.__add__)
 
 
 def _multiply(

@@ -95,7 +95,7 @@ class Cursor:
         ramp = self.base.f.series(range(lanes), "i64")
         return {Lanes.SAME: ramp * 0, Lanes.DENSE: ramp, Lanes.STRIDED: ramp * self.strides[-1]}[self.access.lanes]
 
-    def load(self, mask: Val | None = None, shift: Val | None = None, lanes: int = 0) -> Val:
+    def load(self, mask: Val | None = None, shift: Val | None = None, *, lanes: int = 0) -> Val:
         """A vector, or a scalar if all lanes are the same. `shift` moves each lane by a number of elements."""
         f, lanes = self.base.f, lanes or self.base.f.target.lanes
         if shift is not None and not shift.lanes:
