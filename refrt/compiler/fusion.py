@@ -5,7 +5,7 @@ from collections.abc import Collection, Sequence
 
 from refrt.compiler.backend import Backend
 from refrt.compiler.ir.sizes import same, shapes_match
-from refrt.compiler.ir.tensors import Anchor, Apply, Reduce, Take, Tensor
+from refrt.compiler.ir.tensors import HALVES, Anchor, Apply, Reduce, Take, Tensor
 
 _MAX_MEMBERS = 48
 
@@ -29,7 +29,8 @@ class Group:
         """Whether the anchor that reads the root computes the group too."""
         return self.anchor is not None and self.axis is not None
 
-    def admit(self, tensor: Tensor, fusions: Collection[str]) -> bool:
+    def admit(self, tensor: Tensor, backend: Backend) -> bool:
+        fusions = backend.fusions
         if len(self.members) >= _MAX_MEMBERS:
             return False
         if isinstance(tensor, Anchor):
@@ -40,7 +41,7 @@ class Group:
         elif isinstance(tensor, Reduce) or (tensor.reduced and not shapes_match(tensor.shape, self.shape)):
             fits = "fuse_rows" in fusions and self._join_reduction(tensor)
         else:
-            fits = shapes_match(tensor.shape, self.shape)
+            fits = shapes_match(tensor.shape, self.shape) or (backend.stores_halves and _widens(tensor))
         if fits:
             self.members.add(tensor)
         return fits
@@ -81,14 +82,14 @@ def form_groups(
 ) -> dict[Tensor, Group]:
     """From the outputs backwards, each tensor joins the one group that reads it, if there is one and it fits."""
     groups: dict[Tensor, Group] = {}
-    fusions, ends = backend.fusions, _epilogue_ends(tensors, users, backend)
+    ends = _epilogue_ends(tensors, users, backend)
     for tensor in reversed(tensors):
         if not isinstance(tensor, Apply | Reduce | Take | Anchor) or tensor.is_empty:
             continue
         first, *rest = users[tensor]
         group = groups.get(first) if first is not None else None
         inlined = all(_reads_elementwise(user, tensor) and groups[user] is group for user in users[tensor] if user)
-        if group is None or None in rest or not inlined or tensor in ends or not group.admit(tensor, fusions):
+        if group is None or None in rest or not inlined or tensor in ends or not group.admit(tensor, backend):
             attends = isinstance(first, Anchor) and not rest and first.attends_to(tensor)
             reader = first if first and attends and not groups[first].is_attention else None
             group = Group(tensor, reader)
@@ -114,6 +115,11 @@ def _epilogue_ends(
             ends.add(end)
             taken.update(chain[: chain.index(end) + 1] if isinstance(end, Apply) else ())
     return ends
+
+
+def _widens(tensor: Tensor) -> bool:
+    """That costs so little that a kernel may repeat it for each element that the result is broadcast to."""
+    return isinstance(tensor, Apply) and tensor.op == "cast" and tensor.is_float and tensor.inputs[0].dtype in HALVES
 
 
 def _reads_elementwise(user: Tensor, tensor: Tensor) -> bool:
