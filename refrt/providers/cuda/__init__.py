@@ -1,6 +1,8 @@
-"""The provider for NVIDIA GPUs: `refrt.ops` on CuPy, with cuBLAS and kernels of its own where they pay.
+"""The provider for NVIDIA GPUs: the compiler's second back end, and `refrt.ops` on CuPy for what it does not lower.
 
-Only `availability` is imported here. Most of the other modules import CuPy, which is slow and may be absent.
+`planning`, `backend`, `anchors`, `kernels` and `schedule` describe launches, and need no GPU. `machine` runs them, once
+`trials` has chosen between the `libraries` and generated kernels. Only `availability` is imported here, since CuPy is
+slow to import and may be absent.
 """
 
 import re

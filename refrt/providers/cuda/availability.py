@@ -12,7 +12,7 @@ _working: set[int] = set()
 
 
 def probe(index: int) -> str | None:
-    """Why the GPU cannot be used, or None if it gives the right answer to a small computation."""
+    """Why the GPU cannot be used, or None if it gives the right answer with each kind of generated kernel."""
     if index in _working:
         return None
     if "cupy" not in sys.modules and importlib.util.find_spec("cupy") is None:
@@ -57,7 +57,7 @@ def device_count() -> int:
 
 def _failure(index: int) -> str | None:
     try:
-        right = importlib.import_module("refrt.providers.cuda.single").gives_known_answer(index)
+        wrong = importlib.import_module("refrt.providers.cuda.trust").wrong_kinds(index)
     except Exception as error:
         cause = error.__cause__ or error
         text = (str(cause).strip() or type(cause).__name__).splitlines()[0][:200].rstrip(".")
@@ -66,4 +66,4 @@ def _failure(index: int) -> str | None:
         if isinstance(cause, ImportError | OSError) or "Failure finding" in text or "header" in text:
             return f"a CUDA library is missing ({text}); install cupy-cuda13x[ctk] or cupy-cuda12x[ctk]"
         return f"a first small computation fails ({text})"
-    return None if right else "it gives a wrong answer to a first small computation"
+    return f"it gives a wrong answer to a first small computation ({', '.join(wrong)})" if wrong else None

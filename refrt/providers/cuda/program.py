@@ -12,12 +12,12 @@ import onnx_ir as ir
 from refrt.errors import RefrtError, quoted
 from refrt.model import graphs
 from refrt.ops import data_checks
-from refrt.ops.failures import located
 from refrt.providers.context import RunContext
 from refrt.providers.cuda import seams
 from refrt.providers.cuda.device import on_device
+from refrt.providers.cuda.machine import Machine
 from refrt.providers.cuda.scope import RecordingScope, Scope
-from refrt.providers.cuda.steps import Step, Values
+from refrt.providers.cuda.steps import NodeStep, Step, Values
 from refrt.providers.protocol import Destination, NotCapturableError, Partition, Program, Recording
 from refrt.values.arrays import Value
 
@@ -31,11 +31,10 @@ class CudaProgram(Program):
         steps: Sequence[Step],
         on_host: Callable[[ir.Value], bool],
         weight: Callable[[ir.Value], Any],
-        index: int,
-        scope: Scope,
+        machine: Machine,
     ) -> None:
         """`on_host` tells where an input or output is, and `weight` gives a constant's copy on the GPU."""
-        self._partition, self._index, self._scope = partition, index, scope
+        self._partition, self.machine = partition, machine
         self.host_inputs = frozenset(at for at, value in enumerate(partition.inputs) if on_host(value))
         self.host_outputs = frozenset(at for at, value in enumerate(partition.outputs) if on_host(value))
         self._weights = {v: weight(v) for step in steps for v in step.device_reads if v.const_value is not None}
@@ -44,20 +43,16 @@ class CudaProgram(Program):
         self._weight_ids = set(map(id, self._weights.values()))
         self._steps = _with_last_uses(steps, set(partition.outputs))
 
+    def release(self) -> None:
+        self._steps, self._weights = [], {}
+
     def run(self, inputs: Sequence[Value], context: RunContext, out: _Destinations = None) -> Sequence[Value]:
-        with on_device(self._index, context.stream):
-            return self._results(self._execute(inputs, context, out, self._scope))
+        with on_device(self.machine.index, context.stream):
+            return self.results(self.execute(inputs, out, Scope(self.machine, context)))
 
     @np.errstate(all="ignore")
-    def _execute(
-        self,
-        inputs: Sequence[Value],
-        context: RunContext,
-        out: _Destinations,
-        scope: Scope,
-        status: "_Status | None" = None,
-    ) -> Values:
-        values = Values(scope, dict(self._constants), dict(self._weights))
+    def execute(self, inputs: Sequence[Value], out: _Destinations, scope: Scope) -> Values:
+        values, context = Values(scope, dict(self._constants), dict(self._weights)), scope.context
         for value, x in zip(self._partition.inputs, inputs, strict=True):
             values.put(value, x)
         for value, destination in zip(self._partition.outputs, out or (), strict=False):
@@ -66,17 +61,15 @@ class CudaProgram(Program):
         for step, finished in self._steps:
             if context.check is not None:
                 context.check()
-            if status is not None:
-                status.run(step, values)
-            elif context.on_kernel is None:
-                step.run(values)
-            else:
+            if context.on_kernel is not None and isinstance(step, NodeStep):
                 _run_timed(step, values, context.on_kernel)
+            else:
+                step.run(values)
             for value in finished:
                 values.drop(value)
         return values
 
-    def _results(self, values: Values) -> list[Value]:
+    def results(self, values: Values) -> list[Value]:
         results = []
         for position, value in enumerate(self._partition.outputs):
             if position in self.host_outputs:
@@ -88,85 +81,80 @@ class CudaProgram(Program):
         return results
 
     def capture(self, inputs: Sequence[Value], context: RunContext, out: _Destinations = None) -> Recording:
-        for step, _ in self._steps:
-            if step.device_reads and (reason := seams.NEVER_RECORDED.get(step.node.op_type)):
+        for step in (step for step, _ in self._steps if isinstance(step, NodeStep) and step.device_reads):
+            if reason := seams.NEVER_RECORDED.get(step.node.op_type):
                 raise NotCapturableError(f"{step.node.op_type} cannot be part of a CUDA graph: {reason}")
-        with on_device(self._index, context.stream) as current:
+        with on_device(self.machine.index, context.stream) as current:
             current.synchronize()
-            recording = _Graph(self._index, RecordingScope(self._scope.tf32), [inputs, self._weights])
-            recording.record(
-                lambda status: self._execute(inputs, RunContext(), out, recording.scope, status), self._results
-            )
-        return recording
-
-
-class _Status:
-    """A recording's checks of indices and divisors. A graph cannot raise, so it leaves a word for each to the host."""
-
-    def __init__(self) -> None:
-        self._values: list[Any] = []
-        self._judges: list[tuple[Callable[[int], None], str]] = []
-
-    def run(self, step: Step, values: Values) -> None:
-        with data_checks.postponed() as checks:
-            step.run(values)
-        self._values += [check.value for check in checks]
-        self._judges += [(check.judge, graphs.describe_node(step.node)) for check in checks]
-
-    def gather(self) -> None:
-        """Queue the copies that put all words side by side."""
-        self._words = cupy.empty(len(self._values), np.int64)
-        for position, value in enumerate(self._values):
-            self._words[position] = value.reshape(())
-        self._values = []
-
-    def judge(self) -> None:
-        """Wait for the launch if it checks anything, and raise what an ordinary run would have raised."""
-        for word, (judge, place) in zip(self._words.get().tolist() if self._judges else (), self._judges, strict=True):
-            try:
-                judge(word)
-            except RefrtError as error:
-                raise located(error, place, [])  # noqa: B904 (it sets the cause)
+            return _Graph(self, inputs, out)
 
 
 class _Graph(Recording):
-    """Owns all that the graph's nodes point to, above all a pool that no other work allocates from."""
+    """Owns all that the graph's nodes point to, above all a pool that no other work allocates from.
 
-    def __init__(self, index: int, scope: RecordingScope, kept: list[Any]) -> None:
-        self._index, self.scope, self._kept = index, scope, kept
-        self._stream = cupy.cuda.Stream(non_blocking=True)
-        self._pool = cupy.cuda.MemoryPool(lambda size: _allocate(size, kept))
-        self._status = _Status()
+    A graph cannot raise, so each check of indices or divisors leaves a word for the host.
+    """
 
-    def record(self, execute: Callable[[_Status], Values], results: Callable[[Values], list[Value]]) -> None:
-        """A rehearsal compiles the kernels for these very strides, fills the pool, and uploads the host values."""
-        with self._stream, cupy.cuda.using_allocator(self._pool.malloc):
-            try:
-                values = execute(rehearsed := _Status())
-                rehearsed.gather()
-                results(values)
+    def __init__(self, program: CudaProgram, inputs: Sequence[Value], out: _Destinations) -> None:
+        self._program, self._inputs, self._out = program, inputs, out
+        self._scope, kept = RecordingScope(program.machine), list[Any]()
+        self._stream, self._pool = (
+            cupy.cuda.Stream(non_blocking=True),
+            cupy.cuda.MemoryPool(lambda n: _allocate(n, kept)),
+        )
+        with program.machine.gpu.lock, self._stream, cupy.cuda.using_allocator(self._pool.malloc):
+            try:  # A rehearsal compiles the kernels for these very strides, fills the pool, and uploads host values.
+                downloaded = self._queue().downloaded
             finally:
                 self._stream.synchronize()
-            if values.downloaded is not None:
-                raise NotCapturableError(f"the host reads {quoted(values.downloaded.name)}; make it a constant")
-            del values, rehearsed
-            self.scope.end_rehearsal()
-            self._stream.begin_capture()
-            try:
-                self.outputs = results(execute(self._status))
-                self._status.gather()
-            except BaseException as error:
-                with contextlib.suppress(Exception):  # It fails too if the capture is already broken.
-                    self._stream.end_capture()
-                if isinstance(error, RefrtError) and "captur" in (cause := str(_root_cause(error))):
-                    raise NotCapturableError(f"CuPy refuses: {cause}") from error
-                raise
-            self._graph = self._stream.end_capture()
+            if downloaded is not None:
+                raise NotCapturableError(f"the host reads {quoted(downloaded.name)}; make it a constant")
+            del self.outputs, self._words
+            self._scope.end_rehearsal()
+            self._graph = self._captured()
+            self._scope.send_tables()
+            self._stream.synchronize()
+
+    def _queue(self) -> Values:
+        """The steps, and the copies that put the words of all their checks side by side."""
+        with data_checks.postponed() as checks:
+            values = self._program.execute(self._inputs, self._out, self._scope)
+        self.outputs = self._program.results(values)
+        self._judges = [check.judge for check in checks]
+        words = [*(check.value for check in checks), *self._scope.statuses]
+        self._words = cupy.empty(len(words), np.int64)
+        for position, word in enumerate(words):
+            self._words[position] = word.reshape(())
+        return values
+
+    def _captured(self) -> Any:
+        self._stream.begin_capture()
+        try:
+            self._queue()
+        except BaseException as error:
+            with contextlib.suppress(Exception):  # It fails too if the capture is already broken.
+                self._stream.end_capture()
+            if isinstance(error, RefrtError) and "captur" in (cause := str(_root_cause(error))):
+                raise NotCapturableError(f"CuPy refuses: {cause}") from error
+            raise
+        return self._stream.end_capture()
 
     def replay(self, context: RunContext) -> None:
-        with on_device(self._index, context.stream) as stream:
+        """If a check fails, an ordinary run gives the error, or the result for a value that kernels do not handle."""
+        with on_device(self._program.machine.index, context.stream) as stream:
             self._graph.launch(stream=stream)
-            self._status.judge()
+            if self._words.size and not self._is_usual(self._words.get().tolist()):
+                self._scope.send_tables()
+                for output, result in zip(self.outputs, self._program.run(self._inputs, context), strict=True):
+                    output[...] = result
+
+    def _is_usual(self, words: Sequence[int]) -> bool:
+        try:
+            for judge, word in zip(self._judges, words, strict=False):
+                judge(word)
+        except RefrtError:
+            return False
+        return not any(words[len(self._judges) :])
 
 
 def _allocate(size: int, kept: list[Any]) -> Any:
@@ -181,7 +169,7 @@ def _root_cause(error: BaseException) -> BaseException:
     return error
 
 
-def _run_timed(step: Step, values: Values, report: Callable[[str, str, int, int], None]) -> None:
+def _run_timed(step: NodeStep, values: Values, report: Callable[[str, str, int, int], None]) -> None:
     start = time.perf_counter_ns()
     step.run(values)
     cupy.cuda.get_current_stream().synchronize()

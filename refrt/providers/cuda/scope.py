@@ -1,55 +1,82 @@
-"""What a step needs beside its inputs: a cuBLAS handle, and a way to send host values along."""
+"""How a step sends host values along and launches a region: at once, or into a recording of its whole partition."""
 
-import threading
+from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
-from refrt.providers.cuda import cublas, device
+from refrt.compiler.traces import Launch
+from refrt.providers.context import RunContext
+from refrt.providers.cuda import device
+from refrt.providers.cuda.gpu import Ready
+from refrt.providers.cuda.machine import Arena, Machine
+from refrt.providers.cuda.schedule import Frame
+from refrt.providers.protocol import NotCapturableError
 from refrt.values.arrays import Array
 
 
 class Scope:
-    """That of ordinary runs on one GPU. Any number of threads may share it."""
+    """That of one ordinary run."""
 
-    def __init__(self, tf32: bool) -> None:
-        self.tf32 = tf32
-
-    def blas(self, index: int) -> cublas.Handle:
-        if index not in _of_thread.handles:
-            _of_thread.handles[index] = cublas.Handle(index)
-        return _of_thread.handles[index]
+    def __init__(self, machine: Machine, context: RunContext) -> None:
+        self.machine, self.context = machine, context
 
     def upload(self, array: Array) -> Any:
         return device.upload(array)
 
+    def launch(self, launch: Launch, addresses: Sequence[int]) -> bool:
+        """False if a kernel has met what it does not handle."""
+        return self.machine.run(launch, addresses, self.context)
 
-class _ThreadState(threading.local):
-    def __init__(self) -> None:
-        self.handles: dict[int, cublas.Handle] = {}
+    def falling_back(self, reason: str) -> None:
+        self.machine.fallbacks += 1
+        self.machine.fallback_reasons.append(reason)
 
 
-_of_thread = _ThreadState()
+@dataclass
+class _RecordedRegion:
+    arena: Arena
+    frame: Frame
+    launches: Sequence[Ready]
 
 
 class RecordingScope(Scope):
-    """That of one recording. Nothing may be uploaded during capture, so it repeats what a rehearsal uploaded."""
+    """That of one recording. A capture may neither upload nor compile, so it repeats what a rehearsal has prepared."""
 
-    def __init__(self, tf32: bool) -> None:
-        super().__init__(tf32)
-        self._handle: cublas.Handle | None = None
+    def __init__(self, machine: Machine) -> None:
+        super().__init__(machine, RunContext())
         self._uploads: list[Any] = []
-        self._next: int | None = None
+        self._regions: list[_RecordedRegion] = []
+        self._is_rehearsal = True
+        self.statuses: list[Any] = []
+        """The words that the host must read after a replay."""
 
     def end_rehearsal(self) -> None:
-        self._next = 0
-
-    def blas(self, index: int) -> cublas.Handle:
-        if self._handle is None:
-            self._handle = cublas.Handle(index, own_workspace=True)
-        return self._handle
+        self._is_rehearsal = False
+        self._next_upload, self._next_region = iter(self._uploads).__next__, iter(self._regions).__next__
 
     def upload(self, array: Array) -> Any:
-        if self._next is None:
-            self._uploads.append(device.upload(array))
-            return self._uploads[-1]
-        self._next += 1
-        return self._uploads[self._next - 1]
+        if not self._is_rehearsal:
+            return self._next_upload()
+        self._uploads.append(device.upload(array))
+        return self._uploads[-1]
+
+    def launch(self, launch: Launch, addresses: Sequence[int]) -> bool:
+        """Each region gets an arena of its own, where its table stays from replay to replay."""
+        if self._is_rehearsal:
+            arena = Arena(launch.arena_size, self.machine.budget)
+            frame = self.machine.frame(launch, addresses, arena)
+            region = _RecordedRegion(arena, frame, self.machine.resolved(frame, arena))
+            self._regions.append(region)
+            self.statuses += [arena.status] * frame.schedule.checks
+        else:
+            region = self._next_region()
+            region.frame = self.machine.frame(launch, addresses, region.arena)
+        self.machine.gpu.issue(region.launches, region.frame)
+        return True
+
+    def falling_back(self, reason: str) -> None:
+        raise NotCapturableError(f"these inputs run on the CPU's reference kernels: {reason}")
+
+    def send_tables(self) -> None:
+        for region in self._regions:
+            region.arena.send(region.frame)

@@ -1,6 +1,6 @@
 """Finds the nodes that would keep a partition from being recorded as a CUDA graph."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 
 import onnx_ir as ir
 
@@ -22,6 +22,7 @@ NEVER_RECORDED = {
 _OFTEN_REFUSED = frozenset(
     {
         *("Attention", "FlexAttention", "LinearAttention", "MultiHeadAttention", "GroupQueryAttention"),
+        *("Conv", "Gemm", "MatMul"),
         *("Einsum", "GRU", "LSTM", "RNN", "AffineGrid", "CausalConvWithState", "ConvTranspose", "DeformConv"),
         *("ConvInteger", "MatMulInteger", "QLinearConv", "QLinearMatMul", "QGemm", "MatMulNBits"),
         *("DynamicQuantizeMatMul", "MatMulIntegerToFloat", "FusedConv", "FusedGemm", "FusedMatMul"),
@@ -32,20 +33,22 @@ _OFTEN_REFUSED = frozenset(
 """These multiply through CuPy, or copy from the host, both of which CuPy refuses during a capture."""
 
 
-def unrecorded_nodes(kernels: Mapping[ir.Node, Kernel], on_host: set[ir.Node]) -> set[ir.Node]:
+def unrecorded_nodes(
+    kernels: Mapping[ir.Node, Kernel], on_host: set[ir.Node], alone: Collection[ir.Node]
+) -> set[ir.Node]:
     """The nodes to keep in partitions of their own, so that the others can be recorded."""
     apart: set[ir.Node] = set()
     open_shapes: set[ir.Value] = set()
     for node, kernel in kernels.items():
         waits = any(
-            value is not None and value.producer() in kernels and value.producer() not in on_host
+            source in kernels and source not in on_host and (node in alone or source in alone)
             for position, value in enumerate(node.inputs)
-            if kernel.operator.on_host(position)
+            if value is not None and kernel.operator.on_host(position) and (source := value.producer())
         )
         if waits or node.op_type in ("Compress", "NonZero") or not open_shapes.isdisjoint(node.inputs):
             open_shapes.update(value for value in node.outputs if value.shape is None or not value.shape.is_static())
             apart.add(node)
-        elif node not in on_host and (node.op_type in NEVER_RECORDED or _may_be_refused(node)):
+        elif node in alone and node not in on_host and (node.op_type in NEVER_RECORDED or _may_be_refused(node)):
             apart.add(node)
     return apart
 

@@ -3,11 +3,8 @@
 import functools
 from collections.abc import Callable, Sequence
 
-import numpy as np
-
 from refrt.ops.kernel import Kernel
 from refrt.providers.cuda import device, operations, support
-from refrt.providers.cuda.scope import Scope
 from refrt.values.arrays import Value
 
 
@@ -17,7 +14,7 @@ class SingleOperators:
 
     def __init__(self, index: int) -> None:
         self.memory = device.memory_on(index)
-        self._index, self._scope = index, Scope(tf32=False)
+        self._index = index
 
     def bind(self, kernel: Kernel) -> Callable[..., Sequence[Value]]:
         """The kernel for device inputs. Shapes and sizes come back on the host, where their readers want them."""
@@ -26,7 +23,7 @@ class SingleOperators:
         def run(*inputs: Value) -> Sequence[Value]:
             with device.on_device(self._index):
                 try:
-                    return operation(self._scope, *inputs)
+                    return operation(*inputs)
                 except Exception as error:
                     raise operations.blamed(error)  # noqa: B904 (it sets the cause)
 
@@ -34,12 +31,3 @@ class SingleOperators:
 
 
 single_operators = functools.cache(SingleOperators)
-
-
-def gives_known_answer(index: int) -> bool:
-    """Tries the copies, cuBLAS, and the compilation of one of CuPy's kernels and one of refrt's."""
-    gpu, x = single_operators(index), np.arange(12, dtype=np.float32).reshape(1, 3, 4)
-    weights = np.array([[[1, -1], [2, 0], [0, 3]]], np.float32)
-    conv, relu = Kernel("", "Conv", 22, {}), Kernel("", "Relu", 22, {})
-    (y,) = gpu.bind(relu)(*gpu.bind(conv)(gpu.memory.upload(x - 7), gpu.memory.upload(weights)))
-    return bool(np.array_equal(gpu.memory.download(y), [[[0, 4, 9]]]))

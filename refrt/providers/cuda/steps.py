@@ -1,26 +1,26 @@
 """The steps of a program: each reads some of a run's values, and adds its own."""
 
+import warnings
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import cupy
 import numpy as np
 import onnx_ir as ir
 
+from refrt.compiler.region import Region
+from refrt.compiler.traces import UNUSUAL, Fallback
 from refrt.model import graphs
-from refrt.ops.checks import normalize_axis
-from refrt.ops.data_checks import check_indices
 from refrt.ops.failures import located
 from refrt.ops.kernel import Kernel
-from refrt.ops.shape import checked_shape, select, without
 from refrt.providers.cuda import operations, sides
-from refrt.providers.cuda.chains import Chain
-from refrt.providers.cuda.fused import FusedKernel
+from refrt.providers.cuda.kernels.writer import PACK_BYTES
+from refrt.providers.cuda.regions import CompiledRegion, Compiler
 from refrt.providers.cuda.scope import Scope
 from refrt.providers.protocol import Destination
 from refrt.values.arrays import Array, Value
-from refrt.values.memory import corner, fits
+from refrt.values.memory import corner
 
 
 class Values:
@@ -28,15 +28,12 @@ class Values:
 
     def __init__(self, scope: Scope, host: dict[ir.Value, Array], device: dict[ir.Value, Any]) -> None:
         self.scope, self.host, self.device = scope, host, device
-        self.destinations: dict[ir.Value, tuple[Any, ir.Value | None]] = {}
+        self.destinations: dict[ir.Value, tuple[Destination, ir.Value | None]] = {}
         """For an output, the caller's buffer and the input that is already in it."""
         self.downloaded: ir.Value | None = None
 
     def offer(self, output: ir.Value, destination: Destination, inputs: Sequence[ir.Value]) -> None:
-        self.destinations[output] = (
-            destination.buffer,
-            None if destination.aliases is None else inputs[destination.aliases],
-        )
+        self.destinations[output] = destination, None if destination.aliases is None else inputs[destination.aliases]
 
     def on_device(self, value: ir.Value) -> Any:
         if value not in self.device:
@@ -60,8 +57,6 @@ class Values:
 
 
 class Step(ABC):
-    node: ir.Node
-    """The node that names it in a profile."""
     host_reads: Sequence[ir.Value] = ()
     device_reads: Sequence[ir.Value] = ()
     other_reads: Sequence[ir.Value] = ()
@@ -73,11 +68,11 @@ class Step(ABC):
 
 
 class NodeStep(Step):
-    """One node, by its function in `refrt.ops` or by a quicker one of the provider."""
+    """One node, by its function in `refrt.ops`, on CuPy or, for the arithmetic on shapes, on NumPy."""
 
-    def __init__(self, node: ir.Node, kernel: Kernel, on_host: bool, literal: bool) -> None:
-        self.node, self.writes, self._kernel = node, node.outputs, kernel
-        self._operation = operations.bind(kernel, literal or on_host)
+    def __init__(self, node: ir.Node, kernel: Kernel, on_host: bool) -> None:
+        self.node, self.writes = node, node.outputs
+        self._operation = kernel if on_host else operations.bind(kernel)
         self._inputs = list(node.inputs)
         self._fetchers = [
             Values.on_host if on_host or kernel.operator.on_host(position) else Values.on_device
@@ -85,9 +80,6 @@ class NodeStep(Step):
         ]
         if sides.reads_shape_only(kernel):
             self._fetchers = [Values.anywhere]
-        self._list_reads()
-
-    def _list_reads(self) -> None:
         pairs = list(zip(self._inputs, self._fetchers, strict=False))
         self.host_reads, self.device_reads, self.other_reads = (
             [value for value, fetch in pairs if value is not None and fetch is kind]
@@ -99,89 +91,64 @@ class NodeStep(Step):
         try:
             for value, fetch in zip(self._inputs, self._fetchers, strict=False):
                 inputs.append(None if value is None else fetch(values, value))
-            results = self._compute(values, inputs)
+            results = self._operation(*inputs)
         except Exception as error:
             raise located(operations.blamed(error), graphs.describe_node(self.node), inputs)  # noqa: B904
         for value, result in zip(self.writes, results, strict=True):
             values.put(value, result)
 
-    def _compute(self, values: Values, inputs: list[Value]) -> Sequence[Value]:
-        return self._operation(values.scope, *inputs)
 
+class RegionStep(Step):
+    """Compiled nodes. Inputs that their kernels do not serve go to the CPU, which gives the result or the error."""
 
-class UnbiasedStep(NodeStep):
-    """A Conv or Gemm whose bias a fused kernel adds."""
-
-    def __init__(self, node: ir.Node, kernel: Kernel, result: ir.Value) -> None:
-        super().__init__(node, kernel, on_host=False, literal=False)
-        self._operation = operations.bind(kernel, keep_wide=True)
-        self._inputs, self.writes = self._inputs[:2], [result]
-        self._list_reads()
-
-
-class GatherStep(NodeStep):
-    """A Gather whose indices are on the host, where checking them waits for nothing."""
-
-    def __init__(self, node: ir.Node, kernel: Kernel) -> None:
-        super().__init__(node, kernel, on_host=False, literal=False)
-        self.host_reads = self.device_reads[1:]
-
-    def _compute(self, values: Values, inputs: list[Value]) -> Sequence[Value]:
-        x, indices = inputs
-        known = values.on_host(self.host_reads[0])
-        self._kernel.check_types([x.dtype, known.dtype])
-        axis = normalize_axis(self._kernel.attributes["axis"], x.ndim)
-        check_indices(known, x.shape[axis], axis)
-        if known.size > x.shape[axis]:
-            checked_shape(known.shape + without(x.shape, axis), x.dtype)
-        return [select(x, *[slice(None)] * axis, indices if known.ndim else int(known))]
-
-
-class ConcatStep(NodeStep):
-    """A Concat that can write into the caller's buffer, and only appends if its first input is already there."""
-
-    def _compute(self, values: Values, inputs: list[Value]) -> Sequence[Value]:
-        buffer, resident = values.destinations.get(self.writes[0], (None, None))
-        axis = self._kernel.attributes["axis"]
-        if buffer is None or axis is None or resident not in (None, self._inputs[0]):
-            return super()._compute(values, inputs)
-        axis = normalize_axis(axis, buffer.ndim)
-        others = without(inputs[0].shape, axis)
-        if any((x.dtype, x.ndim, without(x.shape, axis)) != (buffer.dtype, buffer.ndim, others) for x in inputs):
-            return super()._compute(values, inputs)
-        shape = (*others[:axis], sum(x.shape[axis] for x in inputs), *others[axis:])
-        if not fits(shape, buffer.shape):
-            return super()._compute(values, inputs)
-        y, start = corner(buffer, shape), 0
-        for number, x in enumerate(inputs):
-            if number or resident is None:
-                cupy.copyto(select(y, *[slice(None)] * axis, slice(start, start + x.shape[axis])), x)
-            start += x.shape[axis]
-        return [y]
-
-
-class FusedStep(Step):
-    """A chain as one kernel. For shapes that the kernel does not serve, its nodes run one by one."""
-
-    def __init__(self, chain: Chain, kernels: Mapping[ir.Node, Kernel]) -> None:
-        self.node, self.writes = chain.nodes[-1], chain.nodes[-1].outputs[:1]
-        self._kernel = FusedKernel(chain.result)
-        self._sources = [term.source for term in self._kernel.leaves]
-        self._apart = [NodeStep(node, kernels[node], on_host=False, literal=False) for node in chain.nodes]
-        self._inner = {value for node in chain.nodes for value in node.outputs} - set(self.writes)
-        reads = [value for step in self._apart for value in step.device_reads if value not in self._inner]
-        self.device_reads = [*reads, *chain.products.values()]
-        self.host_reads = [value for step in self._apart for value in step.host_reads]
+    def __init__(self, region: Region, compiler: Compiler) -> None:
+        self._compiled, self.writes = CompiledRegion(region, compiler), region.outputs
+        self._inputs = [(value, position in self._compiled.by_value) for position, value in enumerate(region.inputs)]
+        self.host_reads = [value for value, on_host in self._inputs if on_host]
+        self.device_reads = [value for value, on_host in self._inputs if not on_host]
+        self._positions = {value: position for position, value in enumerate(region.inputs)}
 
     def run(self, values: Values) -> None:
-        try:
-            y = self._kernel([values.on_device(value) for value in self._sources])
-        except Exception as error:
-            raise located(operations.blamed(error), graphs.describe_node(self.node), [])  # noqa: B904
-        if y is not None:
-            values.put(self.writes[0], y)
+        inputs = [values.on_host(v) if on_host else _aligned(values.on_device(v)) for v, on_host in self._inputs]
+        launch, arrays = self._compiled.prepare(inputs, [self._destination(values, value) for value in self.writes])
+        if isinstance(launch, Fallback):
+            self._fall_back(values, launch)
             return
-        for step in self._apart:
-            step.run(values)
-        for value in self._inner:
-            values.drop(value)
+        results = []
+        for position, (output, (shape, dtype)) in enumerate(zip(launch.trace.outputs, launch.outputs, strict=True)):
+            if position in launch.contents:
+                results.append(launch.contents[position].copy())
+            elif output.offer is not None:
+                results.append(corner(arrays[output.offer.position], shape))
+            else:
+                results.append(cupy.empty(shape, dtype))
+                arrays.append(results[-1])
+        addresses = [0 if type(x) is np.ndarray else x.data.ptr for x in arrays]
+        if launch.trace.code.commands and not values.scope.launch(launch, addresses):
+            self._fall_back(values, UNUSUAL)
+            return
+        for value, result in zip(self.writes, results, strict=True):
+            values.put(value, result)
+
+    def _destination(self, values: Values, output: ir.Value) -> Destination | None:
+        """A buffer that holds an input of the partition serves only the region that reads this input."""
+        destination, held = values.destinations.get(output, (None, None))
+        if destination is None or held is None:
+            return destination
+        position = self._positions.get(held)
+        return None if position is None else Destination(destination.buffer, position, destination.may_overwrite)
+
+    def _fall_back(self, values: Values, fallback: Fallback) -> None:
+        values.scope.falling_back(fallback.reason)
+        region = self._compiled.region
+        inputs = [values.host[value] if value in values.host else values.device[value].get() for value in region.inputs]
+        for value, result in zip(self.writes, region.interpret(inputs, values.scope.context.check), strict=True):
+            values.put(value, result)
+        if not fallback.foreseen:  # The reference kernels found no fault in the inputs, so it is the compiler's.
+            message = f"refrt's CUDA compiler failed on valid inputs, which ran on the CPU: {fallback.reason}"
+            warnings.warn(message, RuntimeWarning, stacklevel=1)
+
+
+def _aligned(x: Any) -> Any:
+    """Kernels read whole packs, and a caller's slice may start anywhere."""
+    return x.copy() if x.data.ptr % PACK_BYTES else x

@@ -1,16 +1,21 @@
-"""Holds what refrt asks of CuPy against the installed package, and prints each misfit. Run it as a module.
+"""Holds what refrt asks of CuPy, nvmath-python and cuDNN's front end against those, and prints each misfit.
 
-It has a process of its own, so that no other test meets the real CuPy.
+Run it as a module. It has a process of its own, so that no other test meets the real CuPy.
 """
 
 import ast
+import enum
 import functools
 import importlib
 import inspect
 import re
 import sys
 
+import numpy as np
+
 from tests.providers.cuda.standin import arrays, package
+from tests.providers.cuda.standin import cublaslt as standin_cublaslt
+from tests.providers.cuda.standin import cudnn as standin_cudnn
 from tests.support import ROOT
 
 _UFUNC_KEYWORDS = {"out", "dtype"}
@@ -40,7 +45,7 @@ def parameters(function):
 
 
 def stand_in_misfits():
-    """Whatever the operators call on the stand-in must exist, with the same parameters."""
+    """Whatever the provider calls on the stand-in must exist, with the same parameters."""
     for module, members in package.contents().items():
         for name, member in members.items():
             pairs = [(f"{module}.{name}", member)]
@@ -80,7 +85,7 @@ def _path(node):
 
 def source_misfits():
     """Names and keywords in the source, whether a test reaches them or not."""
-    files = [*(ROOT / "refrt" / "ops").rglob("*.py"), *(ROOT / "refrt" / "providers" / "cuda").glob("*.py")]
+    files = [*(ROOT / "refrt" / "ops").rglob("*.py"), *(ROOT / "refrt" / "providers" / "cuda").rglob("*.py")]
     for file in files:
         for node in ast.walk(ast.parse(file.read_text())):
             is_call = isinstance(node, ast.Call) and isinstance(node.func, ast.Attribute)
@@ -102,5 +107,53 @@ def type_misfits():
             yield f"cupy.{name} has no loop for bfloat16"
 
 
+def library_misfits():
+    """The stand-ins have the real names and numbers."""
+    import cudnn
+    from nvmath import CudaDataType
+    from nvmath.bindings import cublas, cublasLt
+
+    from refrt.providers.cuda.libraries import blas
+
+    for ours, theirs in (standin_cublaslt, cublasLt), (standin_cudnn, cudnn):
+        for name in ours.__all__:
+            member, real_member = getattr(ours, name), getattr(theirs, name)
+            if inspect.isclass(member):
+                missing = [key for key in _public(member) if not hasattr(real_member, key)]
+                yield from (f"{name}.{key} does not exist" for key in missing)
+            if inspect.isclass(member) and issubclass(member, enum.IntEnum):
+                yield from (f"{item!r} has another number" for item in member if real_member[item.name] != item)
+            if inspect.isfunction(member) and theirs is cublasLt:
+                counts = {len(inspect.signature(function).parameters) for function in (member, real_member)}
+                yield from [f"{name} takes other parameters"] * (len(counts) > 1)
+    for name, method in vars(standin_cudnn.pygraph).items():
+        found = getattr(cudnn.pygraph, name, None) if inspect.isfunction(method) else None
+        text = str(inspect.signature(found)) if inspect.isfunction(found) else found and found.__doc__
+        if text and "arg0" not in text:
+            listed = list(inspect.signature(method).parameters)[1:]
+            yield from (f"pygraph.{name} has no {key}" for key in listed if not re.search(rf"\b{key}[:,=)]", text))
+    sizes = {
+        "MatmulDescAttribute": "matmul_desc",
+        "MatmulPreferenceAttribute": "matmul_preference",
+        "MatrixLayoutAttribute": "matrix_layout",
+    }
+    for name, prefix in sizes.items():
+        for item in getattr(standin_cublaslt, name):
+            size = np.dtype(getattr(cublasLt, f"get_{prefix}_attribute_dtype")(item)).itemsize
+            if size != (8 if item.name in standin_cublaslt.WIDE_ATTRIBUTES else 4):
+                yield f"{item!r} has {size} bytes"
+    numbers = [*blas.DATA_TYPES.values(), blas.COMPUTE_32F, blas.COMPUTE_32F_FAST_TF32]
+    types = [CudaDataType.CUDA_R_32F, CudaDataType.CUDA_R_16F, CudaDataType.CUDA_R_16BF]
+    if numbers != [*types, cublas.ComputeType.COMPUTE_32F, cublas.ComputeType.COMPUTE_32F_FAST_TF32]:
+        yield "a type has another number"
+    if cublasLt.matmul_heuristic_result_dtype != standin_cublaslt.matmul_heuristic_result_dtype:
+        yield "the heuristic's results lie otherwise"
+
+
+def _public(kind):
+    names = kind.__members__ if issubclass(kind, enum.Enum) else vars(kind)
+    return [name for name in names if not name.startswith("_")]
+
+
 if __name__ == "__main__":
-    sys.exit("\n".join([*stand_in_misfits(), *source_misfits(), *type_misfits()]) or None)
+    sys.exit("\n".join([*stand_in_misfits(), *source_misfits(), *type_misfits(), *library_misfits()]) or None)

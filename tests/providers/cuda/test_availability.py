@@ -10,7 +10,8 @@ import pytest
 
 import refrt
 from refrt.providers.cuda import availability
-from tests.providers.cuda.standin import cublas
+from refrt.providers.cuda.kernels.writer import Kernel, Part
+from tests.providers.cuda.standin import package
 from tests.support import parse_model
 
 MODEL = parse_model("g (float[2] x) => (float[2] y) { y = Relu(x) }")
@@ -42,28 +43,49 @@ def test_a_gpu_is_present_even_if_its_driver_fails(monkeypatch):
 
 
 def failing(error):
-    def function(*arguments):
+    def function(*arguments, **options):
         raise error
 
     return function
 
 
+def miscompiling(right, wrong):
+    return lambda source, options, cache_in_memory: (source.replace(right, wrong).encode(), {})
+
+
 @pytest.mark.parametrize(
-    ("gemm", "told"),
+    ("compiler", "told"),
     [
-        (lambda *arguments: 0, "wrong answer"),
-        (lambda *arguments: 13, "status 13"),
-        (failing(ImportError('Failure finding "libcublasLt.so.13"')), r"library is missing.*\[ctk\]"),
+        (miscompiling("t0 = sums[j]", "t0 = -sums[j]"), r"wrong answer.*\(pooling\)"),
+        (failing(ImportError('Failure finding "libnvrtc.so.13"')), r"library is missing.*\[ctk\]"),
         (failing(RuntimeError("cudaErrorInsufficientDriver: too old")), "driver is too old"),
     ],
 )
-def test_auto_falls_back_from_a_broken_gpu_and_says_so(stand_in, monkeypatch, gemm, told):
-    monkeypatch.setattr(cublas, "_gemm", gemm)
-    with pytest.warns(RuntimeWarning, match=told):
-        session = refrt.load(MODEL)
-    assert "cuda" not in session.providers and re.search(told, str(session.fallback_report))
-    with pytest.raises(refrt.ProviderError, match=told):
-        refrt.load(MODEL, device="cuda")
+def test_auto_falls_back_from_a_broken_gpu_and_says_so(stand_in, compiler, told):
+    with package.installed(disk={}) as cupy:
+        cupy.cuda.compiler.compile_using_nvrtc = compiler
+        with pytest.warns(RuntimeWarning, match=told):
+            session = refrt.load(MODEL)
+        assert "cuda" not in session.providers and re.search(told, str(session.fallback_report))
+        with pytest.raises(refrt.ProviderError, match=told):
+            refrt.load(MODEL, device="cuda")
+
+
+@pytest.mark.parametrize(
+    ("body", "told"),
+    [
+        ("set(table + 64, 0LL);", "leaves its allocation"),
+        ("fetch<2>(table + 1);", "not aligned"),
+        ("if (threadIdx.x < 32) __syncthreads();", "part ways"),
+    ],
+)
+def test_the_stand_in_finds_faults_in_kernels(stand_in, body, told):
+    kernel, module = Kernel((Part("faulty", 0, body, False),), 64), stand_in.cuda.Module()
+    module.load(kernel.source().encode())
+    table = stand_in.zeros(64, "i8")
+    module.get_function(kernel.name)((1,), (64,), (np.int64(table.data.ptr), np.int64(1)))
+    with pytest.raises(AssertionError, match=told):
+        table.get()
 
 
 def test_the_stand_in_is_strict(stand_in):

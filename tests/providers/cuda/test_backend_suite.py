@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import refrt
+from refrt.compiler.lowering.table import LOWERINGS
 from refrt_conformance import backend_suite, comparison, randomness
 
 PARTS = 4
@@ -20,6 +21,11 @@ def cases(whole):
     found = [case for case in backend_suite.load().cases if case.load.func is not backend_suite._real_content]
     twins = [case for case in found if "_expanded" in case.name]
     return [case for case in found if "_expanded" not in case.name] + twins[:: 1 if whole else 10]
+
+
+def is_lowered(content):
+    """The stand-in spends a tenth of a second on each kernel that is compiled, so it takes a sample of these."""
+    return any((node.domain, node.op_type) in LOWERINGS for node in content.model.graph.node)
 
 
 def problem_with(content, counts):
@@ -55,13 +61,14 @@ def problem_with(content, counts):
 
 @pytest.mark.parametrize("part", range(1, PARTS + 1), ids="part{}".format)
 def test_the_backend_suite(cupy, part, request):
-    failures, counts = {}, Counter()
-    for case in cases("on_gpu" in request.node.name or "REFRT_WHOLE_SUITE" in os.environ)[part - 1 :: PARTS]:
+    failures, counts, whole = {}, Counter(), "on_gpu" in request.node.name or "REFRT_WHOLE_SUITE" in os.environ
+    for number, case in enumerate(cases(whole)[part - 1 :: PARTS]):
+        content = case.load()
         try:
-            problem = problem_with(case.load(), counts)
+            problem = problem_with(content, counts) if whole or number % 6 == 0 or not is_lowered(content) else None
         except refrt.RefrtError as error:
             problem = str(error)
         if problem:
             failures[case.name] = problem
     assert not failures
-    assert counts["run"] > 1300 / PARTS and counts["recorded"] > 1000 / PARTS
+    assert counts["run"] > (1300 if whole else 300) / PARTS and counts["recorded"] > 0.7 * counts["run"]

@@ -67,10 +67,10 @@ def test_declined_nodes_run_on_the_cpu_with_a_reason(cupy):
 def test_shape_arithmetic_waits_for_nothing_and_weights_go_up_once(stand_in):
     session = block(BLOCK.replace("table = Gather(w, places) e = Add(x, table)", "e = Identity(x)"))
     session.run(feeds())
-    compiled = session.cache_stats.misses
+    compiled = session.counters.compilations
     assert counted("waits", lambda: session.run(feeds(7))) == 2  # The output's copy, and the end of the run.
-    assert counted("uploads", lambda: session.run(feeds(6))) == 2  # The feed, and the root of its length.
-    assert session.cache_stats.misses == compiled
+    assert counted("uploads", lambda: session.run(feeds(6))) == 1  # The feed.
+    assert session.counters.compilations == compiled
 
 
 @pytest.mark.parametrize("fusion", ["fuse_elementwise", "fuse_rows"])
@@ -78,14 +78,6 @@ def test_each_fusion_saves_launches_and_can_be_switched_off(stand_in, fusion):
     fused, plain, given = block(), block(disabled_passes=[fusion]), feeds()
     assert counted("launches", lambda: fused.run(given)) < counted("launches", lambda: plain.run(given))
     assert relative_error(plain.run(given)["y"], expected(given)) < 1e-5
-
-
-def test_tf32_is_off_unless_asked_for(stand_in):
-    for options, compute_type in ({}, 68), ({"use_tf32": "1"}, 77):
-        session = block(providers=[("cuda", options)])
-        Counters.compute_types.clear()
-        session.run(feeds())
-        assert set(Counters.compute_types) == {compute_type}
 
 
 @pytest.mark.parametrize("provider", ["cuda:x", ("cuda", {"use_tf32": "maybe"}), ("cuda", {"fast": "1"})])
@@ -116,12 +108,31 @@ def test_replays_follow_new_feeds_and_new_shapes(cupy):
 
 def test_a_refusal_is_a_seam_around_its_own_node(cupy):
     graph = """g (float[b, n, 8] x) => (float[] y) {
-        p = MatMul(x, w) [sum] e = Einsum<equation = "bnk,km->bnm">(p, w) y = Sigmoid(e) }"""
+        p = MatMul(x, w) d = Cast<to = 11>(p) v = Cast<to = 11>(w) [sum] e = MatMul(d, v)
+        f = Cast<to = 1>(e) y = Sigmoid(f) }"""
     run, given = block(graph).capture(feeds()), feeds()
     assert relative_error(run.replay(given)["y"], expected(given, graph)) < 1e-5
     (decline,) = run.report.declines
     assert (decline.node, decline.reason) == ("sum", refrt.SeamReason.KERNEL_OPTS_OUT)
     assert "cuBLAS" in decline.detail and run.launches == 4
+
+
+def test_a_node_without_a_lowering_is_a_step_between_regions_of_one_recording(cupy):
+    graph = """g (float[b, n, 8] x) => (float[] y) <int64[1] rest = {-1}> {
+        p = MatMul(x, w) front = Shape<end = 1>(p) flat = Concat<axis = 0>(front, rest)
+        t = Asinh(p) r = Reshape(t, flat) y = Softmax(r) }"""
+    session, given = block(graph), feeds()
+    run = session.capture(feeds())
+    assert not run.report.declines and len({placement.partition for placement in session.placements}) == 1
+    for call in run.replay, session.run:
+        assert relative_error(call(given)["y"], expected(given, graph)) < 1e-5
+
+
+def test_a_replay_gives_the_cpus_result_for_a_value_that_kernels_do_not_handle(cupy):
+    model = parse_model("g (float[2] x) => (int8[2] y) { y = Cast<to = 3>(x) }")
+    run, odd = refrt.load(model, providers=["cuda"]).capture({"x": np.zeros(2, "f4")}), {"x": np.float32([1, 300])}
+    assert run.replay(odd)["y"].tolist() == refrt.load(model, providers=["reference"]).run(odd)["y"].tolist()
+    assert run.replay({"x": np.float32([1, 2])})["y"].tolist() == [1, 2]
 
 
 def test_attributes_of_old_opsets_are_recorded(cupy):
@@ -130,15 +141,6 @@ def test_attributes_of_old_opsets_are_recorded(cupy):
     run = refrt.load(parse_model(graph, opset=9), providers=["cuda"]).capture({"x": np.zeros(2, "f4")})
     assert not run.report.declines
     assert run.replay({"x": np.float32([-1, 2])})["y"].tolist() == [5, 0, 1]
-
-
-def test_cublas_handles_outlive_their_recordings_and_serve_again(stand_in):
-    def capture():
-        block().capture(feeds())
-        gc.collect()
-
-    capture()
-    assert counted("blas_handles", capture) == 0
 
 
 @pytest.mark.parametrize("precision", ["model", "fp16"])

@@ -1,17 +1,20 @@
-"""What can be held against the real CuPy and the real NVRTC without a GPU."""
+"""What can be held against the real CuPy, the libraries' real bindings and the real NVRTC without a GPU."""
 
 import ctypes
 import importlib.util
+import re
 import subprocess
 import sys
 
 import numpy as np
 import pytest
 
-import refrt
-from tests.providers.cuda.networks import EVERY_FORMULA, ROWS, typed_model
-from tests.providers.cuda.standin import kernels
-from tests.support import ROOT, parse_model
+from refrt.providers.cuda.anchors import launcher
+from refrt.providers.cuda.commands import leaves
+from refrt.providers.cuda.kernels.prelude import OPTIONS
+from refrt.providers.cuda.kernels.writer import Kernel
+from tests.providers.cuda.networks import EVERY_TERM, gpu_launches, gpu_models, small_networks, typed_model
+from tests.support import ROOT, node_model, parse_model
 
 needs_cupy = pytest.mark.skipif(importlib.util.find_spec("cupy") is None, reason="CuPy is not installed")
 
@@ -21,7 +24,7 @@ def python(*arguments):
 
 
 @needs_cupy
-def test_every_function_and_keyword_exists_in_cupy():
+def test_every_function_and_keyword_exists():
     done = python("-m", "tests.providers.cuda.real_package")
     assert done.returncode == 0, done.stderr
 
@@ -52,7 +55,7 @@ def compiled(nvrtc, code, options=()):
     """The log and the PTX of a compilation down to machine code, with CuPy's options. No log means no fault."""
     program = ctypes.c_void_p()
     assert nvrtc.nvrtcCreateProgram(ctypes.byref(program), code.encode(), b"kernel.cu", 0, None, None) == 0
-    flags = [flag.encode() for flag in (*options, "-arch=sm_80", "--device-as-default-execution-space")]
+    flags = [flag.encode() for flag in (*options, "-arch=sm_90", "-w", "--device-as-default-execution-space")]
     status = nvrtc.nvrtcCompileProgram(program, len(flags), (ctypes.c_char_p * len(flags))(*flags))
 
     def text(what):
@@ -67,43 +70,50 @@ def compiled(nvrtc, code, options=()):
     return log or ("it fails without a word" if status else ""), ptx
 
 
-def test_nvrtc_compiles_every_kind_of_kernel(nvrtc, stand_in):
-    from refrt.providers.cuda import source, terms, windows
+def sources_of(*networks):
+    schedules = [schedule for network in networks for schedule in gpu_launches.listing_of(network).schedules]
+    return {c.kernel for schedule in schedules for c in leaves(schedule.commands) if isinstance(c.kernel, Kernel)}
 
-    kernels.LAUNCHED.clear()
-    sliding = []
-    for element, dtype in ("float", "f4"), ("double", "f8"), ("float16", "f2"), ("bfloat16", "bfloat16"):
-        for graph in (EVERY_FORMULA, ROWS):
-            refrt.load(typed_model(graph, element), providers=["cuda"]).run({"x": np.ones((3, 4), dtype)})
-        for rank in (1, 2, 3) if element == "float" else (2,):
-            sliding.append(windows._patch_kernel(np.dtype(dtype), rank))
-            sliding += [windows._sliding_kernel(kind, np.dtype(dtype), rank) for kind in ("max", "mean", "depthwise")]
-    used = {node.op_type for graph in (EVERY_FORMULA, ROWS) for node in typed_model(graph, "float").graph.node}
-    assert {*terms._FORMULAS, *terms._RULES} <= used
+
+def test_nvrtc_compiles_every_kind_of_kernel(nvrtc, monkeypatch):
+    monkeypatch.setattr(launcher, "LEAST_WORK", 1)
+    feeds = {"x": np.ones((6, 40), "bfloat16"), "i": np.zeros(6, "i8")}
+    terms = sources_of(gpu_models.Network(typed_model(EVERY_TERM, "bfloat16"), feeds))
+    attributes = {"domain": "com.microsoft", "opset": 1, "K": 32, "N": 8, "bits": 4, "block_size": 32}
+    weights = np.ones((8, 1, 16), "u1"), np.ones(8, "f2")
+    blocks = [
+        node_model("MatMulNBits", [np.ones((n, 32), "f2"), *weights], constant=[1, 2], **attributes) for n in (1, 9)
+    ]
+    others = sources_of(*small_networks("float16").values(), *(gpu_models.Network(*pair) for pair in blocks))
+    by_kind = {part.kind: kernel for kernel in sorted(others, key=Kernel.source) for part in kernel.parts}
+    assert {"convolution", "product", "window", "attention", "attention in tiles", "dequantize"} <= by_kind.keys()
     assert compiled(nvrtc, "this is no C++")[0]
-    sources = kernels.LAUNCHED | {(kernel.code, source.OPTIONS) for kernel in sliding}
-    assert {compiled(nvrtc, *each)[0] for each in sources} == {""}
+    for kernel in {*terms, *by_kind.values()}:
+        log, ptx = compiled(nvrtc, kernel.source(), OPTIONS)
+        assert not log, kernel.source()
+        assert ("mma.sync" in ptx) == ("attention_in_tiles" in kernel.name)
 
 
-def test_a_fused_product_is_rounded_before_the_next_node_adds_to_it(nvrtc, stand_in):
-    session = refrt.load(parse_model("g (float[] x) => (float[] y) { p = Mul(x, x) y = Add(p, x) }"), device="cuda")
-    kernels.LAUNCHED.clear()
-    session.run({"x": np.ones(3, "f4")})
-    ((code, options),) = kernels.LAUNCHED
-    assert "fma." in compiled(nvrtc, code)[1]
-    assert "mul.rn." in compiled(nvrtc, code, options)[1]
+def test_a_fused_product_is_rounded_before_the_next_node_adds_to_it(nvrtc):
+    model = parse_model("g (float[64] x) => (float[] y) { p = Mul(x, x) y = Add(p, x) }")
+    (kernel,) = sources_of(gpu_models.Network(model, {"x": np.ones(64, "f4")}))
+    assert "fma." in compiled(nvrtc, kernel.source())[1]
+    ptx = compiled(nvrtc, kernel.source(), OPTIONS)[1]
+    assert "mul.rn." in ptx and re.search(r"ld\.global\.v(4\..32|2\..64)", ptx) and re.search(r"st\.global\.v", ptx)
 
 
 @needs_cupy
 def test_cupys_compiler_keeps_subnormals_in_our_kernels(nvrtc):
-    """Only what needs a driver is replaced: the GPU's architecture, and the loading of the result."""
+    """Only what needs a driver is replaced: the GPU's properties, and the loading of the result."""
     program = """if True:
         from unittest import mock
         import cupy
-        from refrt.providers.cuda import source
+        from refrt.providers.cuda import gpu
+        from refrt.providers.cuda.kernels.writer import Kernel, Part
         cupy.cuda.compiler._get_arch_for_options_for_nvrtc = lambda arch: ("-arch=compute_80", "ptx")
-        cupy.cuda.Device, cupy.cuda.Module = mock.Mock(), mock.Mock()
-        source.make_kernel(["float* y"], "y[0] = y[1] * y[2]; y[3] = y[4] / y[5]; y[6] = sqrt(y[7]);")((1,), (32,), ())
+        cupy.cuda.Module = mock.Mock()
+        part = Part("test", 0, "float* y = (float*)table; y[0] = y[1] * y[2]; y[3] = sqrt(y[4] / y[5]);", False)
+        gpu.Gpu._load(mock.Mock(recalled=lambda what: None), Kernel((part,), 32))
         print(cupy.cuda.Module().load.call_args.args[0].decode())"""
     done = python("-c", program)
     assert "mul.rn.f32" in done.stdout and ".ftz" not in done.stdout, done.stderr

@@ -5,7 +5,6 @@ import numpy as np
 
 from tests.providers.cuda.standin.runtime import (
     STREAMS,
-    Address,
     Allocation,
     Counters,
     Device,
@@ -175,9 +174,7 @@ class ndarray:
 
     @property
     def data(self):
-        address = Address(self._view.ctypes.data)
-        address.view = self._allocation.data
-        return MemoryPointer(self._allocation, address)
+        return MemoryPointer(self._allocation, self._view.ctypes.data)
 
     def __array__(self, dtype=None, copy=None):
         raise TypeError("Implicit conversion to a NumPy array is not allowed. Please use `.get()`.")

@@ -12,7 +12,7 @@ import scipy.special
 
 from refrt.providers import cuda
 from refrt.values import device
-from tests.providers.cuda.standin import arrays, cublas, functions, kernels, runtime
+from tests.providers.cuda.standin import arrays, cublaslt, cudnn, functions, kernels, runtime
 
 GPUS = 2
 _UFUNCS = """abs absolute add arccos arccosh arcsin arcsinh arctan arctanh ceil copysign cos cosh exp expm1 floor fmax
@@ -23,7 +23,14 @@ _NESTED = {
     "cupy.linalg": ("det",),
     "cupy.lib.stride_tricks": ("as_strided",),
 }
-_RUNTIME = "Device Event Graph Memory MemoryPointer MemoryPool Stream get_current_stream using_allocator"
+_RUNTIME = (
+    "Device Event Graph Memory MemoryPointer MemoryPool Stream get_current_stream get_elapsed_time using_allocator"
+)
+_HOLDING_CUPY = (
+    "device gpu libraries.blas libraries.dnn machine operations program provider scope single steps trials trust"
+)
+DISK = {}
+"""In the place of the cache on disk, so that no verdict outlives the tests."""
 
 
 def contents():
@@ -32,10 +39,15 @@ def contents():
     nested = {module: {name: top.pop(name) for name in names} for module, names in _NESTED.items()}
     top |= {name: arrays.ufunc(getattr(np, name)) for name in _UFUNCS.split()}
     return {
-        "cupy": top | {"ndarray": arrays.ndarray},
+        "cupy": top | {"ndarray": arrays.ndarray, "__version__": "14"},
         "cupy.cuda": {name: getattr(runtime, name) for name in _RUNTIME.split()} | {"Module": kernels.Module},
         "cupy.cuda.compiler": {"compile_using_nvrtc": kernels.compile_using_nvrtc},
         "cupy.cuda.memory": {"OutOfMemoryError": runtime.OutOfMemoryError},
+        "cupy.cuda.nvrtc": {"getVersion": lambda: (13, 0)},
+        "cupy.cuda.runtime": {
+            name: getattr(runtime, name) for name in ("driverGetVersion", "getDeviceProperties", "memcpyAsync")
+        }
+        | {"memcpyHostToDevice": 1},
         "cupy.lib": {},
         **nested,
         "cupyx": {},
@@ -44,20 +56,36 @@ def contents():
     }
 
 
+def libraries():
+    def public(module):
+        return {name: getattr(module, name) for name in module.__all__}
+
+    finder = {"load_nvidia_dynamic_lib": lambda libname: None}
+    return {
+        "nvmath": {},
+        "nvmath.bindings": {},
+        "nvmath.bindings.cublasLt": public(cublaslt),
+        "cudnn": public(cudnn),
+        "cuda": {},
+        "cuda.pathfinder": finder,
+    }
+
+
 def _forget_cupy():
     """Drop what holds on to one CuPy, be it the real one or this."""
-    for name in [name for name in sys.modules if name.startswith(f"{cuda.__name__}.")]:
-        if name != cuda.availability.__name__:
-            del sys.modules[name]
-            vars(cuda).pop(name.rpartition(".")[2], None)
+    for name in _HOLDING_CUPY.split():
+        parent, _, child = f"{cuda.__name__}.{name}".rpartition(".")
+        if sys.modules.pop(f"{parent}.{child}", None):
+            vars(sys.modules[parent]).pop(child, None)
     cuda.availability._working.clear()
     device._cupy_memory.cache_clear()
 
 
 @contextlib.contextmanager
-def installed():
+def installed(disk=DISK, timed=False):
+    """Unless `timed`, a trial takes the way with the fewest launches, and spares running it."""
     modules = {}
-    for name, members in contents().items():
+    for name, members in (contents() | libraries()).items():
         module = modules[name] = types.ModuleType(name)
         vars(module).update(members, __spec__=importlib.machinery.ModuleSpec(name, None), __path__=[])
         parent, _, child = name.rpartition(".")
@@ -66,10 +94,16 @@ def installed():
     displaced = {name: sys.modules[name] for name in modules if name in sys.modules}
     sys.modules.update(modules)
     _forget_cupy()
+    files = types.SimpleNamespace(
+        read=lambda folder, key: disk.get(key), write=lambda folder, key, data: disk.update({key: data})
+    )
     try:
         with (
+            mock.patch(f"{cuda.__name__}.trials.milliseconds", lambda gpu, launches, frame: len(launches))
+            if not timed
+            else contextlib.nullcontext(),
             mock.patch.object(cuda.availability, "device_count", lambda: GPUS),
-            mock.patch(f"{cuda.__name__}.cublas.open_library", cublas.open_library),
+            mock.patch(f"{cuda.__name__}.gpu.disk_cache", files),
         ):
             yield modules["cupy"]
     finally:

@@ -2,7 +2,9 @@
 
 import collections
 import contextlib
+import ctypes
 import itertools
+import math
 import threading
 import weakref
 
@@ -21,7 +23,7 @@ class Counters:
     """What tests look at."""
 
     capacity = None
-    used = waits = uploads = launches = blas_handles = 0
+    used = waits = uploads = launches = captures = replays = 0
     compute_types = collections.Counter()  # noqa: RUF012
 
 
@@ -85,6 +87,7 @@ class Stream:
 
     def begin_capture(self):
         assert self.ptr and self._captured is None
+        Counters.captures += 1
         self._captured = []
 
     def end_capture(self):
@@ -116,11 +119,43 @@ class Event:
         self._point[0]._run(self._point[1])
 
 
+def get_elapsed_time(start_event, end_event):
+    """Each launch counts as a millisecond."""
+    return float(end_event._point[1] - start_event._point[1])
+
+
+def getDeviceProperties(device):
+    return {"name": b"stand-in", "major": 9, "minor": 0}
+
+
+def driverGetVersion():
+    return 13000
+
+
+def memcpyAsync(dst, src, size, kind, stream):
+    """From pageable memory, which CUDA has read by the time that the call returns."""
+    assert kind == 1 and not STREAMS[stream].is_capturing()
+    content = np.frombuffer(ctypes.string_at(src, size), np.uint8)
+    STREAMS[stream]._put(lambda: np.copyto(memory_at(dst, np.uint8, [size], [1]), content))
+
+
+ALLOCATIONS = {}
+"""The bytes at each address, until their stream has come to the point where they were freed."""
+
+
+def memory_at(address, dtype, shape, strides):
+    """Strides count elements. NumPy refuses a view that leaves the allocation."""
+    start = max(start for start in list(ALLOCATIONS) if start <= address)
+    strides = [stride * np.dtype(dtype).itemsize for stride in strides]
+    return np.ndarray(shape, dtype, ALLOCATIONS[start], address - start, strides)
+
+
 class Graph:
     def __init__(self, work):
         self._work = work
 
     def launch(self, stream=None):
+        Counters.replays += 1
         for work in self._work:
             (stream or get_current_stream())._put(work)
 
@@ -135,12 +170,6 @@ class Device:
 
     def __exit__(self, *exception):
         _current.device = self._outer
-
-
-class Address(int):
-    """A device pointer that remembers its array, so that kernels can be held to its bounds."""
-
-    view = None
 
 
 class Memory:
@@ -189,9 +218,14 @@ class Allocation:
     """New memory holds NaN. Freed memory does again, in the order of its stream, as if a pool had handed it out."""
 
     def __init__(self, shape, dtype):
-        data = np.empty(shape, dtype)
-        if Counters.capacity is not None and Counters.used + data.nbytes > Counters.capacity:
-            raise OutOfMemoryError(f"Out of memory allocating {data.nbytes:,} bytes.")
+        size = math.prod(np.atleast_1d(shape).tolist() or [1]) * dtype.itemsize
+        if Counters.capacity is not None and Counters.used + size > Counters.capacity:
+            raise OutOfMemoryError(f"Out of memory allocating {size:,} bytes.")
+        block = np.empty(size + 512, np.uint8)
+        block = block[-block.ctypes.data % 512 :][:size]
+        data = block.view(dtype).reshape(shape)
+        if size:
+            ALLOCATIONS[block.ctypes.data] = block
         self.data, self.device, self._stream = data, _current.device, get_current_stream()
         Counters.used += data.nbytes
         _spoil(data)
@@ -203,4 +237,4 @@ class Allocation:
         if (data := getattr(self, "data", None)) is not None:
             Counters.used -= data.nbytes
             if not self._stream.is_capturing():
-                self._stream._put(lambda: _spoil(data))
+                self._stream._put(lambda: (_spoil(data), data.size and ALLOCATIONS.pop(data.ctypes.data)))

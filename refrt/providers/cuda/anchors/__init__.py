@@ -1,0 +1,1 @@
+"""Chooses the kernels and the library calls for each kind of anchor."""
