@@ -5,9 +5,15 @@ from dataclasses import dataclass, field
 from types import MappingProxyType
 from typing import Any, NamedTuple
 
+import onnx_ir as ir
+
 from refrt import _forks
 from refrt.errors import LimitError
 from refrt.providers.streams import Stream
+from refrt.values.dtypes import DType
+
+ParallelFor = Callable[[int, int, int], None]
+"""`(function, count, data)` calls the native `function(data, index)` for each index, on any threads, and waits."""
 
 
 class MemoryBudget:
@@ -66,6 +72,10 @@ class RunContext:
     """While profiling: takes what a provider's own profiler has seen, for the trace alone."""
     options: Mapping[str, str] = MappingProxyType({})
     """The caller's, for the providers that take any."""
+    parallel_for: ParallelFor | None = None
+    """Within another runtime: its threads, which a program uses in place of its own."""
+    memory_for: Callable[[ir.Value, tuple[int, ...], DType], Any] | None = None
+    """Within another runtime: gives that one's dense tensor for a result whose shape is settled, or else None."""
     recording: RunRecording | None = None
     observer: Any = None
     """The session's own: it sees each step of the executor."""

@@ -5,7 +5,7 @@ import math
 import time
 import warnings
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
@@ -52,22 +52,30 @@ class JitProgram(Program):
             return self._fall_back(inputs, context, launch)
         arena = machine.arenas.take(launch.arena_size)
         try:
-            results, arrays = _bind(launch, arena, inputs, out)
+            if out is None and context.memory_for is not None:
+                results = self._lent_results(launch, context.memory_for)
+                arrays = (arena, *inputs, *results)
+            else:
+                results, arrays = _bind(launch, arena, inputs, out)
             status = self._execute(launch, arrays, context)
         finally:
             machine.arenas.give_back(arena)
         return self._fall_back(inputs, context, UNUSUAL) if status else results
 
+    def _lent_results(self, launch: Launch, memory_for: Callable[..., Array | None]) -> list[Array]:
+        lent = [memory_for(value, *form) for value, form in zip(self.region.outputs, launch.outputs, strict=True)]
+        return [np.empty(*form) if array is None else array for array, form in zip(lent, launch.outputs, strict=True)]
+
     def _execute(self, launch: Launch, arrays: tuple[Array, ...], context: RunContext) -> int:
         runner = self.machine.runner
         code: LinkedCommands = launch.trace.code
         if context.check is None and context.on_kernel is None:
-            return runner.run(launch.address, len(code.starts), arrays)
+            return runner.run(launch.address, len(code.starts), arrays, context.parallel_for)
         for start, label in zip(code.starts, code.labels, strict=True):
             if context.check is not None:
                 context.check()
             began = time.perf_counter_ns()
-            status = runner.run(launch.address + 8 * start, 1, arrays)
+            status = runner.run(launch.address + 8 * start, 1, arrays, context.parallel_for)
             if context.on_kernel is not None:
                 context.on_kernel(*label, began, time.perf_counter_ns())
             if status:

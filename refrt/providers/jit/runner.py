@@ -6,8 +6,9 @@ import os
 from pathlib import Path
 
 from refrt import _forks
+from refrt.providers.context import ParallelFor
 from refrt.providers.jit.codegen import compiler
-from refrt.providers.jit.codegen.command_loop import CommandLoop, check_object_layout, start_pool
+from refrt.providers.jit.codegen.command_loop import CommandLoop, Guest, check_object_layout, run_as_guest, start_pool
 from refrt.providers.jit.codegen.target import Target
 from refrt.values.arrays import Array
 
@@ -19,14 +20,21 @@ class Runner:
         check_object_layout()
         self._target, self.threads = target, threads
         prototype = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p, ctypes.c_int64, ctypes.py_object, ctypes.c_void_p)
-        self._loop = prototype(compiler.link(CommandLoop(), target)[1])
+        self._loop_address = compiler.link(CommandLoop(), target)[1]
+        self._loop = prototype(self._loop_address)
         self._pool = 0
         _forks.renewed(self)
 
-    def run(self, commands: int, count: int, arrays: tuple[Array, ...]) -> int:
-        """Run `count` commands from that address, without the GIL."""
+    def run(self, commands: int, count: int, arrays: tuple[Array, ...], lent: ParallelFor | None = None) -> int:
+        """Run `count` commands from that address, without the GIL. Threads that are `lent` stand in for the pool."""
+        if lent is not None:
+            return run_as_guest(lent, self._guest, self.threads, (self._loop_address, commands, count, id(arrays)))
         status: int = self._loop(commands, count, arrays, self._pool or self._start())
         return status
+
+    @_forks.cached_property
+    def _guest(self) -> int:
+        return compiler.link(Guest(), self._target)[1]
 
     def _after_fork(self) -> None:
         """A child has none of its parent's workers, so it starts its own on first use."""

@@ -9,12 +9,13 @@ finish theirs take from the others', so a worker that is asleep or descheduled d
 
 import contextlib
 import ctypes
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from refrt.errors import ProviderError
+from refrt.providers.context import ParallelFor
 from refrt.providers.jit.codegen import compiler
 from refrt.providers.jit.codegen.builder import Function, Operand, Val, Variable
 from refrt.providers.jit.codegen.target import Target
@@ -25,6 +26,7 @@ COMMAND_HEAD = 3
 # Byte offsets in a pool. What different threads write lies on different cache lines.
 _THREADS, _STARTED, _BUSY, _SLEEPERS, _EPOCH, _COMMAND, _BASES, _DONE, _STATUS = 0, 8, 128, 256, 384, 392, 400, 512, 520
 _MUTEX, _CONDITION, _QUEUES, _QUEUE = 640, 768, 896, 128
+_CALL, _RESULT, _ENDED = 16, 48, 408  # Only for guests. The call is the loop's address and its first three arguments.
 _SPINS, _SPINS_A_YIELD = 8192, 256  # A worker waits about a quarter of a millisecond before it sleeps.
 
 # The loop reads the addresses of arrays from a Python tuple itself, which is ten times quicker than asking NumPy.
@@ -163,6 +165,44 @@ class Worker(compiler.Routine):
                     with f.when(_read(pool, _EPOCH).equals(epoch)):
                         f.call("pthread_cond_wait", "i32", 0, pool.at(_CONDITION), pool.at(_MUTEX))
                     _update(pool, _SLEEPERS, "sub", 1)
+
+
+@dataclass(frozen=True)
+class Guest(compiler.Routine):
+    """One run on another runtime's thread. The first to come runs the loop, and the others help until it ends.
+
+    Nobody waits for a thread to come, so it does not matter how many that runtime really has.
+    """
+
+    returns, parameters = "void", ("ptr", "i64")
+
+    def emit(self, f: Function) -> None:
+        pool, _ = f.parameters
+        thread = _update(pool, _STARTED, "add", 1)
+        with f.when(thread.equals(0)):
+            kinds = "ptr", *CommandLoop.parameters[:-1]
+            loop, *arguments = (f.load(pool.at(_CALL + 8 * number), kind) for number, kind in enumerate(kinds))
+            _write(pool, _RESULT, f.call(loop, "i64", 0, *arguments, pool))
+            _write(pool, _ENDED, 1)
+            _update(pool, _EPOCH, "add", 1)
+        with f.forever() as ended:
+            epoch = _read(pool, _EPOCH)
+            f.leave(ended, _read(pool, _ENDED) > 0)
+            _take_tasks(pool, thread)
+            spins = Variable(f.constant(0))
+            with f.forever() as called:
+                f.leave(called, ~_read(pool, _EPOCH).equals(epoch))
+                _relax(f, spins.get())
+                spins.set(spins.get() + 1)
+        f.finish()
+
+
+def run_as_guest(parallel_for: ParallelFor, guest: int, threads: int, call: Sequence[int]) -> int:
+    """The status of the loop's `call`, which runs with a pool of its own on at most `threads` lent threads."""
+    words = np.zeros((_QUEUES + _QUEUE * threads) // 8, np.uint64)
+    words[_THREADS // 8], words[_CALL // 8 : _RESULT // 8] = threads, call
+    parallel_for(guest, threads, address_of(words))
+    return int(words[_RESULT // 8])
 
 
 def start_pool(target: Target, threads: int) -> int:
