@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from refrt.errors import UnsupportedError
 from refrt.values.arrays import Array
 from refrt.values.dtypes import DType
 
@@ -44,6 +45,10 @@ class Memory(ABC):
     @abstractmethod
     def download(self, tensor: Any, stream: Any = None) -> Array:
         """A host copy, which is complete when this returns."""
+
+    def tensor_at(self, address: int, shape: tuple[int, ...], dtype: DType) -> Any:
+        """A dense tensor in memory that belongs to another runtime, which must keep it while it is used."""
+        raise UnsupportedError(f"{self.device} cannot use memory by its address.")
 
     def copy_into(self, target: Any, source: Any, stream: Any = None) -> None:
         """Copy within this memory. One that has streams overrides this, to queue the copy on `stream`."""

@@ -1,11 +1,12 @@
 """cffi, and raw memory. Every pointer that Python need not follow is a plain integer here."""
 
+import contextlib
 import ctypes
 import functools
 import os
 import re
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any, TypeAlias
 
 import cffi
@@ -77,6 +78,13 @@ def free(address: int) -> None:
 
 def encode(text: str) -> bytes:
     return text.encode(errors="surrogateescape")
+
+
+@contextlib.contextmanager
+def strings(*texts: str) -> Iterator[list[int]]:
+    """The addresses of C strings that last as long as the block."""
+    kept = [ffi.new("char[]", encode(text)) for text in texts]
+    yield list(map(address_of, kept))
 
 
 def read_text(address: int) -> str:

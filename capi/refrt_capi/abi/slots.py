@@ -17,6 +17,7 @@ from typing import Any, ClassVar, TypeVar
 from refrt.errors import LimitError, ProviderError
 from refrt_capi.abi import c, handles, table, trace
 from refrt_capi.abi.handles import Handle, SlotError, Status
+from refrt_capi.abi.host_api import HostApi
 
 F = TypeVar("F", bound=Callable[..., Any])
 _Reader = Callable[[Any], Any]
@@ -131,8 +132,13 @@ def _callback(place: str, field: table.Field) -> Any:
         if trace.listeners:
             trace.emit(f"< {place}({', '.join(map(_shown, readers, raw))})")
         arguments = [value if read is None else read(value) for read, value in zip(readers, raw, strict=False)]
-        result = function(*arguments)
         owner = arguments[0] if arguments else None
+        try:
+            result = function(*arguments)
+        except BaseException as error:
+            if isinstance(owner, Exported) and owner.host is not None and field.returns_status:
+                return owner.host.status_of(error)
+            raise
         if not outputs:
             return None if nothing is None else _lowered(result, owner)
         for target, value in zip(raw[count:], result if outputs > 1 else (result,), strict=True):
@@ -189,6 +195,11 @@ def _address(struct: str, field: table.Field) -> int:
     return c.address_of(_callbacks[place])
 
 
+def callback(name: str) -> int:
+    """The address of the function that is defined with `slot_of("callback")` for this type of callback."""
+    return _address("callback", table.CALLBACKS[name])
+
+
 def missing(struct: str) -> list[str]:
     """The slots of one of the host's tables that only answer that they are not implemented."""
     return [name for name in table.STRUCTS[struct] if f"{struct}.{name}" not in _definitions]
@@ -209,7 +220,9 @@ class Exported(Handle):
     _retired: ClassVar[deque[c.Pointer]] = deque(maxlen=256)
     """Released structs stay readable for a while, so that a second release is reported instead of crashing."""
 
-    def __init__(self) -> None:
+    def __init__(self, host: HostApi | None = None) -> None:
+        """A `host` that has loaded refrt as a plugin makes the statuses, since it is the one to release them."""
+        self.host = host
         self.pointer: c.Pointer = c.ffi.new(c.struct_type(self.struct))
         version, *functions = table.STRUCTS[self.struct].values()
         setattr(self.pointer, version.name, table.API_VERSION)
@@ -219,4 +232,5 @@ class Exported(Handle):
         self._register(c.address_of(self.pointer))
 
     def on_release(self) -> None:
-        self._retired.append(self.pointer)
+        if self.host is None:
+            self._retired.append(self.pointer)

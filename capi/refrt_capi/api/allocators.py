@@ -10,6 +10,7 @@ from refrt.errors import LimitError, ProviderError
 from refrt.values.arrays import Array
 from refrt_capi.abi import c, handles, trace
 from refrt_capi.abi.handles import Handle, SlotError
+from refrt_capi.abi.host_api import HostApi
 from refrt_capi.abi.native import Native
 from refrt_capi.abi.slots import Exported, releases, slot, slot_of
 from refrt_capi.api.basics import KeyValuePairs
@@ -111,9 +112,15 @@ class PluginPool(Pool):
 class Allocator(Exported):
     struct = "OrtAllocator"
 
-    def __init__(self, pool: Pool) -> None:
-        super().__init__()
+    def __init__(self, pool: Pool, host: HostApi | None = None) -> None:
+        super().__init__(host)
         self.pool = pool
+
+    def info(self) -> int:
+        return self.pool.info.handle
+
+    def new_statistics(self) -> int:
+        return KeyValuePairs().give().handle
 
 
 HOST_POOL = _HostPool()
@@ -166,8 +173,9 @@ def Reserve(allocator: Allocator, size: int) -> int:
 
 
 @slot_of("OrtAllocator")
-def AllocOnStream(allocator: Allocator, size: int, stream: Handle | None) -> int:
-    return allocator.pool.lend(size, stream)
+def AllocOnStream(allocator: Allocator, size: int, stream: int) -> int:
+    is_ours = stream and allocator.host is None
+    return allocator.pool.lend(size, handles.resolve(stream, Handle, "OrtAllocator.AllocOnStream") if is_ours else None)
 
 
 @slot_of("OrtAllocator")
@@ -177,13 +185,13 @@ def Free(allocator: Allocator, address: int) -> None:
 
 
 @slot_of("OrtAllocator")
-def Info(allocator: Allocator) -> MemoryInfo:
-    return allocator.pool.info
+def Info(allocator: Allocator) -> int:
+    return allocator.info()
 
 
 @slot_of("OrtAllocator")
-def GetStats(allocator: Allocator) -> KeyValuePairs:
-    return KeyValuePairs().give()
+def GetStats(allocator: Allocator) -> int:
+    return allocator.new_statistics()
 
 
 @slot

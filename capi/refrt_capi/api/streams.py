@@ -7,6 +7,7 @@ from refrt.errors import InvalidInputError, ProviderError
 from refrt.providers.streams import Notification, Stream
 from refrt_capi.abi import handles
 from refrt_capi.abi.handles import Handle
+from refrt_capi.abi.host_api import HostApi
 from refrt_capi.abi.native import Native
 from refrt_capi.abi.slots import Exported, getters, slot, slot_of
 
@@ -94,8 +95,8 @@ class ExportedStream(Exported):
 
     struct = "OrtSyncStreamImpl"
 
-    def __init__(self, stream: Stream, owned: bool) -> None:
-        super().__init__()
+    def __init__(self, stream: Stream, owned: bool, host: HostApi | None = None) -> None:
+        super().__init__(host)
         self.stream, self._owned = stream, owned
 
     @property
@@ -111,6 +112,9 @@ class ExportedStream(Exported):
     def sync_stream(self) -> int:
         """The opaque `OrtSyncStream*`, which a notification's `WaitOnDevice` takes."""
         return self._record.handle
+
+    def flush(self) -> None:
+        self.stream.flush()
 
     def on_release(self) -> None:
         super().on_release()
@@ -131,8 +135,8 @@ class ExportedStream(Exported):
 class ExportedNotification(Exported):
     struct = "OrtSyncNotificationImpl"
 
-    def __init__(self, stream: Stream) -> None:
-        super().__init__()
+    def __init__(self, stream: Stream, host: HostApi | None) -> None:
+        super().__init__(host)
         self.stream, self.notification = stream, stream.create_notification()
 
     def on_release(self) -> None:
@@ -166,12 +170,12 @@ def GetHandle(exported: ExportedStream) -> int:
 
 @slot_of("OrtSyncStreamImpl")
 def CreateNotification(exported: ExportedStream) -> ExportedNotification:
-    return ExportedNotification(exported.stream).give()
+    return ExportedNotification(exported.stream, exported.host).give()
 
 
 @slot_of("OrtSyncStreamImpl")
 def Flush(exported: ExportedStream) -> None:
-    exported.stream.flush()
+    exported.flush()
 
 
 @slot_of("OrtSyncStreamImpl")
@@ -185,13 +189,19 @@ def Activate(exported: ExportedNotification) -> None:
 
 
 @slot_of("OrtSyncNotificationImpl")
-def WaitOnDevice(exported: ExportedNotification, consumer: SyncStream | None) -> None:
+def WaitOnDevice(exported: ExportedNotification, consumer: int) -> None:
     """Only a stream of the same kind can wait on the device. For any other, the host waits."""
-    behind = handles.peek(consumer.implementation) if consumer else None
+    behind = handles.peek(_implementation(consumer, exported.host)) if consumer else None
     if isinstance(behind, ExportedStream) and type(behind.stream) is type(exported.stream):
         exported.notification.wait_on_device(behind.stream)
     else:
         exported.notification.wait_on_host()
+
+
+def _implementation(stream: int, host: HostApi | None) -> int:
+    if host is None:
+        return handles.resolve(stream, SyncStream, "OrtSyncNotificationImpl.WaitOnDevice").implementation
+    return int(host.SyncStream_GetImpl(stream))
 
 
 @slot_of("OrtSyncNotificationImpl")

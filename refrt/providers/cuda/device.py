@@ -2,7 +2,9 @@
 
 import contextlib
 import functools
+import math
 from collections.abc import Iterator
+from types import SimpleNamespace
 from typing import Any
 
 import cupy
@@ -64,6 +66,13 @@ class _CudaMemory(Memory):
         with on_device(self.device.index, stream):
             array: Array = tensor.get()
         return array
+
+    def tensor_at(self, address: int, shape: tuple[int, ...], dtype: DType) -> Any:
+        if not (size := math.prod(shape) * dtype.itemsize):
+            return self.allocate(shape, dtype)
+        interface = {"version": 2, "data": (address, False), "shape": (size,), "typestr": "|u1"}
+        with on_device(self.device.index):
+            return cupy.asarray(SimpleNamespace(__cuda_array_interface__=interface)).view(_held(dtype)).reshape(shape)
 
     def copy_into(self, target: Any, source: Any, stream: Any = None) -> None:
         with on_device(self.device.index, stream) as native:

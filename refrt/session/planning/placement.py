@@ -56,12 +56,16 @@ def place(
     if left:
         raise _unsupported(left, declines[left[0]])
     partitions, records = [], []
-    stretches = list(_schedule(list(context.graph), [nodes for _, nodes in groups]))
-    for number, (group, nodes) in enumerate(_with_weights_late(stretches)):
+    for number, (group, nodes) in enumerate(cut(context.graph, [nodes for _, nodes in groups])):
         provider = groups[group][0]
         partitions.append((provider, _partition(nodes, context)))
         records += [NodePlacement(*_names(node), provider.name, number, tuple(declines[node])) for node in nodes]
     return partitions, records
+
+
+def cut(graph: ir.Graph, groups: list[list[ir.Node]]) -> Iterator[tuple[int, list[ir.Node]]]:
+    """The groups, which hold each node once, in pieces that can run one after another, each with its group's number."""
+    return _with_weights_late(list(_schedule(list(graph), groups)))
 
 
 def _partition(nodes: Sequence[ir.Node], context: GraphContext) -> Partition:

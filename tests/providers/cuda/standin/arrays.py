@@ -1,5 +1,7 @@
 """The stand-in's `cupy.ndarray` and ufuncs. They have only what CuPy has, and are at least as strict."""
 
+from types import SimpleNamespace
+
 import ml_dtypes
 import numpy as np
 
@@ -27,6 +29,12 @@ def checked(dtype):
 def new(shape, dtype):
     allocation = Allocation(shape, checked(dtype))
     return ndarray(allocation.data, allocation, None)
+
+
+def borrowed(interface):
+    """Memory that another owns, and that nothing here keeps alive."""
+    view = np.asarray(SimpleNamespace(__array_interface__=interface | {"version": 3}))
+    return ndarray(view, SimpleNamespace(device=Device().id), None)
 
 
 def raw(x):

@@ -60,6 +60,8 @@ def linspace(start, stop, num=50, *, dtype=None):
 def asarray(a, dtype=None):
     if isinstance(a, _arrays.ndarray):
         return a if dtype is None else a.astype(dtype, copy=False)
+    if hasattr(a, "__cuda_array_interface__"):
+        return _arrays.borrowed(a.__cuda_array_interface__)
     return _arrays.uploaded(np.asarray(a, dtype))
 
 
