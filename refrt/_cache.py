@@ -42,6 +42,7 @@ class LruCache(Generic[_K, _V]):
         self._hits = self._misses = self._evictions = 0
 
     def get(self, key: _K) -> _V | None:
+        """The value under `key`, or None. The call counts as a hit or a miss."""
         with self._lock:
             value = self._items.get(key)
             if value is None:
@@ -61,10 +62,12 @@ class LruCache(Generic[_K, _V]):
             return value
 
     def get_or_build(self, key: _K, build: Callable[[], _V]) -> _V:
+        """The value under `key`. On a miss, `build` makes it and it is stored."""
         value = self.get(key)
         return self.put(key, build()) if value is None else value
 
     def values(self) -> list[_V]:
+        """The values, from the least to the most recently used."""
         with self._lock:
             return list(self._items.values())
 
@@ -77,5 +80,6 @@ class LruCache(Generic[_K, _V]):
 
     @property
     def stats(self) -> CacheStats:
+        """The number of entries, and the hits, misses and evictions so far."""
         with self._lock:
             return CacheStats(len(self._items), self._hits, self._misses, self._evictions)

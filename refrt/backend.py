@@ -31,7 +31,7 @@ _RUNNER_KEYWORDS = ("rtol", "atol")  # onnx's test runner passes its own setting
 
 
 class BackendRep(base.BackendRep):
-    """A prepared model."""
+    """A prepared model. Its `session` is the `InferenceSession` that runs it."""
 
     def __init__(self, session: InferenceSession) -> None:
         self.session = session
@@ -49,8 +49,11 @@ class BackendRep(base.BackendRep):
 
 
 class Backend(base.Backend):
+    """refrt as an `onnx.backend.base.Backend`, for onnx's test runner and other tools that take one."""
+
     @classmethod
     def supports_device(cls, device: str) -> bool:
+        """Whether "CPU", "CUDA" or "CUDA:N" can be used on this machine."""
         try:
             find_gpu(_preference(device))
         except RefrtError:
@@ -68,6 +71,7 @@ class Backend(base.Backend):
 
     @classmethod
     def prepare(cls, model: ModelLike, device: str = "CPU", **kwargs: Any) -> BackendRep:
+        """Load a model. Keywords are those of `refrt.load`."""
         options = {name: value for name, value in kwargs.items() if name not in _RUNNER_KEYWORDS}
         preference = _preference(device)
         if preference == DevicePreference.CPU and options.get("providers") is not None:
@@ -133,7 +137,12 @@ def _type_of(value: Any) -> onnx.TypeProto:
 
 
 is_compatible = Backend.is_compatible
+"""Whether refrt has every operator of the model, and the device."""
 prepare = Backend.prepare
+"""Load a model, and return a `BackendRep` that runs it."""
 run_model = Backend.run_model
+"""Load a model and run it once."""
 run_node = Backend.run_node
+"""Run one node, as `Backend.run_node` does."""
 supports_device = Backend.supports_device
+"""Whether "CPU", "CUDA" or "CUDA:N" can be used on this machine."""

@@ -9,7 +9,7 @@ plugin, and `check` the tests of a plugin's conduct. Only the names below are pu
 from refrt._stub import library_path
 from refrt_capi.api.devices import EpDevice, HardwareDevice, HardwareType
 from refrt_capi.api.streams import ExportedStream, export_stream, import_stream
-from refrt_capi.host.provider import create_provider
+from refrt_capi.host.provider import create_provider as create_provider  # The entry point of "plugin:PATH".
 from refrt_capi.host.registry import ep_devices, provider_name, register_library, unregister_library
 
 __all__ = [
@@ -17,7 +17,6 @@ __all__ = [
     "ExportedStream",
     "HardwareDevice",
     "HardwareType",
-    "create_provider",
     "ep_devices",
     "export_stream",
     "import_stream",

@@ -1,9 +1,11 @@
 """Single ONNX operators, run at once on tensors.
 
+```python
 from refrt import eager
 
 with eager.opset(11):
     y = eager.ops.softmax(eager.tensor(x), axis=1).numpy()
+```
 """
 
 from refrt._cache import CacheStats

@@ -28,17 +28,18 @@ class KernelCacheKey(NamedTuple):
 
 
 class KernelCache(LruCache[KernelCacheKey, Any]):
-    """Prepared kernels. Once it is full, the one that was used longest ago goes."""
+    """The prepared kernels of an `EagerContext`. Once it is full, the one that was used longest ago goes."""
 
     def __init__(self, capacity: int = 4096) -> None:
         super().__init__(capacity)
 
     def keys(self) -> list[KernelCacheKey]:
-        """From the least to the most recently used."""
+        """The keys, from the least to the most recently used."""
         with self._lock:
             return list(self._items)
 
     def discard(self, key: KernelCacheKey) -> None:
+        """Drop the kernel under `key`, if there is one."""
         with self._lock:
             self._items.pop(key, None)
 

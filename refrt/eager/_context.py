@@ -60,14 +60,17 @@ class EagerContext:
 
     @property
     def strict(self) -> bool:
+        """Whether it refuses to move tensors between host and device by itself."""
         return self._mover.strict
 
     @property
     def cache_stats(self) -> CacheStats:
+        """The entries, hits, misses and evictions of its cache of prepared kernels."""
         return self.cache.stats
 
     @property
     def transfers(self) -> TransferStats:
+        """What it has moved between host and device without being asked to."""
         return self._mover.stats
 
     @contextlib.contextmanager

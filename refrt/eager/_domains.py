@@ -15,6 +15,8 @@ LATEST_ONNX_OPSET = LATEST_OPSETS[""]
 
 @dataclass(frozen=True)
 class DomainInfo:
+    """A domain of operators, such as ai.onnx.ml, and the opsets that eager calls use in it."""
+
     name: str
     """The empty string for ai.onnx."""
     latest_opset: int
@@ -39,6 +41,7 @@ class DomainRegistry:
         return self[name]
 
     def default_opset(self, name: str) -> int | None:
+        """The default that `register` has set for a domain, or None."""
         return self._defaults.get(name)
 
     def __getitem__(self, name: str) -> DomainInfo:

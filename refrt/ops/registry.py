@@ -206,6 +206,7 @@ def _identity(operator: Operator) -> tuple[object, ...]:
 
 GLOBAL = OperatorRegistry()
 op = GLOBAL.op
+"""A decorator that adds an operator to every session of the process. Its arguments are `OperatorRegistry.op`'s."""
 
 
 def versions_of(domain: str, name: str, registry: OperatorRegistry = GLOBAL) -> list[Operator]:

@@ -16,6 +16,8 @@ from refrt.passes.opsets import assume_opsets
 
 
 class OptimizationLevel(enum.StrEnum):
+    """The values of the session option `optimization`: how far the graph is rewritten before it runs."""
+
     NONE = "none"
     """Run the graph literally."""
     BASIC = "basic"

@@ -37,6 +37,7 @@ class ModelArtifact:
 
     @classmethod
     async def create_async(cls, data: Bytes) -> "ModelArtifact":
+        """Make an artifact on another thread, so that hashing does not block the event loop."""
         return await asyncio.to_thread(cls, data)
 
     @classmethod
@@ -48,6 +49,7 @@ class ModelArtifact:
 
     @classmethod
     async def from_file_async(cls, path: str | os.PathLike[str]) -> "ModelArtifact":
+        """`from_file`, for asyncio."""
         return await asyncio.to_thread(cls.from_file, path)
 
 

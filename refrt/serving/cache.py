@@ -23,7 +23,7 @@ from refrt.session.session import InferenceSession
 
 @dataclass(frozen=True, init=False)
 class RunnerKey:
-    """Equal keys have equal strings, and no others do."""
+    """What identifies a runner in a cache. Equal keys have equal strings, and no others do."""
 
     digest: str
     device: str
@@ -95,6 +95,7 @@ class RunnerCache(LeaseCache[RunnerKey, Runner]):
         state: ModelState | None = None,
         compiler: Compiler | None = None,
     ) -> Results:
+        """`run`, for asyncio. Cancelling the task cancels the run."""
         async with in_turn(state):
             artifact = await as_artifact_async(model)
             return await run_in_turn(self, artifact, feeds, outputs, device, pool_size, state, compiler)

@@ -83,6 +83,7 @@ class Closing(ABC):
             drained.result()
 
     async def close_async(self) -> None:
+        """`close`, for asyncio."""
         await asyncio.wrap_future(self._shut())
 
     def __enter__(self) -> Self:

@@ -25,7 +25,7 @@ _INTERRUPTED = "the compile that this run waited for was interrupted."
 
 @dataclass(frozen=True)
 class CacheMetrics:
-    """The first four count over the cache's whole life, and the others describe it now."""
+    """The state of a cache. Its hits, misses, compilations and evictions count over its whole life."""
 
     hits: int
     misses: int
@@ -174,6 +174,7 @@ class LeaseCache(Closing, Generic[_K, _V]):
         return len(removed)
 
     async def clear_async(self) -> int:
+        """`clear`, for asyncio."""
         return await asyncio.to_thread(self.clear)
 
     def _shut(self) -> "Future[None]":
@@ -188,6 +189,7 @@ class LeaseCache(Closing, Generic[_K, _V]):
             return tuple(self._stored)
 
     def metrics(self) -> CacheMetrics:
+        """The cache's counters, and how full it is."""
         with self._lock:
             return CacheMetrics(
                 hits=self._counts["hits"],

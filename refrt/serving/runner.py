@@ -44,22 +44,27 @@ class Runner(Closing):
     async def create_async(
         cls, model: ModelArtifact | ModelLike | InferenceSession, pool_size: int = 1, **options: Any
     ) -> "Runner":
+        """Make a runner on another thread, so that loading does not block the event loop."""
         return await asyncio.to_thread(cls, model, pool_size, **options)
 
     @property
     def inputs(self) -> tuple[IoMeta, ...]:
+        """The inputs that must be fed, in graph order."""
         return self._session.inputs
 
     @property
     def outputs(self) -> tuple[IoMeta, ...]:
+        """The outputs, in graph order."""
         return self._session.outputs
 
     @property
     def stateful(self) -> bool:
+        """Whether the model carries state from run to run, which a `ModelState` then holds."""
         return bool(runner_of(self._session).carried)
 
     @property
     def pool_size(self) -> int:
+        """The number of slots: how many runs may compute at a time."""
         return self._slots.size
 
     @property
@@ -69,6 +74,7 @@ class Runner(Closing):
 
     @property
     def queued(self) -> int:
+        """The runs that wait for a slot."""
         return len(self._slots.waiting)
 
     @property
@@ -78,6 +84,7 @@ class Runner(Closing):
 
     @property
     def closed(self) -> bool:
+        """Whether it has stopped taking runs."""
         return self._slots.closed
 
     def run(

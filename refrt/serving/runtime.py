@@ -28,12 +28,18 @@ _NEVER_RETRIED = (InvalidInputError, InvalidModelError, RunCancelledError)
 
 
 class Fallback(enum.StrEnum):
+    """What a `Runtime` does when its preferred device fails."""
+
     DISABLED = "disabled"
+    """The error reaches the caller."""
     CPU = "cpu"
+    """The run is tried again on the CPU."""
 
 
 @dataclass(frozen=True)
 class RuntimeMetrics:
+    """The state of a runtime's two caches: that of its preferred device, and that of the CPU."""
+
     cache: CacheMetrics
     cpu_cache: CacheMetrics
     cpu_fallbacks: int
@@ -41,12 +47,12 @@ class RuntimeMetrics:
 
 
 class Runtime(Closing):
-    """Owns a cache for its device and one for the CPU."""
+    """Runs any model on a preferred device, and can fall back to the CPU. It keeps a `RunnerCache` for each."""
 
     first_error: Exception | None = None
     """The failure of the preferred device that caused the first fallback."""
     last_error: Exception | None = None
-    """And the latest."""
+    """The failure that caused the latest fallback."""
 
     def __init__(
         self,
@@ -83,14 +89,17 @@ class Runtime(Closing):
 
     @property
     def device(self) -> str:
+        """The preferred device, such as "auto" or "gpu:0"."""
         return str(self._device)
 
     @property
     def pool_size(self) -> int:
+        """How many runs of one model may compute at a time."""
         return self._pool_size
 
     @property
     def fallback(self) -> Fallback:
+        """What happens when the preferred device fails."""
         return self._fallback
 
     def run(
@@ -102,6 +111,7 @@ class Runtime(Closing):
         state: ModelState | None = None,
         cancel: CancellationToken | None = None,
     ) -> Results:
+        """Run a model on the preferred device or, if that fails and `fallback` allows it, on the CPU."""
         with self._accepted():
             arguments, size = (as_artifact(model), feeds, outputs), self._pool_size
             try:
@@ -120,6 +130,7 @@ class Runtime(Closing):
         *,
         state: ModelState | None = None,
     ) -> Results:
+        """`run`, for asyncio. Cancelling the task cancels the run."""
         with self._accepted():
             async with in_turn(state):
                 arguments, size = (await as_artifact_async(model), feeds, outputs), self._pool_size
@@ -160,6 +171,7 @@ class Runtime(Closing):
             raise
 
     def metrics(self) -> RuntimeMetrics:
+        """The counters of both caches, and the number of fallbacks."""
         return RuntimeMetrics(self._cache.metrics(), self._cpu_cache.metrics(), self._fallbacks)
 
     def clear(self) -> int:
@@ -167,6 +179,7 @@ class Runtime(Closing):
         return self._cache.clear() + self._cpu_cache.clear()
 
     async def clear_async(self) -> int:
+        """`clear`, for asyncio."""
         return await asyncio.to_thread(self.clear)
 
     def _shut(self) -> "Future[None]":

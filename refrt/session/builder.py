@@ -69,7 +69,9 @@ def load(
 class SessionBuilder:
     """Gathers the options of `refrt.load`, each by a method of its name, and checks each at once.
 
+    ```python
     session = SessionBuilder("model.onnx").threads(2).optimization("basic").build()
+    ```
     """
 
     def __init__(self, model: ModelLike | LoweredModel | None = None) -> None:
@@ -83,6 +85,7 @@ class SessionBuilder:
         return InferenceSession(self._model, Options.of(self._given))
 
     def model(self, model: ModelLike | LoweredModel) -> Self:
+        """Set the model: a path, bytes, a `ModelProto` or an `onnx_ir.Model`."""
         self._model = model
         return self
 
@@ -95,55 +98,73 @@ class SessionBuilder:
         return self
 
     def device(self, device: DevicePreference | str) -> Self:
+        """Choose the hardware: "auto", "cpu", "gpu", "gpu:1" or "explicit"."""
         return self._set("device", device)
 
     def providers(self, providers: Sequence[ProviderChoice] | None) -> Self:
+        """List the providers, in the order in which they choose nodes."""
         return self._set("providers", providers)
 
     def strict(self, strict: Strictness = True) -> Self:
+        """Make it an error if a node falls back to another provider."""
         return self._set("strict", strict)
 
     def optimization(self, level: OptimizationLevel | str) -> Self:
+        """Choose how far the graph is rewritten: "none", "basic" or "all"."""
         return self._set("optimization", level)
 
     def disabled_passes(self, names: Collection[str]) -> Self:
+        """Switch off passes and fusions, by their names in `list_passes()`."""
         return self._set("disabled_passes", names)
 
     def threads(self, count: int | None) -> Self:
+        """Limit the threads that one run computes on."""
         return self._set("threads", count)
 
     def precision(self, precision: str) -> Self:
+        """Compute in the model's own types with "model", or in double with "float64"."""
         return self._set("precision", precision)
 
     def decode_precision(self, precision: DecodePrecision | str) -> Self:
+        """With "fp16", hold the graph and its key-value cache in float16."""
         return self._set("decode_precision", precision)
 
     def operators(self, registry: OperatorRegistry) -> Self:
+        """Add operators of your own, for this session alone."""
         return self._set("operators", registry)
 
     def signature(self, name: str | None) -> Self:
+        """Choose which signature of a TFLite model to run."""
         return self._set("signature", name)
 
     def allow_native_code(self, allow: bool = True) -> Self:
+        """Let the compiled code in an EPContext model run."""
         return self._set("allow_native_code", allow)
 
     def independent_dimensions(self, independent: bool = True) -> Self:
+        """With False, refuse feeds that give one symbolic dimension two sizes."""
         return self._set("independent_dimensions", independent)
 
     def memory_limit(self, size: int | None) -> Self:
+        """Limit the bytes that intermediate values, arenas and bindings take at once."""
         return self._set("memory_limit", size)
 
     def kernel_cache_size(self, entries: int) -> Self:
+        """Set for how many input shapes a provider keeps what it has prepared."""
         return self._set("kernel_cache_size", entries)
 
     def warmup(self, shapes: Sequence[WarmupShape | Mapping[str, Any]]) -> Self:
+        """Run once at each of these shapes while loading."""
         return self._set("warmup", shapes)
 
     def optimized_model_path(self, path: str | os.PathLike[str] | None) -> Self:
+        """Save the graph here after its passes."""
         return self._set("optimized_model_path", path)
 
     def ep_context(self, config: EpContextDumpConfig | None) -> Self:
+        """Save the compiled partitions as an EPContext model."""
         return self._set("ep_context", config)
 
     def profiling(self, enabled: bool = True) -> Self:
+        """Record the load and every run in `session.profile`."""
         return self._set("profiling", enabled)

@@ -25,6 +25,7 @@ class CancellationToken:
         self.cancelled = False
 
     def cancel(self) -> None:
+        """End the runs that have this token, and those that get it later, with `RunCancelledError`."""
         self.cancelled = True
 
     def reset(self) -> None:

@@ -15,7 +15,10 @@ from refrt.providers.protocol import Provider
 
 @dataclass(frozen=True)
 class DevicePreference:
-    """`AUTO` takes a GPU if one works, `CPU` and `gpu(index)` insist, and `EXPLICIT` follows the `providers` option."""
+    """The value of the session option `device`, which also takes its text, such as "gpu:1".
+
+    `AUTO` takes a GPU if one works. `CPU` and `gpu(index)` insist, and `EXPLICIT` follows the option `providers`.
+    """
 
     AUTO: ClassVar["DevicePreference"]
     CPU: ClassVar["DevicePreference"]
@@ -31,10 +34,12 @@ class DevicePreference:
 
     @classmethod
     def gpu(cls, index: int = 0) -> "DevicePreference":
+        """Insist on the GPU with this index."""
         return cls("gpu", index)
 
     @classmethod
     def parse(cls, device: "DevicePreference | str") -> "DevicePreference":
+        """The preference that "auto", "cpu", "gpu", "gpu:1" or "explicit" names. "cuda" may stand for "gpu"."""
         if isinstance(device, DevicePreference):
             return device
         if not isinstance(device, str):

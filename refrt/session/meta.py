@@ -13,7 +13,10 @@ from refrt.values.dtypes import DType
 
 @dataclass(frozen=True)
 class Quantization:
-    """real = (stored - zero_point) * scale, with one pair for the tensor, or one for each index along `axis`."""
+    """How a TFLite model's input or output stands for real numbers: real = (stored - zero_point) * scale.
+
+    There is one pair for the whole tensor, or one for each index along `axis`.
+    """
 
     scale: tuple[float, ...]
     zero_point: tuple[int, ...]
@@ -22,7 +25,7 @@ class Quantization:
 
 @dataclass(frozen=True)
 class IoMeta:
-    """One input or output."""
+    """The name, type and shape of one of a session's inputs or outputs."""
 
     name: str
     type: str
@@ -32,6 +35,7 @@ class IoMeta:
     shape: tuple[int | str | None, ...] | None
     """For each axis a size, a symbol's name or None; None as a whole when the rank is unknown."""
     quantization: Quantization | None = None
+    """For a quantized input or output of a TFLite model, what its integers stand for."""
 
     @property
     def description(self) -> str:
@@ -44,6 +48,8 @@ class IoMeta:
 
 @dataclass(frozen=True)
 class ModelMetadata:
+    """What a model's file says about the model. A session has it as `metadata`."""
+
     graph_name: str
     description: str
     graph_description: str
@@ -51,9 +57,12 @@ class ModelMetadata:
     producer_version: str
     domain: str
     version: int
+    """The version that its author gave the model."""
     ir_version: int
     opsets: Mapping[str, int]
+    """The version of each domain of operators that it imports."""
     properties: Mapping[str, str]
+    """The entries of its `metadata_props`."""
 
 
 def meta_of(value: ir.Value, quantization: Quantization | None = None) -> IoMeta:

@@ -34,6 +34,8 @@ _MAX_THREADS = 1024
 
 
 class DecodePrecision(enum.StrEnum):
+    """The values of the session option `decode_precision`: in which types a graph is held."""
+
     MODEL = "model"
     """The types that the model declares."""
     FP16 = "fp16"
@@ -42,8 +44,12 @@ class DecodePrecision(enum.StrEnum):
 
 @dataclass(frozen=True)
 class PassInfo:
+    """A rewrite or fusion of the graph, as `list_passes` describes it."""
+
     name: str
+    """What the option `disabled_passes` calls it."""
     level: OptimizationLevel
+    """The lowest level of optimization at which it runs."""
     description: str
 
 

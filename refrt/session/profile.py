@@ -19,6 +19,8 @@ _MAX_EVENTS = 500_000  # The totals go on beyond it; only the trace stops.
 
 @dataclass(frozen=True)
 class PhaseTime:
+    """The total time of one phase of loading or running, over all its calls."""
+
     name: str
     calls: int
     seconds: float
@@ -26,7 +28,10 @@ class PhaseTime:
 
 @dataclass(frozen=True)
 class NodeTime:
-    """A fused kernel goes by one of its nodes. The time of If, Loop and Scan leaves out that of their bodies."""
+    """The total time of one node, over all its calls.
+
+    A fused kernel goes by the name of one of its nodes. The time of If, Loop and Scan leaves out that of their bodies.
+    """
 
     node: str
     operator: str
@@ -43,6 +48,7 @@ class Profile:
         self.clear()
 
     def clear(self) -> None:
+        """Forget all that has been measured."""
         with self._lock:
             self._phases: dict[str, tuple[int, int]] = {}
             self._nodes: dict[tuple[str, str, str], tuple[int, int]] = {}
@@ -51,21 +57,23 @@ class Profile:
 
     @property
     def phases(self) -> list[PhaseTime]:
-        """In the order in which they first ended."""
+        """The time of each phase, in the order in which the phases first ended."""
         with self._lock:
             return [PhaseTime(name, calls, spent / 1e9) for name, (calls, spent) in self._phases.items()]
 
     @property
     def nodes(self) -> list[NodeTime]:
-        """The slowest first."""
+        """The time of each node, the slowest first."""
         with self._lock:
             times = [NodeTime(*key, calls, spent / 1e9) for key, (calls, spent) in self._nodes.items()]
         return sorted(times, key=lambda item: -item.seconds)
 
     def phase_table(self) -> str:
+        """`phases` as a table to print."""
         return _table(["phase"], [([phase.name], phase.calls, phase.seconds) for phase in self.phases], None)
 
     def node_table(self, limit: int | None = 20) -> str:
+        """The `limit` slowest nodes as a table to print, or all of them for None."""
         rows = [([item.node, item.operator, item.provider], item.calls, item.seconds) for item in self.nodes]
         return _table(["node", "operator", "provider"], rows, limit)
 
@@ -85,6 +93,7 @@ class Profile:
         }
 
     def save_chrome_trace(self, path: str | os.PathLike[str]) -> None:
+        """Write `chrome_trace()` to a JSON file."""
         write_atomically(path, json.dumps(self.chrome_trace()))
 
     def _add_event(self, event: TraceEvent) -> None:

@@ -49,7 +49,10 @@ from refrt.values.device import Device
 
 @dataclasses.dataclass(frozen=True)
 class SessionCounters:
-    """The work that a session has done beside running. None of the first three moves in a warmed-up run."""
+    """The work that a session has done beside running.
+
+    `plans_built`, `compilations` and `arena_growths` do not move in a run of a shape that has been warmed up.
+    """
 
     plans_built: int
     compilations: int
@@ -62,7 +65,7 @@ class SessionCounters:
 
 
 class InferenceSession:
-    """Made by `refrt.load` or a `SessionBuilder`. One session serves any number of threads."""
+    """A loaded model. `refrt.load` or a `SessionBuilder` makes one, and it serves any number of threads."""
 
     @limits.exhaustion_reported()
     def __init__(self, model: ModelLike | LoweredModel, options: Options | None = None) -> None:
@@ -304,6 +307,7 @@ class InferenceSession:
 
     @property
     def control_flow_stats(self) -> ControlFlowStats:
+        """How often the bodies of If, Loop and Scan nodes were planned, and how often they ran."""
         return ControlFlowStats(self._resources.body_builds, self._resources.body_runs)
 
     @property
@@ -313,6 +317,7 @@ class InferenceSession:
 
     @property
     def counters(self) -> SessionCounters:
+        """How often the session has planned and compiled so far, and how much memory its runs hold."""
         stats, budget = [provider.stats() for provider in self._resources.providers], self._resources.settings.budget
         return SessionCounters(
             plans_built=self._resources.plans_built,

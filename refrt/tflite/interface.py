@@ -25,6 +25,8 @@ class Port:
 
 @dataclass(frozen=True)
 class LoweredModel:
+    """A TFLite model translated to ONNX, as `lower` returns it. `refrt.load` takes one."""
+
     model: ir.Model
     """Standard ONNX. Its graph lists `inputs` and `outputs` first, with their types and shapes, and then the state."""
     inputs: tuple[Port, ...]

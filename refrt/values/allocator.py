@@ -35,11 +35,15 @@ class DeviceAllocationCounts:
 
     @property
     def live_bytes(self) -> int:
+        """The bytes that have been allocated and not yet freed."""
         return self.allocated_bytes - self.freed_bytes
 
 
 class Allocator:
-    """Makes tensors on one device. Each is freed when its last view goes."""
+    """Makes tensors on one device, and frees each with its last view.
+
+    Get one from `refrt.cpu_allocator` or from `InferenceSession.allocator`.
+    """
 
     def __init__(self, memory: Memory) -> None:
         self.memory = memory
@@ -48,10 +52,12 @@ class Allocator:
 
     @property
     def device(self) -> Device:
+        """Where its tensors lie."""
         return self.memory.device
 
     @property
     def counts(self) -> DeviceAllocationCounts:
+        """How many tensors and bytes it has allocated and freed so far."""
         with self._lock:
             return DeviceAllocationCounts(**self._counts)
 

@@ -50,33 +50,40 @@ class Tensor(ArrayMethods):
 
     @classmethod
     def from_dlpack(cls, exporter: Any) -> "Tensor":
+        """A tensor on the memory of an object that has a `__dlpack__` method, such as a PyTorch tensor."""
         if not hasattr(exporter, "__dlpack__"):
             raise InvalidInputError(f"a {type(exporter).__name__} has no __dlpack__ method.\nUse Tensor(data).")
         return cls(exporter)
 
     @property
     def device(self) -> Device:
+        """Where its elements lie."""
         return self.memory.device
 
     @property
     def dtype(self) -> DType:
+        """NumPy's type of its elements."""
         dtype: DType = np.dtype(self.data.dtype)
         return dtype
 
     @property
     def shape(self) -> tuple[int, ...]:
+        """The size of each axis."""
         return tuple(self.data.shape)
 
     @property
     def ndim(self) -> int:
+        """The number of axes."""
         return len(self.data.shape)
 
     @property
     def size(self) -> int:
+        """The number of elements."""
         return self.nbytes // self.dtype.itemsize
 
     @property
     def nbytes(self) -> int:
+        """The bytes that its elements take."""
         return byte_size(self.data)
 
     def numpy(self) -> Array:
@@ -84,12 +91,15 @@ class Tensor(ArrayMethods):
         return self.memory.download(self.data)
 
     def cpu(self) -> "Tensor":
+        """The tensor itself if it is on the host, and otherwise a copy there."""
         return self if self.memory is HOST else Tensor(self.numpy(), HOST)
 
     def tolist(self) -> Any:
+        """Its elements as nested lists of Python's numbers."""
         return self.numpy().tolist()
 
     def item(self) -> Any:
+        """Its only element, as a number of Python's."""
         if self.size != 1:
             raise InvalidInputError(f"a tensor of shape {list(self.shape)} is not one number.\nReduce it first.")
         return self.numpy().item()

@@ -1,9 +1,11 @@
 """The W3C WebNN API on refrt's own providers, under the spec's names in snake_case.
 
+```python
 context = webnn.ML().create_context()
 builder = webnn.MLGraphBuilder(context)
 y = builder.relu(builder.input("x", [2, 3], "float32"))
 context.compute(builder.build({"y": y}), {"x": x})
+```
 """
 
 from refrt.webnn import layers

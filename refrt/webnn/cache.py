@@ -20,7 +20,7 @@ _DEFAULT_BYTES = 16 * DEFAULT_BYTES
 
 @dataclass(frozen=True, init=False)
 class ProgramKey:
-    """Equal keys have equal strings, and no others do."""
+    """What identifies a program in a cache. Equal keys have equal strings, and no others do."""
 
     graph_hash: str
     """A graph's `digest`, or any text that changes whenever the graph or its weights do."""
@@ -46,6 +46,7 @@ class ProgramKey:
 
     @classmethod
     def of(cls, graph: MLGraph, pool_size: int = 1) -> "ProgramKey":
+        """The key of a graph that has been built, with its `digest` as the hash."""
         require_graph("the graph", graph)
         return cls(graph.digest, graph.context.device, _shapes(graph), pool_size)
 
@@ -55,12 +56,17 @@ class ProgramKey:
 
 
 class CachedRun(NamedTuple):
+    """The outputs of a run, and whether its program was found in the cache."""
+
     outputs: Outputs
     hit: bool
 
 
 class ProgramCache(LeaseCache[ProgramKey, Program]):
-    """Owns its programs, so no caller can close one under another. It behaves as `refrt.serving.RunnerCache` does."""
+    """Keeps compiled programs for reuse, by the rules of `refrt.serving.RunnerCache`.
+
+    It owns its programs, so no caller can close one under another.
+    """
 
     def __init__(self, max_entries: int = DEFAULT_ENTRIES, max_bytes: int = _DEFAULT_BYTES) -> None:
         """`max_bytes` bounds the sum of the graphs' constants."""
@@ -72,6 +78,7 @@ class ProgramCache(LeaseCache[ProgramKey, Program]):
             return CachedRun(program.run(inputs), hit)
 
     async def run_or_compile_async(self, key: ProgramKey, compiler: Callable[[], MLGraph], inputs: Inputs) -> CachedRun:
+        """`run_or_compile`, for asyncio."""
         async with self._lease_async(key, _request(key, compiler)) as (program, hit):
             return CachedRun(await program.run_async(inputs), hit)
 

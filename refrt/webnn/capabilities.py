@@ -32,6 +32,8 @@ _Cell = tuple[str, str]
 
 @dataclass(frozen=True)
 class Capabilities:
+    """What a context supports: its providers, its preferred layout of images, and the operators that it runs."""
+
     context_contract: str
     """How the context was chosen: by "accelerated", as the spec now has it, or by the older "device_type"."""
     accelerated: bool

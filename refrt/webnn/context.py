@@ -34,7 +34,10 @@ from refrt.webnn.tensor import MLTensor, content_of, own_tensor, replace_content
 
 
 class MLContext(Resource):
-    """Made by `ML().create_context`. Closing it closes its graphs, tensors and programs."""
+    """The hardware on which graphs run. `ML().create_context` makes one.
+
+    Closing it closes its graphs, tensors and programs.
+    """
 
     _kind = "context"
 
@@ -60,6 +63,7 @@ class MLContext(Resource):
         return self._own(graph)._compute(inputs)
 
     async def compute_async(self, graph: "MLGraph", inputs: Inputs) -> Outputs:
+        """`compute`, for asyncio."""
         return await asyncio.to_thread(self.compute, graph, inputs)
 
     def create_tensor(
@@ -151,6 +155,7 @@ class MLContext(Resource):
         return self._support.operators(provider)
 
     def capabilities(self) -> Capabilities:
+        """What this context supports."""
         return Capabilities(
             context_contract="accelerated" if self.device_type is None else "device_type",
             accelerated=self.accelerated,
@@ -167,7 +172,7 @@ class MLContext(Resource):
 
 
 class MLGraph(Resource):
-    """Made by a builder's `build`."""
+    """A finished graph, which a builder's `build` makes. Run it with its context, or compile it into another form."""
 
     _kind = "graph"
 
@@ -185,10 +190,12 @@ class MLGraph(Resource):
 
     @property
     def inputs(self) -> Descriptors:
+        """The shape and data type of each input, by name."""
         return MappingProxyType(self._ports.inputs)
 
     @property
     def outputs(self) -> Descriptors:
+        """The shape and data type of each output, by name."""
         return MappingProxyType(self._ports.outputs)
 
     @_forks.cached_property
@@ -203,6 +210,7 @@ class MLGraph(Resource):
         return digest.hexdigest()
 
     def to_onnx(self) -> onnx.ModelProto:
+        """The graph as a standard ONNX model."""
         with self._open_model() as model:
             return write.to_proto(model)
 
@@ -219,10 +227,11 @@ class MLGraph(Resource):
             return InferenceSession(model, self.context._options) if session is None else session
 
     def compile_prepared(self) -> "PreparedExecution":
+        """The graph together with a tensor for each input and output, to dispatch again and again."""
         return PreparedExecution(self)
 
     def compile_program(self, pool_size: int = 1) -> "Program":
-        """It outlives the graph, and closes with the context."""
+        """A program that computes up to `pool_size` runs at a time. It outlives the graph, but not the context."""
         require_count("pool_size", pool_size)
         return Program(self.compile_session(), self._ports, pool_size, self.context)
 

@@ -75,10 +75,12 @@ class Described:
 
     @property
     def shape(self) -> Shape:
+        """The size of each axis."""
         return self.descriptor.shape
 
     @property
     def data_type(self) -> str:
+        """WebNN's name of the type of its elements, such as "float32"."""
         return self.descriptor.data_type
 
     def __repr__(self) -> str:

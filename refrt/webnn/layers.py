@@ -57,7 +57,7 @@ class _Weights:
 
 @dataclass(frozen=True, eq=False)
 class Linear(_Weights):
-    """x @ weight + bias, with `weight` as [in, out]."""
+    """The weights of x @ weight + bias, with `weight` as [in, out]."""
 
     weight: _Values
     bias: _Values
@@ -65,6 +65,8 @@ class Linear(_Weights):
 
 @dataclass(frozen=True, eq=False)
 class LayerNorm(_Weights):
+    """The weights of a layer normalization, each with one element for each feature."""
+
     scale: _Values
     bias: _Values
     epsilon: float = 1e-5
@@ -72,6 +74,8 @@ class LayerNorm(_Weights):
 
 @dataclass(frozen=True, eq=False)
 class SelfAttention(_Weights):
+    """The four projections of an attention layer, and its number of heads."""
+
     query: Linear
     key: Linear
     value: Linear
@@ -81,12 +85,16 @@ class SelfAttention(_Weights):
 
 @dataclass(frozen=True, eq=False)
 class FeedForward(_Weights):
+    """The projections before and after the GELU of a feed-forward layer."""
+
     up: Linear
     down: Linear
 
 
 @dataclass(frozen=True, eq=False)
 class EncoderLayer(_Weights):
+    """The weights of one layer of a transformer's encoder."""
+
     attention: SelfAttention
     attention_norm: LayerNorm
     feed_forward: FeedForward
@@ -136,12 +144,13 @@ def _project(builder: MLGraphBuilder, name: str, x: MLOperand, weights: Linear, 
 
 
 def linear(builder: MLGraphBuilder, x: MLOperand, weights: Linear) -> MLOperand:
+    """x @ weight + bias, along the last axis of x."""
     _check_input(builder, "linear", x, weights, Linear)
     return _project(builder, "linear", x, weights)
 
 
 def layer_norm(builder: MLGraphBuilder, x: MLOperand, weights: LayerNorm) -> MLOperand:
-    """Over the last axis."""
+    """Normalize the last axis of x, and then scale and shift it."""
     _check_input(builder, "layer_norm", x, weights, LayerNorm)
     scale = _operand(builder, "layer_norm: the scale", weights.scale, x.data_type)
     bias = _operand(builder, "layer_norm: the bias", weights.bias, x.data_type)

@@ -23,21 +23,26 @@ class Program(Resource):
 
     @property
     def pool_size(self) -> int:
+        """The number of slots: how many runs may compute at a time."""
         return self._runner.pool_size
 
     @property
     def peak_concurrency(self) -> int:
+        """The most runs that ever held a slot at once."""
         return self._runner.peak_concurrency
 
     def run(self, inputs: Inputs) -> Outputs:
+        """The outputs by name, from the inputs by name. The call waits while all slots are taken."""
         self._require_open()
         return self._ports.results(inputs, self._runner.run(self._ports.feeds(inputs)))
 
     async def run_async(self, inputs: Inputs) -> Outputs:
+        """`run`, for asyncio. Cancelling the task cancels the run."""
         self._require_open()
         return self._ports.results(inputs, await self._runner.run_async(self._ports.feeds(inputs)))
 
     async def close_async(self) -> None:
+        """`close`, for asyncio."""
         await asyncio.to_thread(self.close)
 
     async def __aenter__(self) -> Self:

@@ -7,7 +7,7 @@ from refrt.webnn.resources import Resource, require_open, while_open
 
 
 class MLTensor(Described, Resource):
-    """Made by a context's `create_tensor` or `create_constant_tensor`."""
+    """A buffer that graphs read or write. A context's `create_tensor` or `create_constant_tensor` makes one."""
 
     _kind = "tensor"
 

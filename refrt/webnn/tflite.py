@@ -28,7 +28,7 @@ _STAND_INS = {"bool": "uint8", "int16": "int32", "uint16": "int32"}
 
 @dataclass(frozen=True)
 class TFLiteOperands:
-    """A model's ends, under the model's own names."""
+    """The inputs and outputs of a TFLite model that `lower_tflite` has added to a graph, under the model's names."""
 
     inputs: Mapping[str, MLOperand]
     outputs: Mapping[str, MLOperand]

@@ -35,6 +35,8 @@ _NAMED_MEMORIES = {
 
 
 class HardwareType(enum.IntEnum):
+    """The kind of a `HardwareDevice`."""
+
     CPU = CONSTANTS["OrtHardwareDeviceType_CPU"]
     GPU = CONSTANTS["OrtHardwareDeviceType_GPU"]
     NPU = CONSTANTS["OrtHardwareDeviceType_NPU"]
@@ -102,6 +104,7 @@ class EpDevice(Handle):
 
     @property
     def ep_metadata(self) -> dict[str, str]:
+        """What the provider says about itself on this device, such as its version."""
         return self._metadata.entries
 
     @property

@@ -122,6 +122,7 @@ class ExportedStream(Exported):
             self.stream.release()
 
     def release(self) -> None:
+        """Release it from Python. Nothing happens if native code has done so already."""
         if handles.owned.get(self.handle) is self:
             _release_stream(self.handle)
 

@@ -19,6 +19,7 @@ __all__ = ["Evidence", "Witness", "evidence_for", "load"]
 
 
 def load() -> Suite:
+    """The whole suite. A case's model is built when it is asked for."""
     cases, omitted = [], {}
     for cell in all_cells():
         names = variants_for(cell)

@@ -31,6 +31,8 @@ _LETTERS = dict(zip(Witness, "orbtsd", strict=True))
 
 @dataclass(frozen=True)
 class Evidence:
+    """The witnesses that confirm one case of the generated suite, and those that contradict it."""
+
     confirmed_by: tuple[Witness, ...] = ()
     contradicted_by: tuple[Witness, ...] = ()
     """Those that ran the case, and gave other values, types or shapes."""

@@ -44,7 +44,7 @@ _MAX_DETAIL = 400
 
 @dataclass
 class ModuleComparison:
-    """It is true if the two agree, and prints as a report."""
+    """The result of `compare_module`. It is true if the module and the model agree, and prints as a report."""
 
     held_to: str = "rounding"
     outputs: dict[str, float] = field(default_factory=dict)
@@ -60,6 +60,7 @@ class ModuleComparison:
 
     @property
     def agrees(self) -> bool:
+        """Whether there is no finding."""
         return not self.findings
 
     def __bool__(self) -> bool:

@@ -52,6 +52,7 @@ class DeviceIoBinding:
 
     @property
     def device(self) -> Device:
+        """Where the buffer lies."""
         return self._bound.memory.device
 
     @property
@@ -76,6 +77,7 @@ class DeviceIoBinding:
 
     @property
     def transfers(self) -> DeviceBindingTransferStats:
+        """How often its content has been copied, and how often a run wrote it in place."""
         return DeviceBindingTransferStats(**self._bound.counts)
 
     def write(self, data: Any) -> None:

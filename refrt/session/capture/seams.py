@@ -31,6 +31,8 @@ _MAX_SHOWN = 6
 
 
 class CapturePathKind(enum.StrEnum):
+    """How a replay runs a part of the graph. A part that is not recorded is called a seam."""
+
     CAPTURE_REGION = "capture region"
     """Recorded once, and relaunched by each replay."""
     EAGER_DEVICE_SEAM = "eager device seam"
@@ -40,13 +42,22 @@ class CapturePathKind(enum.StrEnum):
 
 
 class SeamReason(enum.StrEnum):
+    """Why a node is not recorded, and so runs normally in each replay."""
+
     CONTROL_FLOW_OR_SEQUENCE = "control flow or sequence"
+    """It has a subgraph, or reads or writes a value that is not a tensor."""
     UNRESOLVED_INPUT_SHAPE = "unresolved input shape"
+    """The shape of one of its inputs depends on data."""
     UNRESOLVED_OUTPUT_SHAPE = "unresolved output shape"
+    """The shape of its result depends on data, as that of NonZero does."""
     NOT_WARMED = "not warmed"
+    """Its input shapes have just changed. It is recorded again once they repeat."""
     KERNEL_OPTS_OUT = "kernel opts out"
+    """Its provider cannot record it, or it is a copy between host and device."""
     GROWING_DIMENSION = "growing dimension"
+    """It reads a bound input whose shape changes in each run."""
     RECORDING_FAILED = "recording failed"
+    """Its provider tried to record it, and failed."""
 
 
 class Seam(NamedTuple):
@@ -77,6 +88,8 @@ class CaptureDecline:
 
 @dataclass(frozen=True)
 class CaptureDeclineReport:
+    """The nodes of a captured run that are not recorded. Printed, it groups them by their reason."""
+
     declines: tuple[CaptureDecline, ...]
 
     def __str__(self) -> str:

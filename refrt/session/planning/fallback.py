@@ -18,6 +18,7 @@ class ExecutionProviderFallbackReport:
     """The nodes that run outside the providers that were asked for, with the reason of each of those providers."""
 
     requested: tuple[str, ...]
+    """The names of the providers that were asked for."""
     declines: tuple[ExecutionProviderDecline, ...]
     node_count: int
     """How many nodes run elsewhere."""

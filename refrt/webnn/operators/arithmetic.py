@@ -18,25 +18,31 @@ class Arithmetic(Operators):
         return call.result(call.node(op_type, a, b), shape)
 
     def add(self, a: MLOperand, b: MLOperand, *, label: str = "") -> MLOperand:
+        """a + b, with broadcasting."""
         return self._binary("add", "Add", a, b, label)
 
     def sub(self, a: MLOperand, b: MLOperand, *, label: str = "") -> MLOperand:
+        """a - b, with broadcasting."""
         return self._binary("sub", "Sub", a, b, label)
 
     def mul(self, a: MLOperand, b: MLOperand, *, label: str = "") -> MLOperand:
+        """a * b, with broadcasting."""
         return self._binary("mul", "Mul", a, b, label)
 
     def div(self, a: MLOperand, b: MLOperand, *, label: str = "") -> MLOperand:
-        """Integers round toward zero."""
+        """a / b, with broadcasting. Integers round toward zero."""
         return self._binary("div", "Div", a, b, label)
 
     def max(self, a: MLOperand, b: MLOperand, *, label: str = "") -> MLOperand:
+        """The greater of each pair of elements, with broadcasting."""
         return self._binary("max", "Max", a, b, label)
 
     def min(self, a: MLOperand, b: MLOperand, *, label: str = "") -> MLOperand:
+        """The lesser of each pair of elements, with broadcasting."""
         return self._binary("min", "Min", a, b, label)
 
     def pow(self, a: MLOperand, b: MLOperand, *, label: str = "") -> MLOperand:
+        """a to the power of b, with broadcasting."""
         call = self._begin("pow", label, a, b)
         shape = call.broadcast(a.shape, b.shape)
         if a.data_type in (*FLOATS, "int32", "int64"):
@@ -46,45 +52,59 @@ class Arithmetic(Operators):
         return call.result(call.cast(call.node("Pow", call.cast(a, "int64"), exponent), a.data_type), shape)
 
     def abs(self, input: MLOperand, *, label: str = "") -> MLOperand:
+        """The magnitude of each element."""
         return self._unary("abs", "Abs", input, label)
 
     def ceil(self, input: MLOperand, *, label: str = "") -> MLOperand:
+        """Each element rounded up to a whole number."""
         return self._unary("ceil", "Ceil", input, label)
 
     def cos(self, input: MLOperand, *, label: str = "") -> MLOperand:
+        """The cosine of each element, in radians."""
         return self._unary("cos", "Cos", input, label)
 
     def erf(self, input: MLOperand, *, label: str = "") -> MLOperand:
+        """The Gauss error function of each element."""
         return self._unary("erf", "Erf", input, label)
 
     def exp(self, input: MLOperand, *, label: str = "") -> MLOperand:
+        """e to the power of each element."""
         return self._unary("exp", "Exp", input, label)
 
     def floor(self, input: MLOperand, *, label: str = "") -> MLOperand:
+        """Each element rounded down to a whole number."""
         return self._unary("floor", "Floor", input, label)
 
     def identity(self, input: MLOperand, *, label: str = "") -> MLOperand:
+        """The same values, as a new operand."""
         return self._unary("identity", "Identity", input, label)
 
     def log(self, input: MLOperand, *, label: str = "") -> MLOperand:
+        """The natural logarithm of each element."""
         return self._unary("log", "Log", input, label)
 
     def neg(self, input: MLOperand, *, label: str = "") -> MLOperand:
+        """Each element with its sign changed."""
         return self._unary("neg", "Neg", input, label)
 
     def reciprocal(self, input: MLOperand, *, label: str = "") -> MLOperand:
+        """1 divided by each element."""
         return self._unary("reciprocal", "Reciprocal", input, label)
 
     def round_even(self, input: MLOperand, *, label: str = "") -> MLOperand:
+        """Each element rounded to the nearest whole number, with ties to the even one."""
         return self._unary("round_even", "Round", input, label)
 
     def sin(self, input: MLOperand, *, label: str = "") -> MLOperand:
+        """The sine of each element, in radians."""
         return self._unary("sin", "Sin", input, label)
 
     def sqrt(self, input: MLOperand, *, label: str = "") -> MLOperand:
+        """The square root of each element."""
         return self._unary("sqrt", "Sqrt", input, label)
 
     def tan(self, input: MLOperand, *, label: str = "") -> MLOperand:
+        """The tangent of each element, in radians."""
         return self._unary("tan", "Tan", input, label)
 
     def sign(self, input: MLOperand, *, label: str = "") -> MLOperand:
@@ -109,6 +129,7 @@ class Arithmetic(Operators):
         return call.result(call.node("Clip", input, *bounds))
 
     def cast(self, input: MLOperand, data_type: DTypeLike, *, label: str = "") -> MLOperand:
+        """Each element converted to `data_type`."""
         call = self._begin("cast", label, input)
         name = data_type_name(data_type)
         return call.result(call.cast(input, name), data_type=name)

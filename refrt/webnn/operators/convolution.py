@@ -39,6 +39,7 @@ class Convolution(Operators):
         bias: MLOperand | None = None,
         label: str = "",
     ) -> MLOperand:
+        """A convolution of a batch of images. `padding` is [top, bottom, left, right]."""
         call = self._begin("conv2d", label, input, filter, bias=bias)
         image = Layout.of(call, "input_layout", input_layout)
         weights = Layout.of(call, "filter_layout", filter_layout, ("oihw", "hwio", "ohwi", "ihwo"))

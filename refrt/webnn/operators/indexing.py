@@ -32,18 +32,21 @@ def _slices(call: BuilderCall, input: MLOperand, indices: MLOperand) -> tuple[ir
 
 class Indexing(Operators):
     def gather(self, input: MLOperand, indices: MLOperand, *, axis: int = 0, label: str = "") -> MLOperand:
+        """The slices along `axis` that `indices` choose."""
         call = self._begin("gather", label, input, indices)
         axis = call.axis(axis, len(input.shape))
         value = call.node("Gather", input, _clamped(call, indices, input.shape[axis]), axis=axis)
         return call.result(value, replaced(input.shape, axis, *indices.shape))
 
     def gather_elements(self, input: MLOperand, indices: MLOperand, *, axis: int = 0, label: str = "") -> MLOperand:
+        """One element for each of `indices`, which gives its position along `axis`."""
         call = self._begin("gather_elements", label, input, indices)
         axis = _element_axis(call, input, indices, axis)
         value = call.node("GatherElements", input, _clamped(call, indices, input.shape[axis]), axis=axis)
         return call.result(value, indices.shape)
 
     def gather_nd(self, input: MLOperand, indices: MLOperand, *, label: str = "") -> MLOperand:
+        """The slices whose leading coordinates lie along the last axis of `indices`."""
         call = self._begin("gather_nd", label, input, indices)
         coordinates, shape = _slices(call, input, indices)
         return call.result(call.node("GatherND", input, coordinates), shape)
@@ -51,6 +54,7 @@ class Indexing(Operators):
     def scatter_elements(
         self, input: MLOperand, indices: MLOperand, updates: MLOperand, *, axis: int = 0, label: str = ""
     ) -> MLOperand:
+        """A copy of the input, with `updates` in the places that `gather_elements` would read."""
         call = self._begin("scatter_elements", label, input, indices, updates)
         axis = _element_axis(call, input, indices, axis)
         call.require_shape("updates", indices.shape)
@@ -58,6 +62,7 @@ class Indexing(Operators):
         return call.result(call.node("ScatterElements", input, places, updates, axis=axis))
 
     def scatter_nd(self, input: MLOperand, indices: MLOperand, updates: MLOperand, *, label: str = "") -> MLOperand:
+        """A copy of the input, with `updates` in the places that `gather_nd` would read."""
         call = self._begin("scatter_nd", label, input, indices, updates)
         coordinates, shape = _slices(call, input, indices)
         call.require_shape("updates", shape)

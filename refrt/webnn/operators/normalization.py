@@ -32,6 +32,7 @@ class Normalization(Operators):
         epsilon: float = 1e-5,
         label: str = "",
     ) -> MLOperand:
+        """(x - mean) / √(variance + epsilon) * scale + bias, with one of each for each index along `axis`."""
         call = self._begin("batch_normalization", label, input, mean, variance, scale=scale, bias=bias)
         rank = len(input.shape)
         axis = call.axis(axis, rank)
@@ -58,6 +59,7 @@ class Normalization(Operators):
         layout: str = "nchw",
         label: str = "",
     ) -> MLOperand:
+        """Normalize each channel of each image by its own mean and variance, and then scale and shift it."""
         call = self._begin("instance_normalization", label, input, scale=scale, bias=bias)
         image = Layout.of(call, "layout", layout)
         shape = image.shape(input)

@@ -12,6 +12,7 @@ def _product_shape(call: BuilderCall, a: Shape, b: Shape) -> Shape:
 
 class Products(Operators):
     def matmul(self, a: MLOperand, b: MLOperand, *, label: str = "") -> MLOperand:
+        """The matrix product of the last two axes. The axes before them broadcast."""
         call = self._begin("matmul", label, a, b)
         return call.result(call.node("MatMul", a, b), _product_shape(call, a.shape, b.shape))
 

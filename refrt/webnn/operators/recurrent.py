@@ -191,6 +191,7 @@ class Recurrent(Operators):
         activations: Sequence[str] | None = None,
         label: str = "",
     ) -> MLOperand:
+        """The next hidden state, after one step of a GRU."""
         biases = {"bias": bias, "recurrent_bias": recurrent_bias}
         call = self._begin("gru_cell", label, input, weight, recurrent_weight, hidden_state, **biases)
         net = _Network(call, _GRU, input, hidden_size, layout, activations)

@@ -31,51 +31,61 @@ class Reductions(Operators):
     def reduce_l1(
         self, input: MLOperand, *, axes: _Axes = None, keep_dimensions: bool = False, label: str = ""
     ) -> MLOperand:
+        """The sum of the magnitudes over `axes`, by default all."""
         return self._reduce("reduce_l1", "ReduceL1", input, axes, keep_dimensions, label)
 
     def reduce_l2(
         self, input: MLOperand, *, axes: _Axes = None, keep_dimensions: bool = False, label: str = ""
     ) -> MLOperand:
+        """The root of the sum of the squares over `axes`, by default all."""
         return self._reduce("reduce_l2", "ReduceL2", input, axes, keep_dimensions, label)
 
     def reduce_log_sum(
         self, input: MLOperand, *, axes: _Axes = None, keep_dimensions: bool = False, label: str = ""
     ) -> MLOperand:
+        """The logarithm of the sum over `axes`, by default all."""
         return self._reduce("reduce_log_sum", "ReduceLogSum", input, axes, keep_dimensions, label)
 
     def reduce_log_sum_exp(
         self, input: MLOperand, *, axes: _Axes = None, keep_dimensions: bool = False, label: str = ""
     ) -> MLOperand:
+        """The logarithm of the sum of exp(x) over `axes`, by default all."""
         return self._reduce("reduce_log_sum_exp", "ReduceLogSumExp", input, axes, keep_dimensions, label)
 
     def reduce_max(
         self, input: MLOperand, *, axes: _Axes = None, keep_dimensions: bool = False, label: str = ""
     ) -> MLOperand:
+        """The greatest element over `axes`, by default all."""
         return self._reduce("reduce_max", "ReduceMax", input, axes, keep_dimensions, label)
 
     def reduce_mean(
         self, input: MLOperand, *, axes: _Axes = None, keep_dimensions: bool = False, label: str = ""
     ) -> MLOperand:
+        """The mean over `axes`, by default all."""
         return self._reduce("reduce_mean", "ReduceMean", input, axes, keep_dimensions, label)
 
     def reduce_min(
         self, input: MLOperand, *, axes: _Axes = None, keep_dimensions: bool = False, label: str = ""
     ) -> MLOperand:
+        """The least element over `axes`, by default all."""
         return self._reduce("reduce_min", "ReduceMin", input, axes, keep_dimensions, label)
 
     def reduce_product(
         self, input: MLOperand, *, axes: _Axes = None, keep_dimensions: bool = False, label: str = ""
     ) -> MLOperand:
+        """The product over `axes`, by default all."""
         return self._reduce("reduce_product", "ReduceProd", input, axes, keep_dimensions, label)
 
     def reduce_sum(
         self, input: MLOperand, *, axes: _Axes = None, keep_dimensions: bool = False, label: str = ""
     ) -> MLOperand:
+        """The sum over `axes`, by default all."""
         return self._reduce("reduce_sum", "ReduceSum", input, axes, keep_dimensions, label)
 
     def reduce_sum_square(
         self, input: MLOperand, *, axes: _Axes = None, keep_dimensions: bool = False, label: str = ""
     ) -> MLOperand:
+        """The sum of the squares over `axes`, by default all."""
         return self._reduce("reduce_sum_square", "ReduceSumSquare", input, axes, keep_dimensions, label)
 
     def _locate(
@@ -97,6 +107,7 @@ class Reductions(Operators):
         output_data_type: DTypeLike = "int32",
         label: str = "",
     ) -> MLOperand:
+        """The index of the greatest element along `axis`."""
         return self._locate("arg_max", "ArgMax", input, axis, keep_dimensions, output_data_type, label)
 
     def arg_min(
@@ -108,11 +119,13 @@ class Reductions(Operators):
         output_data_type: DTypeLike = "int32",
         label: str = "",
     ) -> MLOperand:
+        """The index of the least element along `axis`."""
         return self._locate("arg_min", "ArgMin", input, axis, keep_dimensions, output_data_type, label)
 
     def cumulative_sum(
         self, input: MLOperand, axis: int, *, exclusive: bool = False, reversed: bool = False, label: str = ""
     ) -> MLOperand:
+        """Running totals along `axis`. `exclusive` leaves each element out of its own total."""
         call = self._begin("cumulative_sum", label, input)
         along = np.array(call.axis(axis, len(input.shape)), np.int64)
         return call.result(

@@ -17,6 +17,7 @@ _MAX_PARTS = 8192
 
 class Shapes(Operators):
     def reshape(self, input: MLOperand, new_shape: Sequence[int], *, label: str = "") -> MLOperand:
+        """The same elements in the same order, in `new_shape`."""
         call = self._begin("reshape", label, input)
         shape = call.integers("new_shape", new_shape, None, least=1)
         have, want = math.prod(input.shape), math.prod(shape)
@@ -26,13 +27,14 @@ class Shapes(Operators):
         return call.result(call.node("Reshape", input, shape), shape)
 
     def expand(self, input: MLOperand, new_shape: Sequence[int], *, label: str = "") -> MLOperand:
+        """The input broadcast to `new_shape`."""
         call = self._begin("expand", label, input)
         shape = call.integers("new_shape", new_shape, None, least=1)
         call.require_broadcasts_to("input", shape)
         return call.result(call.node("Expand", input, shape), shape)
 
     def transpose(self, input: MLOperand, *, permutation: Sequence[int] | None = None, label: str = "") -> MLOperand:
-        """By default the axes are reversed."""
+        """The axes in the order of `permutation`. By default they are reversed."""
         call = self._begin("transpose", label, input)
         rank = len(input.shape)
         order = call.axes("permutation", permutation, rank, reversed(range(rank)))
@@ -40,6 +42,7 @@ class Shapes(Operators):
         return call.result(call.transpose(input, order), [input.shape[axis] for axis in order])
 
     def concat(self, inputs: Sequence[MLOperand], axis: int, *, label: str = "") -> MLOperand:
+        """The inputs joined along `axis`."""
         call = self._begin("concat", label)
         call.require(isinstance(inputs, Sequence) and inputs, "inputs must be a list of one or more operands.")
         call.integer("the number of inputs", len(inputs), 1, _MAX_PARTS)
@@ -93,6 +96,7 @@ class Shapes(Operators):
         return call.result(value, [-(-size // stride) for size, stride in zip(sizes, strides, strict=True)])
 
     def reverse(self, input: MLOperand, *, axes: Sequence[int] | None = None, label: str = "") -> MLOperand:
+        """The elements in reverse order along `axes`, by default all."""
         call = self._begin("reverse", label, input)
         chosen = call.axes("axes", axes, len(input.shape), range(len(input.shape)))
         if not chosen:
@@ -101,6 +105,7 @@ class Shapes(Operators):
         return call.result(call.node("Slice", input, backwards, ends, chosen, backwards))
 
     def tile(self, input: MLOperand, repetitions: Sequence[int], *, label: str = "") -> MLOperand:
+        """The input repeated along each axis as often as `repetitions` says."""
         call = self._begin("tile", label, input)
         counts = call.integers("repetitions", repetitions, len(input.shape), least=1)
         shape = [size * count for size, count in zip(input.shape, counts, strict=True)]
@@ -116,6 +121,7 @@ class Shapes(Operators):
         value: float = 0,
         label: str = "",
     ) -> MLOperand:
+        """The input with elements added at both ends of each axis: `value`, its edge or its reflection."""
         call = self._begin("pad", label, input)
         before = call.integers("beginning_padding", beginning_padding, len(input.shape))
         after = call.integers("ending_padding", ending_padding, len(input.shape))
@@ -130,6 +136,7 @@ class Shapes(Operators):
         return call.result(padded, map(sum, sides))
 
     def triangular(self, input: MLOperand, *, upper: bool = True, diagonal: int = 0, label: str = "") -> MLOperand:
+        """The upper or lower triangle of the last two axes, with zeros elsewhere."""
         call = self._begin("triangular", label, input)
         offset = np.array(call.integer("diagonal", diagonal, -MAX_DIMENSION - 1), np.int64)
         return call.result(call.node("Trilu", input, offset, upper=int(bool(upper))))
