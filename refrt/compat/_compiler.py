@@ -12,7 +12,7 @@ import onnx_ir as ir
 import refrt
 from refrt.compat._errors import Fail, InvalidArgument, InvalidGraph, UnsupportedModel, as_failure, failure, refusal
 from refrt.compat._loading import load, open_source, path_or_bytes_of
-from refrt.compat._options import GraphOptimizationLevel, SessionOptions
+from refrt.compat._options import GraphOptimizationLevel, SessionOptions, dimensions_of, providers_of
 from refrt.compat._providers import choose
 from refrt.compat._saving import Destination, saving, with_sizes
 from refrt.compat._translation import compile_arguments
@@ -47,10 +47,10 @@ class ModelCompiler:
         self._model = path_or_bytes_of(input_model_path_or_bytes)
         if not self._model:
             raise ValueError("the model to compile is empty.")
-        choices = choose(None, None, sess_options)
+        choices = choose(None, None, providers_of(sess_options))
         self._has_plugin = any(choice.is_plugin for choice in choices)
         self._arguments = compile_arguments(sess_options, choices, GraphOptimizationLevel(graph_optimization_level))
-        self._dimensions = dict(sess_options._dimensions)
+        self._dimensions = dict(dimensions_of(sess_options))
         self._embed = bool(embed_compiled_data_into_model)
         self._weights_file = external_initializers_file_path or None
         self._threshold = external_initializers_size_threshold

@@ -1,16 +1,15 @@
 """`SessionOptions` and `RunOptions`, as onnxruntime's clients fill them in."""
 
+import copy
 import enum
 import operator
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import Any, NoReturn
 
 import refrt
 from refrt.compat._errors import InvalidArgument, MisuseError, failure, refusal
+from refrt.compat._providers import AddedProviders, OrtEpDevice
 from refrt.errors import quoted
-
-if TYPE_CHECKING:
-    from refrt.compat._providers import OrtEpDevice
 
 
 class GraphOptimizationLevel(enum.IntEnum):
@@ -89,8 +88,7 @@ class SessionOptions(_Settings):
     def __init__(self) -> None:
         super().__init__()
         self._dimensions: dict[str, int] = {}
-        self._devices: list[tuple[Sequence[OrtEpDevice], dict[str, str]]] = []
-        self._named: list[tuple[str, dict[str, str]]] = []
+        self._added = AddedProviders()
 
     def add_session_config_entry(self, key: str, value: str) -> None:
         self._add_entry(key, value)
@@ -101,16 +99,16 @@ class SessionOptions(_Settings):
     def add_free_dimension_override_by_name(self, name: str, size: int) -> None:
         self._dimensions[name] = operator.index(size)
 
-    def add_provider_for_devices(self, ep_devices: Sequence["OrtEpDevice"], ep_options: Mapping[str, str]) -> None:
+    def add_provider_for_devices(self, ep_devices: Sequence[OrtEpDevice], ep_options: Mapping[str, str]) -> None:
         if len({device.ep_name for device in ep_devices}) != 1:
             raise failure(InvalidArgument, "give one or more devices of one provider, from get_ep_devices().")
-        self._devices.append((tuple(ep_devices), dict(ep_options)))
+        self._added.devices.append((tuple(ep_devices), dict(ep_options)))
 
     def add_provider(self, provider_name: str, provider_options: Mapping[str, str]) -> None:
-        self._named.append((provider_name, dict(provider_options)))
+        self._added.named.append((provider_name, dict(provider_options)))
 
     def has_providers(self) -> bool:
-        return bool(self._devices or self._named)
+        return bool(self._added)
 
     def add_free_dimension_override_by_denotation(self, denotation: str, size: int) -> NoReturn:
         raise refusal("fixing a dimension by its denotation", "Use add_free_dimension_override_by_name.")
@@ -156,3 +154,29 @@ class RunOptions(_Settings):
 
     def get_run_config_entry(self, key: str) -> str:
         return self._entry(key)
+
+
+# onnxruntime's classes have no members for the following, so neither have ours.
+
+
+def entries_of(options: SessionOptions | RunOptions) -> dict[str, str]:
+    return options._entries
+
+
+def dimensions_of(options: SessionOptions) -> dict[str, int]:
+    return options._dimensions
+
+
+def providers_of(options: SessionOptions) -> AddedProviders:
+    return options._added
+
+
+def token_of(options: RunOptions) -> refrt.CancellationToken:
+    return options._token
+
+
+def cloned(options: SessionOptions) -> SessionOptions:
+    clone = copy.copy(options)
+    clone._entries, clone._dimensions = dict(options._entries), dict(options._dimensions)
+    clone._added = AddedProviders(list(options._added.devices), list(options._added.named))
+    return clone

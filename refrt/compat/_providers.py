@@ -24,7 +24,6 @@ from refrt.compat._devices import (
     device_of,
 )
 from refrt.compat._errors import EPFail, MisuseError, as_failure, refusal
-from refrt.compat._options import SessionOptions
 from refrt.errors import ProviderError, listed, quoted
 from refrt.session.devices import DevicePreference, find_gpu
 from refrt.values.device import Memory
@@ -114,6 +113,17 @@ def plugin_memory(device: OrtDevice) -> Memory | None:
 
 
 @dataclass(frozen=True)
+class AddedProviders:
+    """What has been added to a session's options, each with options of its own."""
+
+    devices: list[tuple[Sequence[OrtEpDevice], dict[str, str]]] = field(default_factory=list)
+    named: list[tuple[str, dict[str, str]]] = field(default_factory=list)
+
+    def __bool__(self) -> bool:
+        return bool(self.devices or self.named)
+
+
+@dataclass(frozen=True)
 class Choice:
     """One provider of a session, under onnxruntime's name and under refrt's."""
 
@@ -192,14 +202,14 @@ def get_device() -> str:
 
 
 def choose(
-    providers: ProviderList | None, provider_options: Sequence[Mapping[str, Any]] | None, options: SessionOptions
+    providers: ProviderList | None, provider_options: Sequence[Mapping[str, Any]] | None, added: AddedProviders
 ) -> list[Choice]:
     """A session's providers in order, down to the CPU. One that is not available is left out, with a warning."""
     wanted = _pairs(providers, provider_options)
-    if wanted and options.has_providers():
+    if wanted and added:
         warnings.warn("providers are given both as an argument and in SessionOptions; the argument wins.", stacklevel=4)
-    groups = [] if wanted else list(options._devices)
-    for name, own in wanted or options._named:
+    groups = [] if wanted else list(added.devices)
+    for name, own in wanted or added.named:
         if name == CPU:  # Listing all devices would start CUDA.
             groups.append(([_cpu_device()], own))
         elif devices := [device for device in get_ep_devices() if device.ep_name == name]:

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from refrt.compat._errors import Fail, InvalidArgument, failure, refusal
-from refrt.compat._options import GraphOptimizationLevel, RunOptions, SessionOptions
+from refrt.compat._options import GraphOptimizationLevel, RunOptions, SessionOptions, entries_of
 from refrt.compat._providers import CUDA, GPU_MEMORY, TF32, Choice
 from refrt.compat._saving import Destination
 from refrt.errors import quoted
@@ -66,7 +66,7 @@ _COUNTERPARTS = {
 
 
 def load_arguments(options: SessionOptions, choices: list[Choice], disabled: Collection[str]) -> dict[str, Any]:
-    entries = dict(options._entries)
+    entries = dict(entries_of(options))
     own = {key: entries.pop(key) for key in _HONORED if key in entries}
     has_plugin = any(choice.is_plugin for choice in choices)
     _refuse_unknown(entries, own, has_plugin)
@@ -98,8 +98,8 @@ def plugin_run_options(options: RunOptions, has_plugin: bool) -> dict[str, Any] 
     if has_plugin:
         own = {"tag": options.logid, "log_severity": options.log_severity_level}
         own["log_verbosity"] = options.log_verbosity_level
-        return options._entries | {f"refrt.{key}": value for key, value in own.items()}
-    for key in options._entries.keys() - _NEUTRAL_FOR_RUNS:
+        return entries_of(options) | {f"refrt.{key}": value for key, value in own.items()}
+    for key in entries_of(options).keys() - _NEUTRAL_FOR_RUNS:
         raise refusal(f"the run config entry {quoted(key)} without a plugin", "Leave it out.")
     return None
 
@@ -107,9 +107,9 @@ def plugin_run_options(options: RunOptions, has_plugin: bool) -> dict[str, Any] 
 def optimized_destination(options: SessionOptions) -> Destination | None:
     if not options.optimized_model_filepath:
         return None
-    threshold = _size(_WEIGHTS_THRESHOLD, options._entries.get(_WEIGHTS_THRESHOLD, "1024"))
+    threshold = _size(_WEIGHTS_THRESHOLD, entries_of(options).get(_WEIGHTS_THRESHOLD, "1024"))
     return Destination(
-        Path(options.optimized_model_filepath).absolute(), options._entries.get(_WEIGHTS_NAME), threshold
+        Path(options.optimized_model_filepath).absolute(), entries_of(options).get(_WEIGHTS_NAME), threshold
     )
 
 
@@ -131,7 +131,7 @@ def _context_config(own: Mapping[str, str], has_plugin: bool) -> EpContextDumpCo
     if not _flag(own, _CONTEXT_ENABLE):
         return None
     if not has_plugin:
-        warnings.warn(f"{_CONTEXT_ENABLE} is set, but the session has no plugin, so no model is written.", stacklevel=5)
+        warnings.warn(f"{_CONTEXT_ENABLE} is set, but the session has no plugin, so no model is written.", stacklevel=6)
         return None
     return EpContextDumpConfig(True, own.get(_CONTEXT_PATH) or None, int(_flag(own, _CONTEXT_EMBED)))
 

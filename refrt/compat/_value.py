@@ -4,12 +4,12 @@ import contextlib
 import ctypes
 import importlib
 import math
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any, Self
 
 import numpy as np
 
-from refrt import limits
+from refrt import _forks, limits
 from refrt.compat._devices import (
     OrtDevice,
     OrtDeviceVendorId,
@@ -27,7 +27,7 @@ from refrt.values import dtypes
 from refrt.values.arrays import Array, describe
 from refrt.values.device import CPU
 from refrt.values.dtypes import DType
-from refrt.values.memory import has_views
+from refrt.values.memory import has_views, location
 from refrt.values.tensor import Tensor
 
 
@@ -36,6 +36,12 @@ class OrtValue:
 
     def __init__(self, content: Any) -> None:
         self._content = Tensor(content) if isinstance(content, np.ndarray) else content
+
+    @_forks.cached_property
+    def _place(self) -> Hashable:
+        if not (self.is_tensor() and has_views(data := self._content.data)):
+            return None
+        return location(data), data.shape, data.dtype
 
     @classmethod
     def ortvalue_from_numpy(
@@ -130,6 +136,16 @@ class OrtValue:
 
     def __repr__(self) -> str:
         return f"OrtValue({describe(self._content)})"
+
+
+def content_of(value: OrtValue) -> Any:
+    """A `Tensor`, a list, a dict or None."""
+    return value._content
+
+
+def place_of(value: OrtValue) -> Hashable:
+    """Equal for two values that are the same memory. None for one that cannot be written in part."""
+    return value._place
 
 
 def _buffer_dtype(element_type: Any) -> DType:
