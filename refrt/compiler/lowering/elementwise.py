@@ -3,6 +3,7 @@
 import functools
 import math
 from collections.abc import Callable
+from typing import Any
 
 import ml_dtypes
 import numpy as np
@@ -127,7 +128,8 @@ def power(x: Tensor, exponent: Tensor) -> Tensor:
 
 @lowers("Clip", since=11, types=NUMBERS, widen=False)
 def clip(x: Tensor, low: Tensor | None = None, high: Tensor | None = None) -> Tensor:
-    limits = ml_dtypes.finfo(x.dtype) if x.is_float else np.iinfo(x.dtype)
+    describe: Any = ml_dtypes.finfo if x.is_float else np.iinfo
+    limits = describe(x.dtype)
     wide = dtypes.FLOAT32 if x.dtype in HALVES else x.dtype
     x = x.cast(wide)
     for bound, default, quick, careful in ((low, limits.min, "at_least", "max"), (high, limits.max, "at_most", "min")):
