@@ -4,7 +4,7 @@ import functools
 import io
 import os
 import stat
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import BinaryIO, TypeAlias, TypeVar
 
@@ -17,16 +17,14 @@ from refrt import limits
 from refrt.errors import InvalidInputError, InvalidModelError, LimitError, RefrtError, UnsupportedError, quoted
 from refrt.model import formats, wire
 from refrt.model.build import IR_VERSIONS_WITHOUT_OPSETS, build_model
-from refrt.model.storage import ExternalData, OpenFile, private_file
+from refrt.model.storage import ALIGNMENT, ExternalData, OpenFile, borrowed, private_file
 from refrt.model.tensors import HeldBytes, TensorReader
 from refrt.model.types import read_metadata
 from refrt.model.write import hold_weights
-from refrt.values.arrays import Array
 
 _T = TypeVar("_T")
 ModelLike: TypeAlias = str | os.PathLike[str] | bytes | bytearray | memoryview | onnx.ModelProto | ir.Model
 
-_ALIGNMENT = 64
 _MAX_BYTES_READ_WHOLE = 32 << 20
 _MAX_STREAM_BYTES = 2 << 30  # No model in one message is larger.
 
@@ -101,7 +99,7 @@ def _detached(held: Sequence[ir.TensorProtocol]) -> Sequence[HeldBytes | ir.Tens
 
     def fill(file: BinaryIO) -> None:
         for tensor in external:
-            starts[id(tensor)] = file.seek(file.tell() + -file.tell() % _ALIGNMENT)
+            starts[id(tensor)] = file.seek(file.tell() + -file.tell() % ALIGNMENT)
             tensor.tofile(file)
 
     def content(tensor: ir.TensorProtocol) -> HeldBytes:
@@ -118,14 +116,16 @@ def _from_path(given: str, lasting: bool) -> ModelSource:
     if _is_stream(given):
         return _from_bytes(read_file(given), label, None)
     head = read_file(given, formats.HEAD)
-    file: OpenFile | None = None
-    if path.stat().st_size > _MAX_BYTES_READ_WHOLE and not formats.text_format(head, path.suffix):
-        formats.refuse_impostors(head, label)
-        file = OpenFile(path).lasting() if lasting else OpenFile(path)
-    if file is None:
+    if path.stat().st_size <= _MAX_BYTES_READ_WHOLE or formats.text_format(head, path.suffix):
         return _from_bytes(read_file(given), label, path, lasting)
-    with file.mapped() as data:
-        return _parse(data, file.read, label, path, lasting)
+    formats.refuse_impostors(head, label)
+    file = OpenFile(path)
+    proto, spans = _parse(file, label)
+    if lasting and len(file) <= limits.MAX_COPIED_BYTES:
+        held = [HeldBytes(copy.size, functools.partial(borrowed, copy)) for copy in file.copies(spans)]
+    else:
+        held = [HeldBytes(len(span), functools.partial(file.read, span)) for span in spans]
+    return ModelSource(proto, held, path, lasting)
 
 
 def _is_stream(path: str | os.PathLike[str]) -> bool:
@@ -183,12 +183,13 @@ def _from_bytes(data: bytes, label: str, path: Path | None, lasting: bool = Fals
     formats.refuse_impostors(data[: formats.HEAD], label)
     if form := formats.text_format(data[: formats.HEAD], path.suffix if path else ""):
         data = formats.parse_text(data, form, label)
-    return _parse(data, lambda span: np.frombuffer(data, np.uint8, len(span), span.start), label, path, lasting)
+    proto, spans = _parse(data, label)
+    held = [HeldBytes(len(s), functools.partial(np.frombuffer, data, np.uint8, len(s), s.start)) for s in spans]
+    return ModelSource(proto, held, path, lasting)
 
 
-def _parse(
-    data: wire.Buffer, read: Callable[[range], Array], label: str, path: Path | None, lasting: bool
-) -> ModelSource:
+def _parse(data: wire.Buffer, label: str) -> tuple[onnx.ModelProto, list[range]]:
+    """The message without its large weights, and where those lie."""
     try:
         message, spans = wire.split_weights(data)
         proto = onnx.ModelProto.FromString(message)
@@ -202,4 +203,4 @@ def _parse(
         raise InvalidModelError(f"{label} holds no graph: it is truncated, or not an ONNX model.\nExport it again.")
     if not proto.opset_import and proto.ir_version not in IR_VERSIONS_WITHOUT_OPSETS and proto.graph.node:
         raise InvalidModelError(f"{label} declares no opset: it is truncated, or incomplete.\nExport it again.")
-    return ModelSource(proto, [HeldBytes(len(span), functools.partial(read, span)) for span in spans], path, lasting)
+    return proto, spans

@@ -6,14 +6,15 @@ must last reads from private copies. Those are temporary files without a name, w
 
 import contextlib
 import io
+import itertools
 import mmap
 import os
 import shutil
 import tempfile
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path, PurePosixPath, PureWindowsPath
-from typing import BinaryIO
+from typing import BinaryIO, overload
 
 import numpy as np
 
@@ -23,9 +24,10 @@ from refrt.model import formats
 from refrt.values.arrays import Array
 from refrt.values.memory import owner
 
+ALIGNMENT = 64
 _MIN_MAPPED_BYTES = 1 << 20  # A mapping keeps its file open, and some exporters write a file for each tensor.
 _MIN_RETURNED_BYTES = 1 << 16
-_BLOCK = 1 << 20
+_BLOCK, _PAGE = 1 << 20, 1 << 12
 
 
 class OpenFile:
@@ -37,27 +39,45 @@ class OpenFile:
         weakref.finalize(self, self._file.close).atexit = False
         self._stamp = self._current_stamp()
         self._lock = _forks.lock()
+        self._page = -1, b""
 
     def _current_stamp(self) -> tuple[int, int]:
         status = os.fstat(self._file.fileno())
         return status.st_size, status.st_mtime_ns
 
-    def lasting(self) -> "OpenFile | None":
-        """A private copy, or None if there is no room for one. Above the user's limit, it is the file itself."""
-        size, _ = self._stamp
-        if size > limits.MAX_COPIED_BYTES:
-            return self
-        copy = private_file(size, self._copy_to)
-        return None if copy is None else OpenFile(self._path, copy)
+    def __len__(self) -> int:
+        return self._stamp[0]
 
-    def _copy_to(self, target: BinaryIO) -> None:
-        (size, _), zeros = self._stamp, bytes(_BLOCK)
-        for start in range(0, size, _BLOCK):
-            block = self.read(range(start, min(start + _BLOCK, size)))
-            if block[:64].any() or block.tobytes() != zeros:  # A sparse file stays sparse.
-                target.seek(start)
-                target.write(block.data)
-        target.truncate(size)
+    @overload
+    def __getitem__(self, place: int) -> int: ...
+    @overload
+    def __getitem__(self, place: slice) -> bytes: ...
+    def __getitem__(self, place: int | slice) -> int | bytes:
+        """As of bytes, for a parser. A mapping would crash it if the file were cut short meanwhile."""
+        if isinstance(place, slice):
+            return self.read(range(len(self))[place]).tobytes()
+        page, offset = divmod(place, _PAGE)
+        if page != self._page[0]:
+            self._page = page, self[page * _PAGE : (page + 1) * _PAGE]
+        return self._page[1][offset]
+
+    def copies(self, spans: Sequence[range]) -> list[Array]:
+        """These parts, aligned, as they are now: mapped from a private file or, without room for one, in memory."""
+        *starts, size = itertools.accumulate((len(span) + -len(span) % ALIGNMENT for span in spans), initial=0)
+
+        def fill(target: BinaryIO) -> None:
+            for span, start in zip(spans, starts, strict=True):
+                for done in range(0, len(span), _BLOCK):
+                    block = self.read(span[done : done + _BLOCK])
+                    if block[:64].any() or block.any():  # A sparse file stays sparse.
+                        target.seek(start + done)
+                        target.write(block.data)
+            target.truncate(size)
+
+        if not spans or (copy := private_file(size, fill)) is None:
+            return [self.read(span) for span in spans]
+        whole = np.frombuffer(OpenFile(self._path, copy).mapped(), np.uint8)
+        return [whole[start : start + len(span)] for span, start in zip(spans, starts, strict=True)]
 
     def mapped(self) -> mmap.mmap:
         try:
@@ -132,10 +152,10 @@ class ExternalData:
     def _map(self, location: str) -> Array:
         path = file_beside(self._model_path, location)
         try:
-            file: OpenFile | None = None
             if path.stat().st_size >= _MIN_MAPPED_BYTES:
-                file = OpenFile(path).lasting() if self._lasting else OpenFile(path)
-            if file is not None:
+                file = OpenFile(path)
+                if self._lasting and len(file) <= limits.MAX_COPIED_BYTES:
+                    return file.copies([range(len(file))])[0]
                 return np.frombuffer(file.mapped(), np.uint8)
             content = path.read_bytes()
         except OSError as error:

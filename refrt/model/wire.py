@@ -1,10 +1,11 @@
 """Cuts large weights out of a serialized model, so that protobuf neither parses nor copies them."""
 
-import mmap
 from collections.abc import Collection, Iterator
 from typing import TypeAlias
 
 import onnx
+
+from refrt.model.storage import OpenFile
 
 LARGE = 16 << 10
 """The size in bytes from which a weight is kept outside the protobuf message."""
@@ -12,7 +13,7 @@ LARGE = 16 << 10
 HELD_KEY = "refrt:held"
 """The `external_data` key that says where a weight went: its value indexes a table beside the message."""
 
-Buffer: TypeAlias = bytes | mmap.mmap
+Buffer: TypeAlias = bytes | OpenFile
 
 # The fields, by number, through which one message leads to the next on the way to a tensor.
 _ROUTES = {

@@ -1,5 +1,6 @@
 """A session keeps its own weights, whatever becomes of the files that it was loaded from."""
 
+import mmap
 import os
 import shutil
 import tempfile
@@ -13,7 +14,8 @@ import pytest
 
 import refrt
 from refrt import limits
-from refrt.model import source, storage
+from refrt.model import source, storage, tensors
+from refrt.values.memory import owner
 from tests.support import parse_model
 
 SIDE = 520  # Above a megabyte, from which external data is mapped.
@@ -104,3 +106,13 @@ def test_a_file_that_changes_while_it_is_copied_is_refused(monkeypatch):
     monkeypatch.setattr(storage, "private_file", lambda *job: os.truncate(path, 9) or private_file(*job))
     with pytest.raises(refrt.InvalidModelError, match="was changed"):
         refrt.load(path)
+
+
+@pytest.mark.parametrize("shift", range(4))
+def test_weights_within_a_model_file_are_mapped_wherever_they_start(shift):
+    proto = model(1)
+    proto.producer_name = "p" * shift
+    onnx.save(proto, "m.onnx")
+    weights = tensors.to_array(source.open_model("m.onnx", lasting=True).build().graph.initializers["w"].const_value)
+    assert isinstance(owner(weights).base.obj, mmap.mmap)
+    assert (weights == 1).all()

@@ -31,8 +31,7 @@ def external_tensors(path: Path | None) -> dict[str, tuple[str, int]]:
     if path is None:
         return {}
     try:
-        with OpenFile(path).mapped() as data:
-            proto = onnx.ModelProto.FromString(wire.split_weights(data)[0])
+        proto = onnx.ModelProto.FromString(wire.split_weights(OpenFile(path))[0])
     except (OSError, ValueError, wire.WireError, DecodeError):  # It is text, or TFLite, or has gone.
         return {}
     entries = {t.name: {entry.key: entry.value for entry in t.external_data} for t in proto.graph.initializer}
