@@ -5,17 +5,21 @@ Those threads do not exist in the child, so nothing there may wait for them:
 - A `lock` that one of them held is free in the child.
 - An object that keeps account of their work asks to be `renewed`.
 - What cannot be mended afterwards, such as an import or a call into LLVM or BLAS, is done `without_forks`.
+
+Work that each child would repeat, in memory of its own, is done once for all if its owner asks to be `readied`.
 """
 
 import concurrent.futures.thread  # noqa: F401 (its hooks, and logging's, must take their locks after our wait)
+import contextlib
 import functools
+import gc
 import importlib
 import os
 import sys
 import threading
 import time
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from types import ModuleType
 from typing import Any, Protocol, TypeVar
 
@@ -30,8 +34,14 @@ class Renewable(Protocol):
         """Forget the work of the parent's other threads."""
 
 
+class Readiable(Protocol):
+    def _before_fork(self) -> None:
+        """Make what the children can share."""
+
+
 _locks: weakref.WeakSet[Any] = weakref.WeakSet()
 _renewables: weakref.WeakValueDictionary[int, Renewable] = weakref.WeakValueDictionary()
+_unready: weakref.WeakValueDictionary[int, Readiable] = weakref.WeakValueDictionary()
 _busy: list[int] = []  # A thread's id for each block that it is in. Appending and removing are atomic.
 _forking: list[int] = []
 
@@ -46,6 +56,11 @@ def lock() -> threading.RLock:
 def renewed(owner: Renewable) -> None:
     """Have `owner._after_fork()` called in each child."""
     _renewables[id(owner)] = owner
+
+
+def readied(owner: Readiable) -> None:
+    """Have `owner._before_fork()` called once, before the next fork."""
+    _unready[id(owner)] = owner
 
 
 class _WithoutForks:
@@ -91,9 +106,30 @@ class Exclusive:
         without_forks.__exit__()
 
 
-def imported(name: str) -> ModuleType:
-    """A module that is imported on first use. A child would wait for ever for one that is half imported."""
+@contextlib.contextmanager
+def importing() -> Iterator[None]:
+    """A block that imports. A fork waits for it, since a child would wait for ever for a module that is half imported.
+
+    The cycle collector waits too. Nearly all that an import makes is there to stay, and searching it again and again
+    would take a quarter of the time.
+    """
     with without_forks:
+        collects, modules = gc.isenabled(), len(sys.modules)
+        if collects:  # Otherwise the program, or another such block, has it in hand.
+            gc.disable()
+        try:
+            yield
+        finally:
+            if collects:
+                if len(sys.modules) > modules and not gc.get_freeze_count():  # What the program froze stays frozen.
+                    gc.freeze()
+                    gc.unfreeze()  # All objects are now in the oldest generation, which is seldom searched.
+                gc.enable()
+
+
+def imported(name: str) -> ModuleType:
+    """A module that is imported on first use."""
+    with without_forks if name in sys.modules else importing():
         return importlib.import_module(name)
 
 
@@ -104,6 +140,12 @@ class cached_property(functools.cached_property[_T_co]):
         super().__init__(func)
         if sys.version_info < (3, 12):
             self.lock = lock()
+
+
+def _make_ready() -> None:
+    for reference in _unready.valuerefs():
+        if (owner := reference()) is not None and _unready.pop(id(owner), None) is not None:
+            owner._before_fork()
 
 
 def _before() -> None:
@@ -128,3 +170,4 @@ def _in_child() -> None:
 
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(before=_before, after_in_parent=_in_parent, after_in_child=_in_child)
+    os.register_at_fork(before=_make_ready)  # The later hook runs first.

@@ -1,5 +1,7 @@
 """The `refrt` command. Each module of `commands` adds its own with `register(app)`, and imports the runtime lazily."""
 
+import atexit
+import gc
 import inspect
 import io
 import os
@@ -66,6 +68,7 @@ def _list_whole_sentences(app: typer.Typer) -> None:
 
 def main(arguments: Sequence[str] | None = None) -> None:
     os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+    atexit.register(gc.freeze)  # Python's last searches for cycles take longer than a small model's whole run.
     _leave_exec()
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # A name that the locale cannot spell is no failure.

@@ -6,7 +6,7 @@ from collections.abc import Collection, Mapping, Sequence
 import onnx_ir as ir
 
 from refrt.compiler import shape_arithmetic
-from refrt.compiler.lowering.table import ANY, LOWERINGS, Lowering
+from refrt.compiler.lowering.table import ANY, Lowering, lowering_of
 from refrt.errors import RefrtError
 from refrt.model import graphs
 from refrt.ops.kernel import Kernel
@@ -63,7 +63,7 @@ def is_dequantized_weight(node: ir.Node | None) -> bool:
 
 
 def _reason(node: ir.Node, semantics: Semantics, held: Collection[DType], from_data: set[ir.Value]) -> str | None:
-    lowering = LOWERINGS.get((node.domain, node.op_type))
+    lowering = lowering_of(node)
     if lowering is None:
         return "it has no kernel for this operator"
     if semantics.double:

@@ -176,8 +176,7 @@ def check_presence(signature: Signature, present: Sequence[bool]) -> None:
         raise InvalidModelError(f"it takes {_count(signature.input_counts, 'input')}, but has {len(present)}.")
     for position, given in enumerate(present):
         parameter = signature.input(position)
-        may_be_empty = parameter.allowed is not None and any(t.startswith("optional") for t in parameter.allowed)
-        if not (given or parameter.optional or may_be_empty):
+        if not (given or parameter.optional or any(name.startswith("optional") for name in parameter.allowed or ())):
             raise InvalidModelError(f"its required input {quoted(parameter.name)} is missing.")
 
 

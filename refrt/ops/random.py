@@ -15,11 +15,11 @@ from refrt.values import dtypes
 from refrt.values.arrays import Array, namespace
 from refrt.values.dtypes import DType
 
-unseeded_stream: ContextVar[np.random.RandomState | None] = ContextVar("unseeded_stream", default=None)
+unseeded_stream: ContextVar["np.random.RandomState | None"] = ContextVar("unseeded_stream", default=None)
 """What nodes without a seed draw from, where a caller wants runs that repeat. `refrt.compat.set_seed` leads here."""
 
 
-def _stream(seed: float | None) -> np.random.RandomState:
+def _stream(seed: float | None) -> "np.random.RandomState":
     """NumPy's legacy generator, whose values are frozen across its releases."""
     if seed is None:
         return unseeded_stream.get() or np.random.RandomState()

@@ -1,9 +1,6 @@
 """The `op` decorator, and the registries in which operators are looked up."""
 
-import functools
-import importlib
 import inspect
-import pkgutil
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -15,6 +12,7 @@ from onnx import defs
 from refrt import _forks
 from refrt.errors import InvalidInputError, listed, quoted
 from refrt.model.structure import canonical_domain
+from refrt.ops import families
 from refrt.ops.subgraphs import Subgraph
 from refrt.values import dtypes
 
@@ -148,7 +146,7 @@ class OperatorRegistry:
         label = quoted(qualified_name(new.domain, new.name))
         _check_options(new, label)
         if self is GLOBAL and not is_builtin(new):
-            _load_families()
+            families.import_all(__package__)
         versions = self._operators.setdefault((new.domain, new.name), [])
         # A notebook cell that is run again replaces its own operator.
         versions[:] = [old for old in versions if _identity(old) != _identity(new)]
@@ -163,7 +161,9 @@ class OperatorRegistry:
 
     def _versions(self, domain: str, name: str) -> list[Operator]:
         """The implementations of one operator, this registry's before the global ones."""
-        _load_families()
+        families.import_for(__package__, domain, name)
+        if (domain, name) not in GLOBAL._operators:  # A newer onnx may have adopted one of the others.
+            families.import_all(__package__)
         own = self._operators.get((domain, name), [])
         return own if self is GLOBAL else [*own, *GLOBAL._versions(domain, name)]
 
@@ -215,7 +215,7 @@ def versions_of(domain: str, name: str, registry: OperatorRegistry = GLOBAL) -> 
 
 def all_operators(registry: OperatorRegistry = GLOBAL) -> Iterator[Operator]:
     """Every operator that a registry finds: its own, then the global ones."""
-    _load_families()
+    families.import_all(__package__)
     for versions in list(registry._operators.values()):
         yield from versions
     if registry is not GLOBAL:
@@ -229,10 +229,3 @@ def is_builtin(operator: Operator) -> bool:
 
 def may_use_blas(operator: Operator) -> bool:
     return getattr(operator.function, "__module__", None) not in _FAMILIES_WITHOUT_PRODUCTS
-
-
-@functools.cache
-def _load_families() -> None:
-    with _forks.without_forks:
-        for module in pkgutil.walk_packages(importlib.import_module(__package__).__path__, f"{__package__}."):
-            importlib.import_module(module.name)

@@ -189,7 +189,8 @@ def _refuse_newer(domain: str, name: str, opset: int, schema: Signature | None) 
 
 @functools.cache
 def _installed_opset(domain: str) -> int:
-    return max((s.since_version for s in defs.get_all_schemas_with_history() if s.domain == domain), default=0)
+    _, newest = defs.C.schema_version_map().get(domain, (0, 0))
+    return int(newest)
 
 
 @functools.lru_cache(maxsize=8192)

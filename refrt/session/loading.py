@@ -5,11 +5,12 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from refrt import tflite
 from refrt.errors import InvalidInputError
 from refrt.model.owned import OwnedModel
 from refrt.model.source import ModelLike, ModelSource, open_model, read_file
 from refrt.session.meta import Quantization
-from refrt.tflite import LoweredModel, Port, interface, is_tflite, lower
+from refrt.tflite import LoweredModel, Port, interface, is_tflite
 
 _HEAD = 8  # The bytes that tell a TFLite file.
 
@@ -40,7 +41,7 @@ def load_model(model: ModelLike | LoweredModel, signature: str | None, *, lastin
 def _lowered(
     model: str | os.PathLike[str] | bytes | bytearray | memoryview, signature: str | None, path: Path | None
 ) -> LoadedModel:
-    lowered = lower(model, signature)
+    lowered = tflite.lower(model, signature)
     with OwnedModel(lowered.model):
         return _opened(lowered, path)
 

@@ -1,7 +1,18 @@
 """Reads TFLite models and lowers them to standard ONNX. `refrt.load` does so by itself."""
 
-from refrt.tflite.interface import LoweredModel, Port
-from refrt.tflite.lowering import lower
-from refrt.tflite.reader import is_tflite
+from typing import TYPE_CHECKING, Any
+
+from refrt import _forks
+from refrt.tflite.interface import LoweredModel, Port, is_tflite
+
+if TYPE_CHECKING:
+    from refrt.tflite.lowering import lower
 
 __all__ = ["LoweredModel", "Port", "is_tflite", "lower"]
+
+
+def __getattr__(name: str) -> Any:
+    """Every session imports this package, and few need its reader."""
+    if name == "lower":
+        return _forks.imported(f"{__name__}.lowering").lower
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

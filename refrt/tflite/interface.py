@@ -1,4 +1,4 @@
-"""A lowered model's ends: their scales and its pairs of state, which a saved file keeps in a metadata entry."""
+"""What a session must know of TFLite: its mark, and a lowered model's ends, which a saved file keeps as metadata."""
 
 import json
 from collections.abc import Mapping
@@ -35,6 +35,11 @@ class LoweredModel:
     """For each input that carries state, the output that holds its next value. Its initializer is the first value."""
     signatures: tuple[str, ...]
     """All that the file offers."""
+
+
+def is_tflite(head: bytes) -> bool:
+    """Whether a file that begins with these bytes, of which eight suffice, is a TFLite model."""
+    return head[4:8] == b"TFL3"
 
 
 def describe(lowered: LoweredModel) -> dict[str, Any]:

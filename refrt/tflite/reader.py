@@ -11,6 +11,7 @@ import numpy as np
 from refrt.errors import InvalidModelError, UnsupportedError, quoted
 from refrt.tflite import schema, weights
 from refrt.tflite.flatbuffer import Bytes, Table
+from refrt.tflite.interface import is_tflite
 from refrt.values.arrays import Array
 
 _VERSION = 3
@@ -79,11 +80,6 @@ class Model:
     description: str
     subgraphs: Sequence[Subgraph]
     signatures: dict[str, Signature]
-
-
-def is_tflite(head: bytes) -> bool:
-    """Whether a file that begins with these bytes, of which eight suffice, is a TFLite model."""
-    return head[4:8] == b"TFL3"
 
 
 def read_model(data: bytes, label: str = "the model") -> Model:

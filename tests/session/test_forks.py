@@ -16,6 +16,7 @@ import threadpoolctl
 import refrt
 from refrt import _forks, eager
 from refrt.model import native
+from refrt.providers.jit.kernels.micro import Micro
 from refrt.serving import ModelArtifact, ModelState, Runner, RunnerCache, Runtime
 from tests.serving.gates import PATIENCE, Gate, accumulator, artifact, feeds, in_thread, is_closed, until
 from tests.session.models import chain, floats, perceptron
@@ -219,3 +220,21 @@ def test_no_module_makes_a_lock_that_a_child_could_inherit_held():
     plain = re.compile(r"(?<!turn = )threading\.(R?Lock|Condition|Semaphore)\(|functools\.cached_property")
     found = {path.relative_to(PACKAGE).as_posix() for path in PACKAGE.rglob("*.py") if plain.search(path.read_text())}
     assert found == {"_forks.py"}
+
+
+@pytest.mark.parametrize(
+    ("graph", "weights", "shape"),
+    [
+        ("(float[n, 520] x) => (y) { y = MatMul(x, w) }", (520, 520), (3, 520)),
+        ("(float[n, c, h, v] x) => (y) { y = Conv(x, w) }", (2048, 3, 7, 7), (2, 3, 9, 8)),
+    ],
+)
+def test_children_share_weights_that_were_packed_before_any_run(graph, weights, shape, monkeypatch):
+    session = refrt.load(parse_model(f"g {graph}", w=np.ones(weights, np.float32)), providers=["jit"])
+
+    def runs_without_packing():
+        monkeypatch.setattr(Micro, "pack", None)
+        y = session.run({"x": np.ones(shape, np.float32)})["y"]
+        return (y == np.prod(weights[1:])).all() and session.counters.reference_fallbacks == 0
+
+    assert in_child(runs_without_packing) == 0

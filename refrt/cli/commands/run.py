@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 import refrt
+from refrt import _forks
 from refrt.cli import files, options
 from refrt.cli.output import FAILED, FINDING, JsonOption, console, duration, plain, plain_lines, write_json
 from refrt.errors import InvalidInputError
@@ -76,9 +77,10 @@ def run(
 
     Inputs that no file gives are generated from a seed, with token ids in range and valid masks.
     """
-    from refrt._feeds import read_feeds, saving
-    from refrt._samples import digits
-    from refrt.cli import checks, demonstration, results
+    with _forks.importing():
+        from refrt._feeds import read_feeds, saving
+        from refrt._samples import digits
+        from refrt.cli import checks, demonstration, results
 
     chooses_values = bool(inputs or dims or shapes or seed or outputs)
     if check is not None and chooses_values:

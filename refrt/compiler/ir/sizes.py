@@ -4,7 +4,6 @@ A `Size` acts as an int. Arithmetic builds a polynomial in the input sizes, and 
 present inputs and recorded as a guard. A trace holds for all inputs that pass its guards.
 """
 
-import math
 from collections.abc import Callable, Sequence
 from typing import TypeAlias
 
@@ -159,7 +158,12 @@ def _terms(dim: Dim) -> _Terms:
 
 
 def _evaluate(terms: _Terms, atoms: list[int]) -> int:
-    return sum(math.prod([atoms[atom] for atom in monomial], start=c) for monomial, c in terms.items())
+    total = 0
+    for monomial, term in terms.items():
+        for atom in monomial:
+            term *= atoms[atom]
+        total += term
+    return total
 
 
 def _exact_quotient(dividend: _Terms, divisor: _Terms) -> _Terms | None:

@@ -13,6 +13,7 @@ from refrt import _forks
 from refrt.compiler.backend import Backend
 from refrt.compiler.ir.sizes import Dim, pinned
 from refrt.compiler.ir.tensors import HALVES, need
+from refrt.ops import families
 from refrt.values import dtypes
 from refrt.values.dtypes import DType
 
@@ -64,6 +65,12 @@ class Lowering:
 
 
 LOWERINGS: dict[tuple[str, str], Lowering] = {}
+
+
+def lowering_of(node: ir.Node) -> Lowering | None:
+    """`LOWERINGS` holds a node's lowering once this has been asked for it."""
+    families.import_for(__package__, node.domain, node.op_type)
+    return LOWERINGS.get((node.domain, node.op_type))
 
 
 def lowers(

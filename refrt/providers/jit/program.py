@@ -1,6 +1,8 @@
 """Runs one partition: binds a launch to the run's arrays, and hands it to the native loop."""
 
+import contextlib
 import functools
+import itertools
 import math
 import time
 import warnings
@@ -8,10 +10,14 @@ import weakref
 from collections.abc import Callable, Sequence
 
 import numpy as np
+import onnx_ir as ir
 
+from refrt import _forks
 from refrt.compiler.region import Region
 from refrt.compiler.tracer import Offer
 from refrt.compiler.traces import UNUSUAL, Fallback, Launch, Traces
+from refrt.errors import LimitError
+from refrt.model import graphs
 from refrt.providers.context import RunContext
 from refrt.providers.jit.backend import JitBackend
 from refrt.providers.jit.codegen import compiler
@@ -23,6 +29,9 @@ from refrt.values.arrays import Array, Value
 from refrt.values.memory import corner
 
 _LARGEST_HEAP_BLOCK = 31 << 20  # glibc learns nothing from a larger one.
+_SAMPLE_SIZES = ((1, 32), (1, 224), (1, 3, 224))
+"""For the symbolic sizes of text, and of images, axis by axis. The last one serves all further axes."""
+_WORTH_SHARING = 1 << 20  # In bytes of weights.
 
 Destinations = Sequence[Destination | None] | None
 
@@ -38,6 +47,22 @@ class JitProgram(Program):
         self._identity = object()
         self._heap = 0
         self._recordings: weakref.WeakSet[_Recording] = weakref.WeakSet()
+        _forks.readied(self)
+
+    def _before_fork(self) -> None:
+        """Pack the weights now, or each child would pack a copy of its own."""
+        read = {value for node, _ in self.region.nodes for value in node.inputs if value is not None}
+        if sum(value.const_value.nbytes for value in read if value.const_value is not None) >= _WORTH_SHARING:
+            with contextlib.suppress(LimitError, MemoryError):
+                self.rehearse()
+
+    def rehearse(self) -> None:
+        """If nothing has run yet, compile and pack for likely inputs. Their ranks must be known. It runs no kernel."""
+        region = self.region
+        for sizes in _SAMPLE_SIZES:
+            if not self._traces and all(value.shape is not None for value in region.inputs):
+                samples = [_sample(value, sizes, at in self._by_value) for at, value in enumerate(region.inputs)]
+                self._traces.launch(samples, [None] * len(region.outputs))
 
     def release(self) -> None:
         for recording in list(self._recordings):
@@ -150,6 +175,12 @@ class _Recording(Recording):
             results = program._fall_back(self._inputs, context, UNUSUAL)
             for output, result in zip(self.outputs, results, strict=True):
                 output[...] = result
+
+
+def _sample(value: ir.Value, sizes: Sequence[int], is_read: bool) -> Array:
+    guesses = itertools.chain(sizes, itertools.repeat(sizes[-1]))
+    shape = [size if isinstance(size, int) else guess for size, guess in zip(value.shape or (), guesses, strict=False)]
+    return (np.ones if is_read else np.empty)(shape, graphs.dtype_of(value))
 
 
 def _offers(inputs: Sequence[Array], out: Sequence[Destination | None]) -> tuple[list[Array], list[Offer | None]]:

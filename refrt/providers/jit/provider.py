@@ -4,7 +4,6 @@ import weakref
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import numpy as np
 import onnx_ir as ir
 
 from refrt._version import __version__
@@ -24,8 +23,6 @@ from refrt.providers.jit.program import Destinations, JitProgram
 from refrt.providers.protocol import Claim, GraphContext, Partition, Program, Provider, ProviderSettings, ProviderStats
 from refrt.providers.registry import refuse_unknown_options
 from refrt.values.arrays import Value
-
-_SAMPLE_SIZES = (32, 224)  # For symbolic sizes after the first axis, when kernels must be known before any run.
 
 
 def create_provider(argument: str, settings: ProviderSettings) -> Provider:
@@ -123,20 +120,10 @@ class _SavableProgram(JitProgram):
 
     def save(self) -> Mapping[str, Any]:
         """If the inputs' ranks are unknown and nothing has run, it holds no code, and compiles on its first run."""
-        for size in _SAMPLE_SIZES:
-            samples = [_sample(value, size) for value in self.region.inputs]
-            if not self.kernels and all(sample is not None for sample in samples):
-                self.prepare(samples, None)
+        self.rehearse()
         return {
             "source": saved.SOURCE,
             "ep_sdk_version": __version__,
             "hardware_architecture": self.machine.target.cpu,
             ep_context.PAYLOAD: saved.encode(self._partition, self.machine.target, self.kernels),
         }
-
-
-def _sample(value: ir.Value, size: int) -> object:
-    if value.shape is None:
-        return None
-    shape = [known if isinstance(known, int) else size if axis else 1 for axis, known in enumerate(value.shape)]
-    return np.ones(shape, graphs.dtype_of(value))

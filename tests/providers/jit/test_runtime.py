@@ -15,6 +15,7 @@ import refrt
 from refrt.compiler import disk_cache
 from refrt.compiler.lowering.table import LOWERINGS
 from refrt.compiler.traces import Launch
+from refrt.ops import families
 from refrt.providers.jit import provider, runner
 from refrt.providers.jit.codegen import compiler
 from refrt.providers.jit.codegen.command_loop import CommandLoop, Worker
@@ -236,6 +237,7 @@ def test_a_fault_in_tracing_gives_the_right_result_and_a_warning(monkeypatch):
     def broken(x):
         raise KeyError("slip")
 
+    families.import_all("refrt.compiler.lowering")
     monkeypatch.setitem(LOWERINGS, ("", "Relu"), dataclasses.replace(LOWERINGS["", "Relu"], function=broken))
     model, feeds = node_model("Relu", [np.float32([-1, 2])])
     with pytest.warns(RuntimeWarning, match="JIT failed on valid inputs.*KeyError"):

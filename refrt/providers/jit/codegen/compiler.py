@@ -101,24 +101,27 @@ def compile_object(routine: Routine, target: Target) -> bytes:
         return code
 
 
-@functools.cache
-def _initialize() -> None:
-    llvm.initialize_all_targets()
-    llvm.initialize_all_asmprinters()
+def _llvm_target(triple: str) -> llvm.Target:
+    """Setting up other machines' targets too would take 10 MB."""
+    if triple == llvm.get_process_triple():
+        llvm.initialize_native_target()
+        llvm.initialize_native_asmprinter()
+    else:
+        llvm.initialize_all_targets()
+        llvm.initialize_all_asmprinters()
+    return llvm.Target.from_triple(triple)
 
 
 @functools.cache
 def _machine(target: Target) -> llvm.TargetMachine:
-    _initialize()
-    return llvm.Target.from_triple(target.triple).create_target_machine(
+    return _llvm_target(target.triple).create_target_machine(
         target.cpu, target.features, opt=2, reloc="pic", codemodel="small"
     )
 
 
 @functools.cache
 def _engine() -> llvm.ExecutionEngine:
-    _initialize()
-    machine = llvm.Target.from_triple(llvm.get_process_triple()).create_target_machine()
+    machine = _llvm_target(llvm.get_process_triple()).create_target_machine()
     engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), machine)
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(engine))  # Workers may still run its code while Python shuts down.
     return engine
