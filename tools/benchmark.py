@@ -7,53 +7,154 @@ It exits with 1 if a result is wrong. Run nothing else meanwhile.
 """
 
 import argparse
+import functools
 import importlib.util
-import os
+import itertools
 import statistics
 import sys
 import tempfile
 import timeit
-from functools import partial
 from pathlib import Path
-from unittest import mock
 
-import machine_limits
+import check_models
 import models
 import numpy as np
+import workloads
+from machine_limits import Limits
+from whole_processes import Scripts
 
 import refrt
-from refrt._feeds import generate_feeds, interface
+from refrt_conformance.arbiter.trial import Trial
 from refrt_conformance.bench import Engine, distances, measure
+from refrt_conformance.diff import examine
 from refrt_conformance.distance import relative_error
 
-REFRT, ONNXRUNTIME = Engine("refrt"), Engine("onnxruntime")
+ONNXRUNTIME = Engine("onnxruntime")
 MAX_ERROR = 1e-4
+ROUNDS, SECONDS = 3, 0.6
+TABLES = ("steady_state", "deployed", "changing_shapes", "start_up", "memory", "reference_alone", "verdicts")
 
 
-def decode_feeds(path, cached_lengths):
-    """One step of a decoder for each length of its cache."""
-    inputs, _ = interface(path)
-    caches = [meta.name for meta in inputs if len(meta.shape) == 4]
-    content = np.random.default_rng(0).standard_normal((1, 12, max(cached_lengths), 64), np.float32)
-    return [
-        {
-            "input_ids": np.array([[464]]),
-            "attention_mask": np.ones((1, length + 1), np.int64),
-            "position_ids": np.array([[length]]),
-            **dict.fromkeys(caches, content[:, :, :length].copy()),
-        }
-        for length in cached_lengths
-    ]
+class Benchmark:
+    """Each of `TABLES` is a method that prints its table."""
 
+    def __init__(self, folder, threads, target, scratch):
+        self.folder, self.threads, self.target, self.scripts = folder, threads, target, Scripts(scratch)
+        self.refrt = Engine("refrt", {"providers": [("jit", {"target": target})]} if target else {})
+        self.is_right = True
 
-def the_six(folder):
-    exported = {name: folder / f"{name}.onnx" for name in ("resnet50", "mobilenetv2", "whisper_encoder", "distilgpt2")}
-    yield "ResNet-50, 224x224", exported["resnet50"], generate_feeds(exported["resnet50"])
-    yield "MobileNetV2, 224x224", exported["mobilenetv2"], generate_feeds(exported["mobilenetv2"])
-    yield "MiniLM-L6, 128 tokens", models.minilm(), models.minilm_feeds()
-    yield "MiniLM-L6 quantized, 128 tokens", models.minilm_quantized(), models.minilm_feeds()
-    yield "whisper-tiny encoder, 30 s", exported["whisper_encoder"], generate_feeds(exported["whisper_encoder"])
-    yield "distilgpt2, one step, 64 cached", exported["distilgpt2"], decode_feeds(exported["distilgpt2"], [64])[0]
+    @functools.cached_property
+    def limits(self):
+        limits = Limits(self.threads, self.target)
+        print(f"\n{limits}")
+        return limits
+
+    def timings(self, workload, *peers):
+        engines = [self.refrt, *peers]
+        return measure(workload.path, [workload.feeds], engines, threads=self.threads, rounds=ROUNDS, seconds=SECONDS)
+
+    def steady_state(self):
+        peers, limits = [ONNXRUNTIME] + [Engine("openvino")] * bool(importlib.util.find_spec("openvino")), self.limits
+        header(
+            "Model",
+            "refrt",
+            *(peer.name for peer in peers),
+            "Floor",
+            "Over onnxruntime",
+            "Over the faster peer",
+            "Error",
+        )
+        ratios = []
+        for workload in workloads.networks(self.folder):
+            name, path, feeds = workload
+            ours, *theirs = self.timings(workload, *peers)
+            ratios.append([ours.median / theirs[0].median, ours.median / min(peer.median for peer in theirs)])
+            if "quantized" in name:  # It amplifies any rounding, so tools/check_models.py judges it.
+                error = f"{max(distances(ours, theirs[0]).values()):.0e} from onnxruntime"
+            else:
+                distance = error_against_float64(path, feeds, ours.outputs[0])
+                error = f"{distance:.0e}"
+                self.is_right &= bool(distance <= MAX_ERROR)
+            times = (*(timing.median for timing in (ours, *theirs)), limits.floor(path, feeds))
+            row(name, *map(duration, times), *(f"{ratio:.2f}" for ratio in ratios[-1]), error)
+        row("Geometric mean", *[""] * (len(peers) + 2), *map(mean, zip(*ratios, strict=True)), "")
+
+    def deployed(self):
+        limits, ratios = self.limits, []
+        header("Model", "refrt", "onnxruntime", "Floor", "Over onnxruntime")
+        for workload in workloads.deployed(self.folder):
+            ours, theirs = (timing.median for timing in self.timings(workload, ONNXRUNTIME))
+            ratios.append(ours / theirs)
+            floor = limits.floor(workload.path, workload.feeds)
+            row(workload.name, *map(duration, (ours, theirs, floor)), f"{ratios[-1]:.2f}")
+        row("Geometric mean", "", "", "", mean(ratios))
+
+    def verdicts(self):
+        """On the deployed models, whose rounding no fixed tolerance fits."""
+        backend = f"refrt:jit?target={self.target}" if self.target else "refrt"
+        header("Model", "The judge's verdict")
+        for name, path, feeds in workloads.deployed(self.folder):
+            verdict = examine.diff(Trial(path, [feeds]), [backend], timeout=600, shrink_seconds=0).verdict
+            self.is_right &= verdict in check_models.RIGHT
+            row(name, verdict)
+
+    def changing_shapes(self):
+        """Each pass is a new process's first, so that every shape is new to the engine."""
+        sentences = [models.minilm_feeds(1, length) for length in np.random.default_rng(0).integers(8, 129, 200)]
+        decoder, engines = self.folder / "distilgpt2.onnx", [self.refrt, ONNXRUNTIME]
+        header("Workload", "refrt", "onnxruntime", "Ratio")
+        for name, path, feeds in (
+            ("MiniLM, 200 sentences of 8 to 128 tokens", models.minilm(), sentences),
+            ("distilgpt2, 100 steps with a growing cache", decoder, workloads.decode_feeds(decoder, range(8, 108))),
+        ):
+            ours, theirs = measure(path, feeds, engines, threads=self.threads, rounds=1, passes=1)
+            self.is_right &= max(distances(ours, theirs).values()) <= MAX_ERROR
+            row(name, *compared(ours.first_pass, theirs.first_pass, duration))
+
+    def start_up(self):
+        scripts, small = self.scripts, workloads.small()
+        header("Whole process", "onnxruntime", "refrt, warm cache", "Ratio", "refrt, empty cache", "Ratio")
+
+        def script(workload, engine=self.refrt):
+            return scripts.run(engine, workload, self.threads).seconds
+
+        def command(workload):
+            target = ["--provider", "jit", "--option", f"target={self.target}"] if self.target else []
+            return scripts.python("-m", "refrt", "run", workload.path, "--threads", self.threads, *target)[0]
+
+        scripted = [(each.name, each, script) for each in (small, workloads.resnet50(self.folder), workloads.minilm())]
+        for name, workload, start in [*scripted, ("`refrt run` on the digit reader", small, command)]:
+            rounds = []
+            for _ in range(1 + ROUNDS):  # The first one writes the bytecode, and brings the files into memory.
+                scripts.empty_cache()
+                rounds.append([start(workload), start(workload), script(workload, ONNXRUNTIME)])
+            empty, warm, theirs = np.median(rounds[1:], axis=0)
+            row(
+                name, duration(theirs), duration(warm), f"{warm / theirs:.1f}", duration(empty), f"{empty / theirs:.1f}"
+            )
+
+    def memory(self):
+        """onnxruntime's threads do not survive a fork, so a worker has one."""
+        engines, run = (self.refrt, ONNXRUNTIME), self.scripts.run
+        header("Model", "Peak: refrt", "onnxruntime", "Ratio", "A forked worker: refrt", "onnxruntime")
+        for workload in itertools.chain(workloads.networks(self.folder), workloads.deployed(self.folder)):
+            run(self.refrt, workload, self.threads)  # It fills the disk cache.
+            peaks = (run(engine, workload, self.threads, runs=2).memory for engine in engines)
+            workers = (run(engine, workload, 1, runs=2, forks=True).memory for engine in engines)
+            row(workload.name, *compared(*peaks, size), *map(size, workers))
+
+    def reference_alone(self):
+        from onnx.reference import ReferenceEvaluator
+
+        header("Model", "refrt on `reference`", "onnx.reference", "Ratio")
+        for name, path, feeds in (workloads.resnet50(self.folder), workloads.minilm()):
+            session = refrt.load(path, providers=["reference"], threads=self.threads)
+            calls = (
+                functools.partial(session.run, feeds),
+                functools.partial(ReferenceEvaluator(str(path)).run, None, feeds),
+            )
+            rounds = [[timeit.timeit(call, number=1) for call in calls] for _ in range(ROUNDS)]
+            row(name, *compared(*np.median(rounds, axis=0), duration))
 
 
 def error_against_float64(path, feeds, outputs):
@@ -71,98 +172,35 @@ def header(*cells):
     row(*["---"] * len(cells))
 
 
-def ms(seconds):
-    return f"{1000 * seconds:.3g} ms" if seconds < 1 else f"{1000 * seconds:,.0f} ms"
+def compared(ours, theirs, spell):
+    return spell(ours), spell(theirs), f"{ours / theirs:.2f}"
 
 
-def steady_state(folder, threads):
-    engines = [REFRT, ONNXRUNTIME] + [Engine("openvino")] * bool(importlib.util.find_spec("openvino"))
-    flops, bandwidth = machine_limits.peak_flops(threads), machine_limits.peak_bandwidth(threads)
-    print(f"Limits on {threads} threads: {flops / 1e9:.0f} GFLOP/s, {bandwidth / 1e9:.0f} GB/s.")
-    header("Model", *(engine.name for engine in engines), "Floor", "Over onnxruntime", "Over the faster peer", "Error")
-    ratios, right = [], True
-    for name, path, feeds in the_six(folder):
-        ours, *peers = measure(path, [feeds], engines, threads=threads)
-        ratios.append([ours.median / peers[0].median, ours.median / min(peer.median for peer in peers)])
-        if "quantized" in name:  # It amplifies any rounding, so tools/check_models.py judges it.
-            floor, error = "", f"{max(distances(ours, peers[0]).values()):.0e} from onnxruntime"
-        else:
-            operations, size = machine_limits.work_of(path, feeds)
-            distance = error_against_float64(path, feeds, ours.outputs[0])
-            floor, error = ms(max(operations / flops, size / bandwidth)), f"{distance:.0e}"
-            right &= bool(distance <= MAX_ERROR)
-        row(name, *(ms(timing.median) for timing in (ours, *peers)), floor, *(f"{r:.2f}" for r in ratios[-1]), error)
-    means = (f"**{statistics.geometric_mean(column):.2f}**" for column in zip(*ratios, strict=True))
-    row("Geometric mean", *[""] * (len(engines) + 1), *means, "")
-    return right
+def mean(ratios):
+    return f"**{statistics.geometric_mean(ratios):.2f}**"
 
 
-def changing_shapes(folder, threads):
-    """Each pass is a new process's first, so that every shape is new to the engine."""
-    lengths = np.random.default_rng(0).integers(8, 129, 200)
-    decoder = folder / "distilgpt2.onnx"
-    workloads = {
-        "MiniLM, 200 sentences of 8 to 128 tokens": (models.minilm(), [models.minilm_feeds(1, n) for n in lengths]),
-        "distilgpt2, 100 steps with a growing cache": (decoder, decode_feeds(decoder, range(8, 108))),
-    }
-    header("Workload", "refrt", "onnxruntime", "Ratio")
-    right = True
-    for name, (path, workload) in workloads.items():
-        totals = []
-        for _ in range(3):
-            ours, theirs = measure(path, workload, [REFRT, ONNXRUNTIME], threads=threads, rounds=1, passes=1)
-            totals.append((ours.first_pass, theirs.first_pass))
-            right &= max(distances(ours, theirs).values()) <= MAX_ERROR
-        ours, theirs = np.median(totals, axis=0)
-        row(name, ms(ours), ms(theirs), f"{ours / theirs:.2f}")
-    return right
+def duration(seconds):
+    scale, unit = (1, "s") if seconds >= 0.9995 else (1e3, "ms") if seconds >= 0.9995e-3 else (1e6, "µs")
+    return f"{seconds * scale:.3g} {unit}"
 
 
-def start_up(folder, threads):
-    path, samples = folder / "resnet50.onnx", {"empty": [], "warm": []}
-    feeds = generate_feeds(path)
-    for _ in range(3):
-        with tempfile.TemporaryDirectory() as cache, mock.patch.dict(os.environ, REFRT_CACHE_DIR=cache):
-            for found in samples.values():
-                timings = measure(path, [feeds], [REFRT, ONNXRUNTIME], threads=threads, rounds=1, passes=3)
-                found.append([[timing.load + timing.first_run, timing.peak_memory] for timing in timings])
-    header("ResNet-50", "refrt", "onnxruntime", "Ratio")
-    for state, found in samples.items():
-        (ours, our_peak), (theirs, their_peak) = np.median(found, axis=0)
-        row(f"Load to first answer, {state} disk cache", ms(ours), ms(theirs), f"{ours / theirs:.2f}")
-        peaks = (f"{peak / 2**20:.0f} MiB" for peak in (our_peak, their_peak))
-        row(f"Peak memory, {state} disk cache", *peaks, f"{our_peak / their_peak:.2f}")
-    return True
-
-
-def reference_alone(folder, threads):
-    from onnx.reference import ReferenceEvaluator
-
-    header("Model", "refrt on `reference`", "onnx.reference", "Ratio")
-    resnet = folder / "resnet50.onnx"
-    for name, path, feeds in (
-        ("ResNet-50", resnet, generate_feeds(resnet)),
-        ("MiniLM-L6", models.minilm(), models.minilm_feeds()),
-    ):
-        session, peer = refrt.load(path, providers=["reference"], threads=threads), ReferenceEvaluator(str(path))
-        calls = partial(session.run, feeds), partial(peer.run, None, feeds)
-        rounds = [[timeit.timeit(call, number=1) for call in calls] for _ in range(7)]
-        ours, theirs = np.median(rounds, axis=0)
-        row(name, ms(ours), ms(theirs), f"{ours / theirs:.2f}")
-    return True
-
-
-TABLES = {table.__name__: table for table in (steady_state, changing_shapes, start_up, reference_alone)}
+def size(count):
+    return f"{count / 2**20:,.0f} MiB"
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("folder", type=Path, help="where tools/export_models.py has written its models")
     parser.add_argument("--threads", type=int, default=2)
+    parser.add_argument("--target", help="the JIT's instruction set, such as avx2; the peers keep their best one")
     parser.add_argument("--table", choices=TABLES, action="append", help="print only this table")
     arguments = parser.parse_args()
-    results = [TABLES[name](arguments.folder, arguments.threads) for name in arguments.table or TABLES]
-    return 0 if all(results) else 1
+    with tempfile.TemporaryDirectory() as scratch:
+        benchmark = Benchmark(arguments.folder, arguments.threads, arguments.target, Path(scratch))
+        for name in arguments.table or TABLES:
+            getattr(benchmark, name)()
+    return 0 if benchmark.is_right else 1
 
 
 if __name__ == "__main__":

@@ -42,6 +42,7 @@ CHECKS = {
     ]
 }
 BACKENDS = ["refrt", "refrt:reference", "onnxruntime"]
+RIGHT = (Verdict.ROUNDING, Verdict.OPEN)
 
 
 def is_right(name: str, path: Path, check: Check) -> bool:
@@ -54,7 +55,7 @@ def is_right(name: str, path: Path, check: Check) -> bool:
         return False
     lines = itertools.chain(*map(summary.explain, result.diagnoses), summary.explain_model(result))
     print(f"{name}: {result.verdict}", *lines, sep="\n  ", flush=True)
-    return result.verdict in (Verdict.ROUNDING, Verdict.OPEN)
+    return result.verdict in RIGHT
 
 
 def main() -> int:
