@@ -1,6 +1,6 @@
 """Commands as the native loop reads them, and the memory that they work in."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -49,10 +49,10 @@ class CpuCommands(CommandList):
             words += command.arguments
         return heads + words
 
-    def build(self, link: Callable[[Routine], tuple[str, int]]) -> Built:
-        """`link` gives a routine's key and its address."""
+    def build(self, link: Callable[[Sequence[Routine]], Mapping[Routine, tuple[str, int]]]) -> Built:
+        """`link` gives each routine's key and its address."""
         routines = [a for c in self.commands for a in (c.kernel, *c.arguments) if isinstance(a, Routine)]
-        linked = {routine: link(routine) for routine in dict.fromkeys(routines)}
+        linked = link(list(dict.fromkeys(routines)))
         addresses: dict[Code, int] = {routine: address for routine, (_, address) in linked.items()}
         offsets, arena_size = lay_out(self.commands, ALIGNMENT)
         words: list[Dim] = []

@@ -2,7 +2,7 @@
 
 import weakref
 from collections import deque
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 from refrt import _forks, limits
@@ -99,10 +99,10 @@ class Machine:
         """How many different routines its programs have needed."""
         return len(self._linked)
 
-    def link(self, routine: compiler.Routine) -> tuple[str, int]:
-        if routine not in self._linked:
-            self._linked[routine] = compiler.link(routine, self.target)
-        return self._linked[routine]
+    def link(self, routines: Sequence[compiler.Routine]) -> dict[compiler.Routine, tuple[str, int]]:
+        new = [routine for routine in routines if routine not in self._linked]
+        self._linked |= compiler.link_all(new, self.target, self.runner.threads)
+        return {routine: self._linked[routine] for routine in routines}
 
     def close(self) -> None:
         self.launches.clear()

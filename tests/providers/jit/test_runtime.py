@@ -128,9 +128,9 @@ def test_a_cache_that_cannot_be_written_is_no_error(tmp_path, monkeypatch):
 def test_every_kind_of_kernel_compiles_for_aarch64(monkeypatch):
     objects = {}
 
-    def cross_compile(machine, routine):
-        objects[routine] = compiler.compile_object(routine, AARCH64)
-        return "", 0
+    def cross_compile(machine, routines):
+        objects.update(zip(routines, compiler.compile_objects(routines, AARCH64).values(), strict=True))
+        return dict.fromkeys(routines, ("", 0))
 
     image, levels = random(1, 32, 6, 6), random(3, 9, dtype=np.uint8)
     cases = [
@@ -163,8 +163,7 @@ def test_every_kind_of_kernel_compiles_for_aarch64(monkeypatch):
         step.program.machine.target = AARCH64
         inputs = [feeds[value.name] for value in step.partition.inputs]
         assert isinstance(step.program.prepare(inputs, None), Launch)
-    for routine in (CommandLoop(), Worker(), Micro.choose(AARCH64, Arithmetic.HALF_WEIGHTS, 16)):
-        cross_compile(None, routine)
+    cross_compile(None, [CommandLoop(), Worker(), Micro.choose(AARCH64, Arithmetic.HALF_WEIGHTS, 16)])
     kinds = {kind for base in (compiler.Routine, Kernel, Micro) for kind in base.__subclasses__()} - {Kernel}
     assert {type(routine) for routine in objects} == kinds
     assert all(code[:4] == b"\x7fELF" and code[18] == 183 for code in objects.values())

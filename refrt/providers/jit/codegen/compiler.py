@@ -5,6 +5,7 @@ import functools
 import hashlib
 from abc import ABC, abstractmethod
 from collections import Counter
+from collections.abc import Iterable
 from pathlib import Path
 from typing import ClassVar
 
@@ -14,6 +15,7 @@ from refrt import _forks
 from refrt.compiler import disk_cache
 from refrt.compiler.commands import Code
 from refrt.compiler.ir import formula
+from refrt.providers.jit.codegen import assembler
 from refrt.providers.jit.codegen.builder import Function
 from refrt.providers.jit.codegen.target import Target
 
@@ -56,16 +58,22 @@ def key_of(routine: Routine, target: Target) -> str:
 
 def link(routine: Routine, target: Target) -> tuple[str, int]:
     """The routine's key and its address."""
-    key = key_of(routine, target)
+    return link_all([routine], target, threads=1)[routine]
+
+
+def link_all(routines: Iterable[Routine], target: Target, threads: int) -> dict[Routine, tuple[str, int]]:
+    """Those that are not in the disk cache are compiled, up to `threads` at a time."""
+    keys = {routine: key_of(routine, target) for routine in routines}
     with LOCK:
-        if key not in _linked:
-            code = disk_cache.read("jit", key)
-            counts["compiled" if code is None else "loaded"] += 1
-            if code is None:
-                code = compile_object(routine, target)
-                disk_cache.write("jit", key, code)
-            install(key, code)
-        return key, _linked[key][0]
+        codes = {key: disk_cache.read("jit", key) for key in keys.values() if key not in _linked}
+        missing = [routine for routine, key in keys.items() if key in codes and codes[key] is None]
+        counts.update(compiled=len(missing), loaded=len(codes) - len(missing))
+        compiled = compile_objects(missing, target, threads)
+        for key, code in compiled.items():
+            disk_cache.write("jit", key, code)
+        for key, cached in codes.items():
+            install(key, cached or compiled[key])
+        return {routine: (key, _linked[key][0]) for routine, key in keys.items()}
 
 
 def install(key: str, code: bytes) -> None:
@@ -82,46 +90,22 @@ def object_code(key: str) -> bytes:
     return _linked[key][1]
 
 
-def compile_object(routine: Routine, target: Target) -> bytes:
-    """Object code for any target, this machine's or not."""
-    function = Function(target, f"refrt_{key_of(routine, target)}", routine.returns, routine.parameters)
-    routine.emit(function)
-    function.close()
+def compile_objects(routines: Iterable[Routine], target: Target, threads: int = 1) -> dict[str, bytes]:
+    """Object code for any target, this machine's or not, by the routines' keys."""
+    texts = {}
+    for routine in routines:
+        key = key_of(routine, target)
+        function = Function(target, f"refrt_{key}", routine.returns, routine.parameters)
+        routine.emit(function)
+        function.close()
+        texts[key] = function.text()
     with LOCK:
-        machine = _machine(target)
-        module = llvm.parse_assembly(function.text(), llvm.create_context())
-        module.triple, module.data_layout = target.triple, str(machine.target_data)
-        module.verify()
-        tuning = llvm.create_pipeline_tuning_options(speed_level=1)
-        # The kernels unroll and vectorize by themselves.
-        tuning.loop_unrolling = tuning.loop_vectorization = tuning.loop_interleaving = False
-        passes = llvm.create_pass_builder(machine, tuning)
-        passes.getModulePassManager().run(module, passes)
-        code: bytes = machine.emit_object(module)
-        return code
-
-
-def _llvm_target(triple: str) -> llvm.Target:
-    """Setting up other machines' targets too would take 10 MB."""
-    if triple == llvm.get_process_triple():
-        llvm.initialize_native_target()
-        llvm.initialize_native_asmprinter()
-    else:
-        llvm.initialize_all_targets()
-        llvm.initialize_all_asmprinters()
-    return llvm.Target.from_triple(triple)
-
-
-@functools.cache
-def _machine(target: Target) -> llvm.TargetMachine:
-    return _llvm_target(target.triple).create_target_machine(
-        target.cpu, target.features, opt=2, reloc="pic", codemodel="small"
-    )
+        return assembler.assemble(texts, (target.triple, target.cpu, target.features), threads)
 
 
 @functools.cache
 def _engine() -> llvm.ExecutionEngine:
-    machine = _llvm_target(llvm.get_process_triple()).create_target_machine()
+    machine = assembler.llvm_target(llvm.get_process_triple()).create_target_machine()
     engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), machine)
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(engine))  # Workers may still run its code while Python shuts down.
     return engine
