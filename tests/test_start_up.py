@@ -13,7 +13,7 @@ from refrt.compiler.lowering.table import LOWERINGS
 from refrt.ops import families
 from refrt.ops.registry import all_operators
 
-UNNEEDED = ("refrt.ops.contrib", "refrt.compiler.lowering.contrib", "refrt.tflite.reader", "pydantic", "scipy")
+UNNEEDED = ("refrt.ops.contrib", "refrt.compiler.lowering.contrib", "refrt.tflite.reader", "scipy")
 
 
 def in_new_process(program):

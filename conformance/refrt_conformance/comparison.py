@@ -1,7 +1,7 @@
 """The rules by which a result equals an expected value: strict on structure, type and shape, tolerant on floats."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, TypeGuard
+from typing import Any, TypeGuard
 
 import numpy as np
 
@@ -9,9 +9,7 @@ from refrt.errors import quoted
 from refrt.values import dtypes
 from refrt.values.arrays import Array, describe
 from refrt.values.dtypes import DType
-
-if TYPE_CHECKING:  # Every `refrt run` imports this module, and few need cases or their results.
-    from refrt_conformance.case import Tolerance
+from refrt_conformance.case import Tolerance
 
 _BFLOAT16_RTOL = 2.0**-6  # onnx's runner allows this, since its default rtol is below one step of the type.
 
@@ -21,7 +19,7 @@ class StructureError(Exception):
 
 
 def mismatch(
-    actual: Sequence[Any], expected: Sequence[Any], tolerance: "Tolerance", names: Sequence[str] = ()
+    actual: Sequence[Any], expected: Sequence[Any], tolerance: Tolerance, names: Sequence[str] = ()
 ) -> str | None:
     """The first way in which a run's outputs differ from the expected ones, or None if they pass."""
     try:
@@ -104,7 +102,7 @@ def as_tensor(value: Any) -> Array:
     return np.array(texts, object).reshape(array.shape)
 
 
-def close(got: Array, wanted: Array, tolerance: "Tolerance") -> Array:
+def close(got: Array, wanted: Array, tolerance: Tolerance) -> Array:
     """Which elements pass. NaN matches only NaN, and an infinity only itself."""
     if wanted.dtype in dtypes.INTEGERS:
         return np.asarray(integer_distance(got, wanted) <= max(tolerance.ulps, int(min(tolerance.atol, 2.0**63))))

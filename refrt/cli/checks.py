@@ -12,12 +12,12 @@ from refrt import InferenceSession, _feeds
 from refrt.cli.output import plain
 from refrt.errors import InvalidInputError, listed, quoted
 from refrt_conformance.arbiter.precision import Standard
+from refrt_conformance.case import Tolerance
 from refrt_conformance.comparison import mismatch
 
 if TYPE_CHECKING:  # Every `refrt run` imports this module, and few need the judge.
     from refrt_conformance.arbiter.agreement import Agreement
     from refrt_conformance.arbiter.program import Program
-    from refrt_conformance.case import Tolerance
 
 
 @dataclass(frozen=True)
@@ -44,10 +44,9 @@ def read_data_sets(folder: Path, session: InferenceSession) -> list[DataSet]:
     return data_sets
 
 
-def given_tolerance(folder: Path, rtol: float | None, atol: float | None) -> "Tolerance | None":
+def given_tolerance(folder: Path, rtol: float | None, atol: float | None) -> Tolerance | None:
     """The one of the options, or else the one that the case states. An option that is left out has ONNX's value."""
     from refrt_conformance import folders
-    from refrt_conformance.case import Tolerance
 
     if rtol is None and atol is None:
         return folders.stated_tolerance(folder.resolve().parent if folder.name.startswith("test_data_set_") else folder)
@@ -61,7 +60,7 @@ class Checker:
     out: Console
     model: Path
     signature: str | None
-    tolerance: "Tolerance | None"
+    tolerance: Tolerance | None
     standard: Standard
 
     def check_all(
@@ -92,7 +91,6 @@ class Checker:
     def _agreement(self, data_set: DataSet, outputs: Mapping[str, Any], is_first_run: bool) -> "Agreement":
         from refrt_conformance.arbiter.agreement import Agreement, NoArbiterError, agreement
         from refrt_conformance.arbiter.trial import Trial
-        from refrt_conformance.case import Tolerance
 
         expected, tolerance = data_set.expected, self.tolerance
         if tolerance is None:
