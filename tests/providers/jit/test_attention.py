@@ -167,7 +167,7 @@ def test_a_lone_sequence_that_is_shorter_than_its_cache_goes_to_the_twin():
 
 
 @pytest.mark.parametrize("queries", [1, 9])
-@pytest.mark.parametrize("disabled", [[], ["fuse_epilogue"]])
+@pytest.mark.parametrize("disabled", [[], ["fuse_rows"]])
 def test_scores_that_only_the_scale_keeps_finite(queries, disabled):
     q, k = (np.full((1, 1, count, 64), 4e18, np.float32) for count in (queries, 3))
     k[:, :, 1:] /= 2
@@ -190,3 +190,13 @@ def test_counts_hold_without_the_fused_kernel():
     model, feeds = node_model("Attention", [q, k, v, None, None, None, np.array([4, 0])], opset=24)
     for disabled in ([], ["fuse_attention"]):
         check(model, feeds, targets=ONE, disabled_passes=disabled)
+
+
+@pytest.mark.parametrize("disabled", [[], ["fuse_rows"]])
+def test_a_factor_on_any_operand_counts(disabled):
+    graph = """g (float[2, 5, 8] q, float[2, 8, 7] k, float[2, 7, 6] v) => (y) {
+        q2 = Mul(q, a)  k2 = Mul(k, b)  v2 = Mul(v, a)  s = MatMul(q2, k2)  p = Softmax(s)  p2 = Mul(p, b)
+        y = MatMul(p2, v2) }"""
+    feeds = {"q": random(2, 5, 8), "k": random(2, 8, 7), "v": random(2, 7, 6)}
+    model = parse_model(graph, a=np.float32(0.5), b=np.float32(0.3))
+    check(model, feeds, targets=ONE, disabled_passes=["merge_scales", *disabled])

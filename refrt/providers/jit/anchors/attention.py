@@ -34,6 +34,7 @@ def launch_with_values(product: DirectProduct, launcher: Launcher, sink: Sink) -
         assert isinstance(scores, DirectProduct)
         queries = operands.dense(scores.left, range(scores.left.rank))
         keys, values = _right_side(scores, launcher), operands.view(product.right)
+        weights = _scaled(weights, product)
         rows, factor = _rows(queries, scores), constant_view(scores.factor)
         launch_attention(commands, rows, factor, keys, weights, values, _reach(product, launcher), sink)
     else:
@@ -59,12 +60,23 @@ def _reach(product: DirectProduct, launcher: Launcher) -> Reach:
     )
 
 
+def _scaled(left: Sink, product: DirectProduct) -> Sink:
+    """What computes the product's left side, with its factor."""
+    if product.factor == 1:
+        return left
+    last, factor = len(left.formula) - 1, constant_view(product.factor).broadcast(left.out.shape)
+    terms = Term("load", "float32", detail=len(left.operands)), Term("mul", "float32", (last, last + 1))
+    return Sink((*left.formula, *terms), (*left.operands, factor), left.out)
+
+
 def _left_side(product: DirectProduct, launcher: Launcher) -> View:
     left = product.left
     if product.factor == 1:
         return launcher.operands.dense(left, range(left.rank))
-    formula = Term("load", "float32"), Term("load", "float32", detail=1), Term("mul", "float32", (0, 1))
-    return _computed(formula, [launcher.operands.view(left), constant_view(product.factor)], launcher)
+    out = launcher.commands.allocate(FLOAT32, left.shape)
+    copy = Sink((Term("load", "float32"),), (launcher.operands.view(left),), out)
+    launch_elementwise(launcher.commands, _scaled(copy, product))
+    return out
 
 
 def _right_side(product: DirectProduct, launcher: Launcher) -> View:
@@ -81,11 +93,7 @@ def _right_side(product: DirectProduct, launcher: Launcher) -> View:
         Term("where", "float32", (4, 1, 5)),
     )
     rows = View(None, INT64, (right.shape[-2], 1), (1, 0))
-    return _computed(formula, [right, rows, launcher.operands.view(product.counts)], launcher)
-
-
-def _computed(formula: tuple[Term, ...], operands: list[View], launcher: Launcher) -> View:
-    """In the shape of the first operand."""
-    out = launcher.commands.allocate(FLOAT32, operands[0].shape)
+    operands = right, rows, launcher.operands.view(product.counts)
+    out = launcher.commands.allocate(FLOAT32, right.shape)
     launch_elementwise(launcher.commands, Sink(formula, tuple(view.broadcast(out.shape) for view in operands), out))
     return out
