@@ -151,11 +151,12 @@ def test_weights_beyond_one_message_are_saved_beside_the_model(tmp_path, monkeyp
     assert answer(path) == run_onnxruntime(path, {})[0].tolist() == (a + b).tolist()
 
 
-def test_three_gigabytes_of_matrices_are_multiplied_where_they_lie(tmp_path):
-    rows, width = 3 << 13, 1 << 15
+def test_a_matrix_beyond_the_limit_is_never_held_in_memory(tmp_path, monkeypatch):
+    monkeypatch.setattr(refrt.limits, "MAX_PACKED_BYTES", 1 << 20)
+    rows, width = 3 << 11, (1 << 14) + 5
     with (tmp_path / "matrix").open("wb") as file:
         file.seek((rows - 1) * width * 4)
-        file.write(np.full(width, 7, np.float32).tobytes())
+        file.write(np.arange(width, dtype=np.float32).tobytes())
     graph = f"g (float[1, {rows}] x) => (y) {{ p = MatMul(x, w) y = Neg(p) }}"
     path = saved(tmp_path / "m.onnx", graph, [rows, width], location="matrix")
     tracemalloc.start()
@@ -164,5 +165,5 @@ def test_three_gigabytes_of_matrices_are_multiplied_where_they_lie(tmp_path):
         peak = tracemalloc.get_traced_memory()[1]
     finally:
         tracemalloc.stop()
-    assert (y == -7).all()
+    assert (y == -np.arange(width)).all()
     assert peak < 200 << 20

@@ -3,7 +3,7 @@
 import contextlib
 import mmap
 import os
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterable
 from typing import BinaryIO
 
 import numpy as np
@@ -13,9 +13,11 @@ from refrt.compiler.ir.tensors import Constant
 from refrt.compiler.weights import Weights
 from refrt.model.storage import private_file
 from refrt.providers.jit.commands import ALIGNMENT
+from refrt.providers.jit.kernels.micro import Micro
 from refrt.values.arrays import Array
 
 _SMALLEST_MOVED = 1 << 16
+_PART = 16 << 20
 _HUGE_PAGE = 2 << 20
 _MEMORY_SHELF, _FILE_SHELF = 16 * _HUGE_PAGE, 1 << 29  # Each mapped file stays open, so there must be few.
 
@@ -36,20 +38,24 @@ class _Shelf:
         if self._file is not None:
             self._file.close()
 
-    def has_room_for(self, array: Array) -> bool:
+    def has_room_for(self, size: int) -> bool:
         """After a fork, what is left of a file is the parent's."""
-        return self._used + array.nbytes <= len(self._mapping) and self._process == os.getpid()
+        return self._used + size <= len(self._mapping) and self._process == os.getpid()
 
-    def put(self, array: Array) -> Array:
-        start, content = self._used, array.reshape(-1).view(np.uint8)
-        if self._file is None:
-            self._mapping[start : start + array.nbytes] = content.data
-        else:  # A full disk is an error here, but would be a crash through the mapping.
-            self._file.seek(start)
-            self._file.write(content.data)
-            self._file.flush()
-        self._used += array.nbytes + -array.nbytes % ALIGNMENT
-        return np.frombuffer(self._mapping, np.uint8, array.nbytes, start).view(array.dtype).reshape(array.shape)
+    def put(self, parts: Iterable[Array]) -> Array:
+        """Their bytes, one after another."""
+        start = end = self._used
+        for part in parts:
+            content = part.reshape(-1).view(np.uint8).data
+            if self._file is None:
+                self._mapping[end : end + part.nbytes] = content
+            else:  # A full disk is an error here, but would be a crash through the mapping.
+                self._file.seek(end)
+                self._file.write(content)
+                self._file.flush()
+            end += part.nbytes
+        self._used = end + -end % ALIGNMENT
+        return np.frombuffer(self._mapping, np.uint8, end - start, start)
 
 
 class PackedWeights(Weights):
@@ -64,23 +70,47 @@ class PackedWeights(Weights):
     def prepared(self, constant: Constant, how: Hashable, prepare: Callable[[Array], Array]) -> Array:
         def shelved(original: Array) -> Array:
             array = np.asarray(prepare(original))
-            return array if array is original or array.nbytes < _SMALLEST_MOVED else self._shelved(array)
+            return array if array is original else self._shelved(array)
 
         return super().prepared(constant, how, shelved)
 
-    def _shelved(self, array: Array) -> Array:
-        if self._in_memory + array.nbytes > limits.MAX_PACKED_BYTES:
-            with contextlib.suppress(OSError):  # Without room on the disk, it stays in memory after all.
-                if self._file is None or not self._file.has_room_for(array):
-                    size = max(array.nbytes, _FILE_SHELF)
-                    file = private_file(size, lambda file: file.truncate(size))
-                    self._file = None if file is None else _Shelf(size, file)
+    def panels(self, weights: Constant, micro: Micro) -> Array:
+        """`micro.pack` of the weights. A matrix that goes to a file is packed a few panels at a time."""
+        batch, taps, inner, columns = weights.sizes
+        panel_bytes = taps * -(-inner // micro.arithmetic.step) * micro.step_bytes
+        size, span = batch * -(-columns // micro.width) * panel_bytes, (_PART // panel_bytes + 1) * micro.width
+
+        def pack(original: Array) -> Array:
+            parts = (micro.pack(m[None, ..., c : c + span]) for m in original for c in range(0, columns, span))
+            filed = self._filed(parts, size) if size > _PART else None
+            if filed is None:
+                return self._shelved(micro.pack(original))
+            return filed.view(micro.arithmetic.right).reshape(batch, -1)
+
+        return super().prepared(weights, micro, pack)
+
+    def _filed(self, parts: Iterable[Array], size: int) -> Array | None:
+        """None while they may stay in memory, or must, for want of room on the disk."""
+        if self._in_memory + size > limits.MAX_PACKED_BYTES:
+            with contextlib.suppress(OSError):
+                if self._file is None or not self._file.has_room_for(size):
+                    room = max(size, _FILE_SHELF)
+                    file = private_file(room, lambda file: file.truncate(room))
+                    self._file = None if file is None else _Shelf(room, file)
                 if self._file is not None:
-                    return self._file.put(array)
-        self._in_memory += array.nbytes
-        # A small model would fill no huge page, and NumPy asks for them itself for a large array.
-        if self._in_memory < 2 * _HUGE_PAGE or array.nbytes >= 2 * _HUGE_PAGE:
+                    return self._file.put(parts)
+        return None
+
+    def _shelved(self, array: Array) -> Array:
+        if array.nbytes < _SMALLEST_MOVED:
             return array
-        if self._memory is None or not self._memory.has_room_for(array):
-            self._memory = _Shelf(_MEMORY_SHELF, None)
-        return self._memory.put(array)
+        moved = self._filed([array], array.nbytes)
+        if moved is None:
+            self._in_memory += array.nbytes
+            # A small model would fill no huge page, and NumPy asks for them itself for a large array.
+            if self._in_memory < 2 * _HUGE_PAGE or array.nbytes >= 2 * _HUGE_PAGE:
+                return array
+            if self._memory is None or not self._memory.has_room_for(array.nbytes):
+                self._memory = _Shelf(_MEMORY_SHELF, None)
+            moved = self._memory.put([array])
+        return moved.view(array.dtype).reshape(array.shape)

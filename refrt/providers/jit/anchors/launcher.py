@@ -6,9 +6,9 @@ from refrt.compiler.backend import Operands
 from refrt.compiler.ir.sizes import Dim, Shape, same
 from refrt.compiler.ir.tensors import HALVES, Apply, Constant, Order, Tensor
 from refrt.compiler.ir.views import View, constant_view, dense_strides
-from refrt.compiler.weights import Weights
 from refrt.providers.jit.commands import CpuCommands
 from refrt.providers.jit.kernels.micro import Arithmetic, Micro
+from refrt.providers.jit.packed import PackedWeights
 from refrt.values.dtypes import BFLOAT16, FLOAT16, INT16, UINT8
 
 _NARROW_WEIGHTS = {FLOAT16: Arithmetic.HALF_WEIGHTS, BFLOAT16: Arithmetic.BFLOAT_WEIGHTS}
@@ -18,11 +18,11 @@ _NARROW_WEIGHTS = {FLOAT16: Arithmetic.HALF_WEIGHTS, BFLOAT16: Arithmetic.BFLOAT
 class Launcher:
     commands: CpuCommands
     operands: Operands
-    weights: Weights
+    weights: PackedWeights
 
     def packed_panels(self, micro: Micro, weights: Constant, batch: Shape) -> View:
         """The starts, in the shape `batch`, of the packed matrices of `weights`: [batch, taps, inner, columns]."""
-        packed = self.weights.prepared(weights.unwidened or weights, micro, micro.pack)
+        packed = self.weights.panels(weights.unwidened or weights, micro)
         strides = tuple(stride * packed[0].size for stride in dense_strides(batch))
         return replace(constant_view(packed), shape=batch, strides=strides)
 
