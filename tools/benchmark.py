@@ -2,8 +2,10 @@
 
     python tools/export_models.py FOLDER    # once, where torch is installed
     python tools/benchmark.py FOLDER
+    python tools/benchmark.py FOLDER --table verdicts
 
-It exits with 1 if a result is wrong. Run nothing else meanwhile.
+It exits with 1 if a result is wrong. Run nothing else meanwhile. Only the judge can tell whether the deployed models'
+results are right, and it takes minutes for each, so its verdicts are printed only on request.
 """
 
 import argparse
@@ -32,11 +34,11 @@ from refrt_conformance.distance import relative_error
 ONNXRUNTIME = Engine("onnxruntime")
 MAX_ERROR = 1e-4
 ROUNDS, SECONDS = 3, 0.6
-TABLES = ("steady_state", "deployed", "changing_shapes", "start_up", "memory", "reference_alone", "verdicts")
+TABLES = ("steady_state", "deployed", "changing_shapes", "start_up", "memory", "reference_alone")
 
 
 class Benchmark:
-    """Each of `TABLES` is a method that prints its table."""
+    """Each table is a method that prints it."""
 
     def __init__(self, folder, threads, target, scratch):
         self.folder, self.threads, self.target, self.scripts = folder, threads, target, Scripts(scratch)
@@ -81,13 +83,14 @@ class Benchmark:
 
     def deployed(self):
         limits, ratios = self.limits, []
-        header("Model", "refrt", "onnxruntime", "Floor", "Over onnxruntime")
+        header("Model", "refrt", "onnxruntime", "Floor", "Over onnxruntime", "Distance from it")
         for workload in workloads.deployed(self.folder):
-            ours, theirs = (timing.median for timing in self.timings(workload, ONNXRUNTIME))
-            ratios.append(ours / theirs)
-            floor = limits.floor(workload.path, workload.feeds)
-            row(workload.name, *map(duration, (ours, theirs, floor)), f"{ratios[-1]:.2f}")
-        row("Geometric mean", "", "", "", mean(ratios))
+            ours, theirs = self.timings(workload, ONNXRUNTIME)
+            ratios.append(ours.median / theirs.median)
+            times = ours.median, theirs.median, limits.floor(workload.path, workload.feeds)
+            distance = max(distances(ours, theirs).values())
+            row(workload.name, *map(duration, times), f"{ratios[-1]:.2f}", f"{distance:.0e}")
+        row("Geometric mean", "", "", "", mean(ratios), "")
 
     def verdicts(self):
         """On the deployed models, whose rounding no fixed tolerance fits."""
@@ -194,7 +197,7 @@ def main():
     parser.add_argument("folder", type=Path, help="where tools/export_models.py has written its models")
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--target", help="the JIT's instruction set, such as avx2; the peers keep their best one")
-    parser.add_argument("--table", choices=TABLES, action="append", help="print only this table")
+    parser.add_argument("--table", choices=(*TABLES, "verdicts"), action="append", help="print only this table")
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
         benchmark = Benchmark(arguments.folder, arguments.threads, arguments.target, Path(scratch))

@@ -9,7 +9,7 @@ from refrt.errors import InvalidInputError, listed, quoted, suggestion
 from refrt_conformance.backends.base import Backend
 from refrt_conformance.workers import Setup
 
-# The module and class of each backend, which takes the whole name. "plugin:" and "refrt:cuda:" take a suffix.
+# The module and class of each backend, which takes the whole name. Some take a suffix: a path, a device or options.
 _KNOWN = {
     "refrt": ("own", "Refrt"),
     "refrt:reference": ("own", "Refrt"),
@@ -28,7 +28,7 @@ def open_backend(name: str) -> Backend:
     """Raises a RefrtError if there is no such backend, or it cannot start here."""
     if name in _KNOWN:
         module, kind = _KNOWN[name]
-    elif name.startswith(("plugin:", "refrt:cuda:")):
+    elif name.startswith(("plugin:", "refrt:cuda:", "refrt:jit?")):
         module, kind = _KNOWN["refrt"]
     elif name.startswith("onnxruntime-plugin:"):
         module, kind = "ort_plugin", "PluginInOnnxRuntime"
