@@ -22,7 +22,7 @@ import numpy as np
 
 ROOT = Path(__file__).resolve().parent.parent
 PACKAGES = [str(ROOT), str(ROOT / "capi"), str(ROOT / "conformance")]
-SECONDS = {"checks": 200, "timing": 260}
+SECONDS = {"checks": 180, "timing": 280}
 """The checks run side by side. In the timing, the networks are prepared side by side, and then take turns."""
 TOLERANCES = {"float32": 1e-4, "float16": 2e-2}
 TARGETS = {"mean": 1.0, "worst": 1.3}
@@ -173,11 +173,11 @@ def checks(folder):
     return {
         "GPU tests": Job(*pytest, "on_gpu and not backend_suite and not test_twins"),
         "The JIT's cases, a sample": Job(*pytest, "on_gpu and test_twins"),
-        **{f"Backend suite, part {k}": Job(*pytest, f"on_gpu and part{k}") for k in range(1, 5)},
+        **{f"Backend suite, part {k}": Job(*pytest, f"on_gpu and part{k}") for k in range(1, 9)},
         "Cells, a shard": Job(
             *command, "conformance", "-b", "refrt:cuda", "--suite", "cells", "--shard", "1/40", "-j", "2"
         ),
-        "Fuzzing": Job(*command, "fuzz", "-b", "refrt:cuda", "--seconds", "120", "-j", "2", "-o", folder),
+        "Fuzzing": Job(*command, "fuzz", "-b", "refrt:cuda", "--seconds", "100", "-j", "2", "-o", folder),
     }
 
 

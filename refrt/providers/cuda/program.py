@@ -42,6 +42,7 @@ class CudaProgram(Program):
         self._constants = {value: array for value in read_here if (array := graphs.constant(value)) is not None}
         self._weight_ids = set(map(id, self._weights.values()))
         self._steps = _with_last_uses(steps, set(partition.outputs))
+        self.takes_any_size = not any(isinstance(step, NodeStep) for step in steps)
 
     def release(self) -> None:
         self._steps, self._weights = [], {}

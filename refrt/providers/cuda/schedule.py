@@ -9,7 +9,7 @@ import numpy as np
 
 from refrt.compiler.arena import lay_out
 from refrt.compiler.backend import Built
-from refrt.compiler.commands import Argument, Command
+from refrt.compiler.commands import Argument, Code, Command
 from refrt.compiler.ir.sizes import Dim, Size
 from refrt.compiler.ir.views import Buffer, View
 from refrt.providers.cuda.commands import Call, Choice, leaves
@@ -132,7 +132,7 @@ class Frame:
             buffer = argument.buffer
             base = buffer.on_device.data.ptr if isinstance(buffer, Weight) else self.arena + self.schedule.table_bytes
             return int(base) + self.schedule.distances[argument]
-        return argument if isinstance(argument, int) else -self.schedule.slots[id(argument)]
+        return -self.schedule.slots[id(argument)] if isinstance(argument, Size | View | Code) else int(argument)
 
     def address(self, view: Argument) -> int:
         parameter = self.parameter(view)

@@ -33,11 +33,12 @@ class DeviceWeights:
     def view(self, constant: Constant, dtype: DType | None = None) -> View:
         """Contiguous. Unless `dtype` says otherwise, widened floats lie as narrow as they were."""
         stored, size = dtype or constant.narrow or constant.dtype, math.prod(constant.sizes)
+        constant = constant.unwidened if constant.unwidened and constant.unwidened.dtype == stored else constant
         key = (constant.dtype, constant.load().tobytes()) if size <= _KNOWN_BY_CONTENT else constant.key
         weight = self._weights.get((key, stored))
         if weight is None:
             weight = self._weights[key, stored] = Weight(
-                size * stored.itemsize, load=lambda: constant.load().astype(stored, order="C")
+                size * stored.itemsize, load=lambda: constant.load().astype(stored, order="C", copy=False)
             )
         return View(weight, stored, constant.sizes, dense_strides(constant.sizes))
 

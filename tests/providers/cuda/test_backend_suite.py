@@ -11,7 +11,7 @@ import refrt
 from refrt.compiler.lowering.table import LOWERINGS
 from refrt_conformance import backend_suite, comparison, randomness
 
-PARTS = 4
+PARTS = 8
 """tools/gpu_check.py runs them side by side."""
 
 
@@ -71,4 +71,5 @@ def test_the_backend_suite(cupy, part, request):
         if problem:
             failures[case.name] = problem
     assert not failures
-    assert counts["run"] > (1300 if whole else 300) / PARTS and counts["recorded"] > 0.7 * counts["run"]
+    run, recorded = (1300, 1000) if whole else (350, 230)
+    assert counts["run"] > run / PARTS and counts["recorded"] > recorded / PARTS

@@ -64,6 +64,17 @@ def test_a_growing_cache_is_recorded_once(cupy):
     assert {binding.transfers.in_place_writes for binding in bound[0][0]} == {6}
 
 
+def test_a_growing_cache_is_no_seam_in_a_capture(cupy):
+    graph = "g (float[1, 8] x, float[n, 8] past) => (float[m, 8] present) { k = Neg(x) present = Concat<axis = 0>(past, k) }"
+    session, rows = load(parse_model(graph)), normal(5, 1, 8)
+    cache = session.bind("past", "present", capacity=(8, 8), shape=(0, 8))
+    run = session.capture({"x": rows[0]}, bindings=[cache])
+    for row in rows[1:]:
+        run.replay({"x": row})
+    assert not run.report.declines
+    np.testing.assert_array_equal(cache.read()[-4:], -rows[1:, 0])
+
+
 def test_a_replay_is_one_launch_beside_the_table(stand_in):
     model, feeds, _ = small_networks("float32")["bert"]
     session = load(model)
