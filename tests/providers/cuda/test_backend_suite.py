@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import refrt
-from refrt.compiler.lowering.table import LOWERINGS
+from refrt.compiler.lowering.table import lowering_of
 from refrt_conformance import backend_suite, comparison, randomness
 
 PARTS = 8
@@ -25,7 +25,7 @@ def cases(whole):
 
 def is_lowered(content):
     """The stand-in spends a tenth of a second on each kernel that is compiled, so it takes a sample of these."""
-    return any((node.domain, node.op_type) in LOWERINGS for node in content.model.graph.node)
+    return any(map(lowering_of, content.model.graph.node))
 
 
 def problem_with(content, counts):
