@@ -1,5 +1,6 @@
 """Decides which tensors are computed together, in one kernel, without being stored."""
 
+import itertools
 from collections import defaultdict
 from collections.abc import Collection, Sequence
 
@@ -103,6 +104,7 @@ def _epilogue_ends(
     """What is stored because an anchor's kernel can go no further. The later of two anchors chooses first."""
     ends: set[Tensor] = set()
     taken: set[Tensor] = set()
+    fused: set[Tensor] = set()
     for anchor in (tensor for tensor in reversed(tensors) if isinstance(tensor, Anchor)):
         chain: list[Apply] = []
         reader, *others = users[anchor]
@@ -114,6 +116,13 @@ def _epilogue_ends(
         if (end := backend.epilogue_end(anchor, chain)) is not None:
             ends.add(end)
             taken.update(chain[: chain.index(end) + 1] if isinstance(end, Apply) else ())
+        else:  # If it flows into the kernel of a later anchor, it is stored where it is narrowest.
+            narrowest = min(
+                [anchor, *itertools.takewhile(lambda t: t not in fused, chain)], key=lambda t: t.dtype.itemsize
+            )
+            if narrowest is not anchor and not fused.isdisjoint(chain):
+                ends.add(narrowest)
+            fused.update(chain)
     return ends
 
 

@@ -8,7 +8,8 @@ import numpy as np
 
 from refrt.compiler.ir.anchors import Convolution, PerChannel
 from refrt.compiler.ir.tensors import Constant, Number, Tensor, need
-from refrt.compiler.lowering.integers import InIntegers
+from refrt.compiler.lowering.integers import EXACT_TERMS, InIntegers
+from refrt.compiler.lowering.levels import Scaled
 from refrt.compiler.lowering.normalization import per_channel
 from refrt.compiler.lowering.table import Site, lowers
 from refrt.ops import windows as geometry
@@ -45,9 +46,13 @@ def convolve_levels(
     """Bytes less their zero point, convolved with `centred` filters, as int32."""
     if not _is_depthwise(w, group):
         return site.backend.expand(Convolution(x, w, group, windows, x_zero))
-    zero, filters = x_zero or Number(0, x.dtype), w.load().astype(np.int32)
+    filters = w.load().astype(np.int32)
+    # Floats are multiplied and added in one instruction, and hold a short sum exactly.
+    factors = filters.astype(np.float32) if math.prod(w.sizes[2:]) <= EXACT_TERMS else filters
+    sums: Tensor = PerChannel(x, windows, x_zero or Number(0, x.dtype), "sum", Constant.of(factors))
+    sums = sums.apply("fit", dtype=INT32) if sums.is_float else sums
     totals = Constant.of(filters.sum(tuple(range(1, w.rank)), np.int32).reshape(-1, *[1] * len(windows)))
-    return PerChannel(x, windows, zero, "sum", Constant.of(filters)) - zero.cast(INT32) * totals
+    return sums if x_zero is None else sums - x_zero.cast(INT32) * totals
 
 
 @lowers("Conv", constants=["w"])
@@ -70,7 +75,7 @@ def conv(
     y: Tensor
     if exact := InIntegers.find(x, w, 0, site):
         sums = convolve_levels(exact.levels, exact.zero_point, exact.weights, group, windows, site)
-        y = sums.cast(FLOAT32) * Constant.of(exact.scales.reshape(-1, *[1] * len(windows)))
+        y = Scaled(sums.cast(FLOAT32), Constant.of(exact.scales.reshape(-1, *[1] * len(windows))))
     elif _is_depthwise(w, group):
         y = site.backend.expand(PerChannel(x, windows, Number(0, x.dtype), "sum", _depthwise_filters(w))).cast(FLOAT32)
     else:

@@ -6,31 +6,21 @@ from typing import NamedTuple
 
 import numpy as np
 
-from refrt.compiler.ir.tensors import Apply, Constant, Tensor
+from refrt.compiler.ir.tensors import Constant, Tensor
+from refrt.compiler.lowering.levels import Dequantized
 from refrt.compiler.lowering.table import Site
 from refrt.values.arrays import Array
-from refrt.values.dtypes import FLOAT32, INT16
+from refrt.values.dtypes import INT16
 
-_MAX_TERMS = 2**31 // (255 * 128)  # So many products of bytes cannot overflow their sum.
+EXACT_TERMS = 2**24 // 255**2
+"""float32 holds the sum of so many products of bytes exactly."""
+_MAX_TERMS = 2**31 // 255**2  # So many products of bytes cannot overflow their sum.
 _SCALES = 2.0**-40, 2.0**40  # Within these, no order of multiplying leaves the range of float32.
 
 
 def centred(levels: Constant, zero_points: Array) -> Constant:
     zeros = zero_points.astype(np.int16)
     return levels.derived(levels.sizes, INT16, lambda a: a.astype(np.int16) - zeros, (zeros.shape, zeros.tobytes()))
-
-
-def shifted(levels: Tensor, zero_point: Tensor | None) -> Tensor:
-    """Levels less their zero point, as float32."""
-    return levels.cast(FLOAT32) if zero_point is None else levels.cast(FLOAT32) - zero_point.cast(FLOAT32)
-
-
-class Dequantized(Apply):
-    """Floats that remember the bytes, the one zero point and the one scale that they come from."""
-
-    def __init__(self, levels: Tensor, zero_point: Tensor | None, scale: Constant) -> None:
-        super().__init__("mul", [shifted(levels, zero_point), scale], FLOAT32)
-        self.scale, self.levels, self.zero_point = scale, levels, zero_point
 
 
 class DequantizedWeights(Constant):
@@ -54,7 +44,7 @@ class InIntegers(NamedTuple):
 
     @classmethod
     def find(cls, x: Tensor, w: Constant, channel_axis: int, site: Site) -> "InIntegers | None":
-        """None unless the product can be taken in bytes. In wider integers it is no quicker than in floats."""
+        """None unless the product is exact in integers, and quicker than in floats."""
         if (
             "fuse_quantized" not in site.backend.fusions
             or not isinstance(x, Dequantized)

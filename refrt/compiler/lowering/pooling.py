@@ -13,6 +13,7 @@ from refrt.compiler.ir.sizes import pinned, product
 from refrt.compiler.ir.tensors import Constant, Number, Source, Tensor, extent, need, scalar_of
 from refrt.compiler.ir.views import View
 from refrt.compiler.lowering.convolution import sliding_windows
+from refrt.compiler.lowering.levels import Dequantized, Signed
 from refrt.compiler.lowering.reductions import mean, over_merged_axes
 from refrt.compiler.lowering.table import (
     EIGHT_BITS,
@@ -73,6 +74,10 @@ def max_pool(
     need(storage_order in (0, 1), "the storage order is unknown")
     options = {"pads": pads, "strides": strides, "dilations": dilations, "ceil_mode": ceil_mode}
     windows = _pool_windows(x, kernel_shape, auto_pad=auto_pad, **options)
+    if isinstance(x, Dequantized) and 0 < x.scale.load() < np.inf:
+        return Dequantized(_pooled(x.levels, windows, "largest", site), x.zero_point, x.scale)
+    if isinstance(x, Signed):
+        return Signed(_pooled(x.unsigned, windows, "largest", site))
     return _pooled(x, windows, "largest", site)
 
 

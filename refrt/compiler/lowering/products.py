@@ -4,6 +4,7 @@ from refrt.compiler.ir.anchors import ValueProduct, WeightProduct
 from refrt.compiler.ir.sizes import product
 from refrt.compiler.ir.tensors import Apply, Constant, Order, Tensor, broadcast_shapes, need
 from refrt.compiler.lowering.integers import InIntegers
+from refrt.compiler.lowering.levels import Scaled
 from refrt.compiler.lowering.table import Site, lowers
 from refrt.values.dtypes import FLOAT32
 
@@ -20,7 +21,7 @@ def multiply(a: Tensor, b: Tensor, site: Site, zero_point: Tensor | None = None)
     if isinstance(b, Constant):
         if b.rank == 2 and (exact := InIntegers.find(a, b, 1, site)):
             sums = multiply(exact.levels, exact.weights, site, exact.zero_point)
-            return sums.cast(FLOAT32) * Constant.of(exact.scales)
+            return Scaled(sums.cast(FLOAT32), Constant.of(exact.scales))
         return site.backend.expand(WeightProduct(a, b, zero_point))
     (a, left_factor), (b, right_factor) = (_without_factor(x, site) for x in (a, b))
     factors = [factor for factor in (left_factor, right_factor) if factor is not None]

@@ -7,11 +7,13 @@ import onnx_ir as ir
 
 from refrt.compiler.ir.sizes import product
 from refrt.compiler.ir.tensors import Constant, Tensor, need, where
-from refrt.compiler.lowering.integers import Dequantized, DequantizedWeights, centred, shifted
+from refrt.compiler.lowering.integers import DequantizedWeights, centred
+from refrt.compiler.lowering.levels import dequantize, to_levels
+from refrt.compiler.lowering.requantization import quantize
 from refrt.compiler.lowering.table import EIGHT_BITS, FLOATS, Attributes, Site, axis_of, lowers
 from refrt.model import graphs
 from refrt.ops.kernel import Kernel
-from refrt.values.dtypes import FLOAT32, INT8, INT16, INT32, UINT8, UINT16, DType, to_code
+from refrt.values.dtypes import FLOAT32, INT8, INT16, UINT8, UINT16, to_code
 
 _LEVELS = frozenset({INT8, UINT8, INT16, UINT16})
 
@@ -19,15 +21,6 @@ _LEVELS = frozenset({INT8, UINT8, INT16, UINT16})
 def as_scalar(tensor: Tensor) -> Tensor:
     need(product(tensor.shape) == 1, "a parameter is no scalar")
     return tensor.reshape(())
-
-
-def to_levels(steps: Tensor, zero_point: Tensor | None, dtype: DType) -> Tensor:
-    """Round, shift and clamp values that are already divided by their scale. NaN becomes the lowest level."""
-    levels = steps.apply("roundeven")
-    levels = levels if zero_point is None else levels + zero_point.cast(steps.dtype)
-    limits = np.iinfo(dtype)
-    bounded = where(levels > limits.min, levels, limits.min).apply("at_most", limits.max)
-    return bounded.apply("fit", dtype=INT32).cast(dtype)
 
 
 def _spread(x: Tensor, scale: Tensor, zero_point: Tensor | None, axis: int) -> tuple[Tensor, Tensor | None]:
@@ -65,6 +58,8 @@ def quantize_linear(
     need(dtype in _LEVELS and (zero_point is None or zero_point.dtype == dtype), "types differ")
     need(output_dtype in (0, to_code(dtype)), "output_dtype is not the zero point's type")
     scale, zero_point = _spread(x, scale, zero_point, axis)
+    if "fuse_quantized" in site.backend.fusions:
+        return quantize(x, scale, zero_point, dtype)
     return to_levels(x / scale, zero_point, dtype)
 
 
@@ -81,10 +76,7 @@ def dequantize_linear(
 ) -> Tensor:
     need(output_dtype in (0, *map(to_code, FLOATS)), "the output is no float of 16 or 32 bits")
     need(zero_point is None or zero_point.dtype == x.dtype, "types differ")
-    scale, zero_point = _spread(x, scale, zero_point, axis)
-    if x.dtype in EIGHT_BITS and isinstance(scale, Constant) and not scale.rank:
-        return Dequantized(x, zero_point, scale)
-    return shifted(x, zero_point) * scale
+    return dequantize(x, *_spread(x, scale, zero_point, axis))
 
 
 def dequantized_weights(node: ir.Node, kernel: Kernel, inputs: Sequence[Constant]) -> Constant:

@@ -8,16 +8,15 @@ from refrt.compiler.ir.assembly import pad_axis
 from refrt.compiler.ir.sizes import ceil_div, product
 from refrt.compiler.ir.tensors import Constant, Tensor, need
 from refrt.compiler.lowering.convolution import convolve_levels, filter_windows
-from refrt.compiler.lowering.integers import centred, shifted
+from refrt.compiler.lowering.integers import EXACT_TERMS, centred
+from refrt.compiler.lowering.levels import as_stored, shifted, to_levels
 from refrt.compiler.lowering.normalization import per_channel
 from refrt.compiler.lowering.products import multiply
-from refrt.compiler.lowering.quantization import as_scalar, to_levels
+from refrt.compiler.lowering.quantization import as_scalar
 from refrt.compiler.lowering.table import EIGHT_BITS, Site, lowers
 from refrt.ops.windows import Ints
 from refrt.values.arrays import Array
-from refrt.values.dtypes import FLOAT64, INT32
-
-_EXACT_TERMS = 2**24 // 255**2  # float32 holds the sum of so many products of bytes exactly.
+from refrt.values.dtypes import FLOAT32, FLOAT64, INT32
 
 
 def _zero_points(values: Constant | None, *shapes: Ints) -> Array:
@@ -31,7 +30,7 @@ def matmul_integer(
     a: Tensor, b: Tensor, a_zero: Tensor | None = None, b_zero: Tensor | None = None, *, site: Site
 ) -> Tensor:
     need(a.rank and b.rank and not b.is_empty, "an operand is a scalar or empty")
-    a_zero = a_zero and _per_row(a_zero, a)
+    a, a_zero = as_stored(a, a_zero and _per_row(a_zero, a))
     if isinstance(b, Constant) and b.rank == 2 and isinstance(b_zero, Constant | None):
         return multiply(a, centred(b, _zero_points(b_zero, b.sizes[1:], (1, b.sizes[1]))), site, a_zero)
     return _multiply_as_floats(shifted(a, a_zero), shifted(b, b_zero and _per_column(b_zero, b)), site)
@@ -40,10 +39,10 @@ def matmul_integer(
 def _multiply_as_floats(a: Tensor, b: Tensor, site: Site) -> Tensor:
     """The exact product of two computed tensors of whole numbers up to 255, as attention's are."""
     inner = a.shape[-1]
-    if inner <= _EXACT_TERMS:
+    if inner <= EXACT_TERMS:
         return multiply(a, b, site).apply("fit", dtype=INT32)
     need(a.rank > 1 and b.rank > 1 and b.shape[-2] == inner, "the operands are no matrices that fit")
-    count = ceil_div(inner, _EXACT_TERMS)
+    count = ceil_div(inner, EXACT_TERMS)
     length = ceil_div(inner, count)
     a, b = (pad_axis(x, axis, 0, count * length - inner, 0) for x, axis in ((a, -1), (b, -2)))
     left = a.reshape([*a.shape[:-1], count, length]).transpose([*range(a.rank - 2), a.rank - 1, a.rank - 2, a.rank])
@@ -68,7 +67,11 @@ def _per_column(values: Tensor, b: Tensor) -> Tensor:
 def _requantize(sums: Tensor, x_scale: Tensor, w_scale: Tensor, y_scale: Tensor, y_zero: Tensor) -> Tensor:
     factor = x_scale.cast(FLOAT64) * w_scale.cast(FLOAT64) / as_scalar(y_scale).cast(FLOAT64)
     need(y_zero.dtype in EIGHT_BITS, "the output is no byte")
-    return to_levels(sums.cast(FLOAT64) * factor, as_scalar(y_zero), y_zero.dtype)
+    if isinstance(factor, Constant) and (abs(factor.load()) <= 1).all():  # Then float32 is right to 1e-4 of a step.
+        steps = sums.cast(FLOAT32) * factor.cast(FLOAT32)
+    else:
+        steps = sums.cast(FLOAT64) * factor
+    return to_levels(steps, as_scalar(y_zero), y_zero.dtype)
 
 
 @lowers("QLinearMatMul", types=EIGHT_BITS)
@@ -112,7 +115,7 @@ def conv_integer(
         x, w, group, kernel_shape, auto_pad=auto_pad, pads=pads, strides=strides, dilations=dilations
     )
     filters = centred(w, _zero_points(w_zero, w.sizes[:1]).reshape(-1, *[1] * (w.rank - 1)))
-    return convolve_levels(x, x_zero and as_scalar(x_zero), filters, group, windows, site)
+    return convolve_levels(*as_stored(x, x_zero and as_scalar(x_zero)), filters, group, windows, site)
 
 
 @lowers("QLinearConv", types=EIGHT_BITS, constants=["w", "w_zero"])

@@ -11,13 +11,14 @@ from refrt.compiler.ir.sizes import product
 from refrt.compiler.ir.tensors import Constant, Tensor, need, required
 from refrt.compiler.lowering.activations import leaky_relu
 from refrt.compiler.lowering.contrib.common import lowers_contrib
-from refrt.compiler.lowering.integers import shifted
+from refrt.compiler.lowering.levels import dequantize
 from refrt.compiler.lowering.normalization import softmax
 from refrt.compiler.lowering.pooling import average_pool
 from refrt.compiler.lowering.products import swap_last_axes
-from refrt.compiler.lowering.quantization import as_scalar, dynamic_quantize_linear, to_levels
+from refrt.compiler.lowering.quantization import as_scalar, dynamic_quantize_linear
 from refrt.compiler.lowering.quantized_products import matmul_integer, qlinear_conv
 from refrt.compiler.lowering.reductions import mean
+from refrt.compiler.lowering.requantization import quantize
 from refrt.compiler.lowering.table import EIGHT_BITS, Attributes, Declines, Site, axis_of
 from refrt.model import graphs
 from refrt.ops.windows import Ints
@@ -35,12 +36,12 @@ def _one(x: Tensor | None, dtype: DType) -> Tensor:
 def _real(x: Tensor | None, scale: Tensor | None, zero_point: Tensor | None) -> Tensor:
     x = required(x, "an operand")
     need(x.dtype in EIGHT_BITS, "an operand holds no bytes")
-    return shifted(x, zero_point and _one(zero_point, x.dtype)) * _one(scale, FLOAT32)
+    return dequantize(x, _one(scale, FLOAT32), zero_point and _one(zero_point, x.dtype))
 
 
 def _levels(y: Tensor, scale: Tensor | None, zero_point: Tensor | None, dtype: DType) -> Tensor:
     need(dtype in EIGHT_BITS, "the output holds no bytes")
-    return to_levels(y / _one(scale, FLOAT32).cast(y.dtype), zero_point and _one(zero_point, dtype), dtype)
+    return quantize(y, _one(scale, FLOAT32).cast(y.dtype), zero_point and _one(zero_point, dtype), dtype)
 
 
 def _through(function: Callable[[Tensor], Tensor], x: Tensor, *parameters: Tensor | None) -> Tensor:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from refrt.compiler.ir.tensors import Constant, Tensor, need
 from refrt.compiler.lowering.contrib.common import lowers_contrib
-from refrt.compiler.lowering.integers import shifted
+from refrt.compiler.lowering.levels import shifted
 from refrt.compiler.lowering.quantization import dynamic_quantize_linear
 from refrt.compiler.lowering.recurrent import odd_cell, recurrent
 from refrt.compiler.lowering.table import EIGHT_BITS, Site

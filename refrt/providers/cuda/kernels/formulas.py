@@ -31,6 +31,7 @@ _OPERATIONS = {
     "at_most": "{1} < {0} ? {1} : {0}",
     "roundeven": "rint({0})",
     "pow": "pow({0}, {1})",
+    "fma": "fma({0}, {1}, {2})",
     "fit": "{0}",
     **{name: f"{name}({{0}})" for name in (*ELEMENTARY, "sqrt", "floor", "ceil")},
 }
