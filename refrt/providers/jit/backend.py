@@ -11,7 +11,7 @@ from refrt.compiler.ir import anchors
 from refrt.compiler.ir.formula import Sink
 from refrt.compiler.ir.tensors import Anchor, Constant, Tensor
 from refrt.compiler.ir.views import View, constant_view
-from refrt.providers.jit.anchors import attention, blocks, classical, images, integers, products, sequential
+from refrt.providers.jit.anchors import attention, blocks, classical, images, products, sequential
 from refrt.providers.jit.anchors.launcher import Launcher
 from refrt.providers.jit.commands import CpuCommands
 from refrt.providers.jit.kernels.elementwise import launch_copy, launch_elementwise, launch_rowwise
@@ -58,7 +58,7 @@ class JitBackend(Backend):
         return attention.DirectProduct(product, math.prod(factor.load().item() for factor in factors))
 
     def multiplies_bytes(self, weights: Constant) -> bool:
-        return integers.runs_in_bytes(weights, self._target, self._weights)
+        return self._target.is_x86
 
     def constant(self, constant: Constant) -> View:
         return constant_view(self._weights.plain(constant))

@@ -13,7 +13,7 @@ from refrt.compiler.ir.tensors import Constant
 from refrt.compiler.weights import Weights
 from refrt.model.storage import private_file
 from refrt.providers.jit.commands import ALIGNMENT
-from refrt.providers.jit.kernels.micro import Micro
+from refrt.providers.jit.kernels.micro import Arithmetic, Micro
 from refrt.values.arrays import Array
 
 _SMALLEST_MOVED = 1 << 16
@@ -82,7 +82,8 @@ class PackedWeights(Weights):
 
         def pack(original: Array) -> Array:
             parts = (micro.pack(m[None, ..., c : c + span]) for m in original for c in range(0, columns, span))
-            filed = self._filed(parts, size) if size > _PART else None
+            is_plain = micro.arithmetic is not Arithmetic.BYTES  # Those panels are followed by their excess.
+            filed = self._filed(parts, size) if is_plain and size > _PART else None
             if filed is None:
                 return self._shelved(micro.pack(original))
             return filed.view(micro.arithmetic.right).reshape(batch, -1)

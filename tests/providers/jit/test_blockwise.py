@@ -1,11 +1,8 @@
-from dataclasses import replace
-
 import ml_dtypes
 import numpy as np
 import pytest
 
 import refrt
-from refrt.providers.jit.codegen.target import host_targets
 from refrt_conformance.arbiter.trial import Arbiter, Trial
 from tests.providers.jit.twins import TARGETS, check, check_node, load, random
 from tests.support import node_model
@@ -33,25 +30,6 @@ def test_a_last_block_that_is_short(bits, block_size, dtype):
     a = random(5, 300, dtype=dtype)
     a[1, 7], a[3, 299] = np.inf, np.nan
     check(block_product(300, 13, bits, block_size, zero_points=False, dtype=dtype), {"x0": a}, targets=TARGETS[:1])
-
-
-# Beside this machine's own, the code for CPUs that it can stand in for.
-STAND_INS = {
-    "avx512 without VNNI": {"byte_dot": False},
-    "AVX-VNNI": {"lanes": 8, "registers": 16},
-}
-
-
-@pytest.fixture(params=[*host_targets(), *STAND_INS])
-def target(request, monkeypatch):
-    if request.param in STAND_INS:
-        wide = host_targets().get("avx512")
-        if wide is None or not wide.byte_dot:
-            pytest.skip("it takes AVX-512 with VNNI")
-        monkeypatch.setitem(
-            host_targets(), request.param, replace(wide, name=request.param, **STAND_INS[request.param])
-        )
-    return request.param
 
 
 def whole_levels(rows, inner, dtype=np.float32):

@@ -102,14 +102,14 @@ def arithmetics_of(session):
     return {routine.arithmetic.name for routine in machine_of(session)._linked if isinstance(routine, Micro)}
 
 
-def dequantized_layer(layer, x, w, axis, scales=None, w_zero=0):
+def dequantized_layer(layer, x, w, axis, scales=None):
     graph = f"""g ({x.dtype}{list(x.shape)} levels) => (y) {{
         x = DequantizeLinear(levels, x_scale, x_zero)
         w = DequantizeLinear<axis = {axis}>(w_levels, w_scale, w_zero)
         y = {layer}
     }}"""
     scales = abs(random(w.shape[axis])) + np.float32(0.1) if scales is None else scales
-    weights = {"w_levels": w, "w_scale": scales, "w_zero": np.full(scales.shape, w_zero, w.dtype)}
+    weights = {"w_levels": w, "w_scale": scales, "w_zero": np.zeros(scales.shape, w.dtype)}
     return parse_model(graph, x_scale=np.float32(0.03), x_zero=x.dtype.type(11), **weights), {"levels": x}
 
 
@@ -128,13 +128,12 @@ def dequantized_layer(layer, x, w, axis, scales=None, w_zero=0):
 def test_dequantized_operands_are_multiplied_in_integers(dtype, layer, x, w, axis, in_integers):
     model, feeds = dequantized_layer(layer, random(*x, dtype=dtype), random(*w, dtype=np.int8), axis)
     name, target = next(iter(host_targets().items()))
-    expected = set() if in_integers is None else {"BYTES" if in_integers and target.byte_dot else "FLOAT"}
-    assert arithmetics_of(check(model, feeds, targets=[name])) == expected
-    assert "BYTES" not in arithmetics_of(check(model, feeds, targets=[name], disabled_passes=["fuse_quantized"]))
+    expected = set() if in_integers is None else {in_integers and target.is_x86}
+    assert {found != "FLOAT" for found in arithmetics_of(check(model, feeds, targets=[name]))} == expected
+    assert arithmetics_of(check(model, feeds, targets=[name], disabled_passes=["fuse_quantized"])) <= {"FLOAT"}
 
 
-@pytest.mark.parametrize(("scale", "w_zero"), [(np.inf, 0), (0.5, 100)])
-def test_wild_scales_and_weights_that_fit_no_byte_stay_floats(scale, w_zero):
+def test_wild_scales_stay_floats():
     operands = random(5, 37, dtype=np.uint8), random(37, 19, dtype=np.int8)
-    model, feeds = dequantized_layer("MatMul(x, w)", *operands, 1, np.float32(scale), w_zero)
+    model, feeds = dequantized_layer("MatMul(x, w)", *operands, 1, np.float32(np.inf))
     assert arithmetics_of(check(model, feeds, targets=EVERY_TARGET[:1])) == {"FLOAT"}

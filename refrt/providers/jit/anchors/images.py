@@ -15,7 +15,7 @@ from refrt.compiler.ir.views import View, constant_view
 from refrt.compiler.weights import Weights
 from refrt.ops.windows import Window
 from refrt.providers.jit.anchors.integers import IntegerOperands
-from refrt.providers.jit.anchors.launcher import Launcher, arithmetic_for
+from refrt.providers.jit.anchors.launcher import Launcher
 from refrt.providers.jit.codegen.target import Target
 from refrt.providers.jit.kernels import winograd
 from refrt.providers.jit.kernels.micro import Arithmetic, Micro
@@ -72,14 +72,15 @@ def _is_planar(x: Tensor, groups: int, windows: Sequence[Window]) -> bool:
 
 def launch_convolution(conv: Convolution, launcher: Launcher, sink: Sink) -> None:
     """A matrix product whose rows are the windows."""
-    x, windows, groups, arithmetic = conv.image, conv.windows, conv.groups, arithmetic_for(conv.image, conv.weights)
+    x, windows, groups = conv.image, conv.windows, conv.groups
     filters, channels, *kernel = conv.weights.sizes
     planar = _is_planar(x, groups, windows)
     # The taps of one line of the window lie side by side in memory, so they count as one longer tap.
     joined = kernel[-1] if groups == 1 and windows[-1].dilation == 1 else 1
     pixel = 1 if planar else channels
     order = range(x.rank) if planar else conv.order
-    image = launcher.left_operand(x, order, pixel * joined, arithmetic)
+    micro = launcher.micro_for(x, conv.weights, pixel * joined, filters // groups)
+    image = launcher.left_operand(x, order, pixel * joined, micro.arithmetic)
     if joined > 1 and image.strides[-1] != pixel:
         image = launcher.operands.copy(x, order)
     steps = list(zip(windows, image.strides[2:], strict=True))
@@ -94,7 +95,6 @@ def launch_convolution(conv: Convolution, launcher: Launcher, sink: Sink) -> Non
     by_group = conv.weights.with_sizes([groups, filters // groups, channels, math.prod(kernel)])
     by_tap = by_group.transpose([0, 2, 3, 1] if planar else [0, 3, 2, 1])
     weights = by_tap.with_sizes([groups, len(taps), pixel * joined, filters // groups])
-    micro = Micro.choose(launcher.commands.target, arithmetic, filters // groups)
     axes = [1, 0, *range(3, conv.rank + 1), 2]
     sink = sink.mapped(lambda view: view.split(1, groups, filters // groups).permuted(axes))
     launch_product(launcher.commands, micro, left, launcher.packed_panels(micro, weights, (groups,)), sink, 1, taps)

@@ -6,7 +6,9 @@ from refrt.compiler.backend import Operands
 from refrt.compiler.ir.sizes import Dim, Shape, same
 from refrt.compiler.ir.tensors import HALVES, Apply, Constant, Order, Tensor
 from refrt.compiler.ir.views import View, constant_view, dense_strides
+from refrt.providers.jit.anchors.integers import byte_costs
 from refrt.providers.jit.commands import CpuCommands
+from refrt.providers.jit.kernels.byte_panels import LevelMicro
 from refrt.providers.jit.kernels.micro import Arithmetic, Micro
 from refrt.providers.jit.packed import PackedWeights
 from refrt.values.dtypes import BFLOAT16, FLOAT16, INT16, UINT8
@@ -19,6 +21,14 @@ class Launcher:
     commands: CpuCommands
     operands: Operands
     weights: PackedWeights
+
+    def micro_for(self, left: Tensor, weights: Constant, inner: int, columns: int) -> Micro:
+        """For a product of these operands, each tap of which has `inner` elements."""
+        target = self.commands.target
+        if left.dtype == UINT8:
+            return LevelMicro.cheapest(target, byte_costs(weights, target, self.weights), inner, columns)
+        floats = _NARROW_WEIGHTS[weights.narrow] if weights.narrow is not None else Arithmetic.FLOAT
+        return Micro.choose(target, Arithmetic.WORDS if left.dtype == INT16 else floats, columns)
 
     def packed_panels(self, micro: Micro, weights: Constant, batch: Shape) -> View:
         """The starts, in the shape `batch`, of the packed matrices of `weights`: [batch, taps, inner, columns]."""
@@ -41,8 +51,3 @@ class Launcher:
 def unwidened(x: Tensor) -> Tensor:
     """The floats of 16 bits that `x` is a cast of, or else `x`. A kernel that reads them itself spares a copy."""
     return x.inputs[0] if isinstance(x, Apply) and x.op == "cast" and x.inputs[0].dtype in HALVES else x
-
-
-def arithmetic_for(left: Tensor, weights: Constant) -> Arithmetic:
-    floats = _NARROW_WEIGHTS[weights.narrow] if weights.narrow is not None else Arithmetic.FLOAT
-    return {UINT8: Arithmetic.BYTES, INT16: Arithmetic.WORDS}.get(left.dtype, floats)

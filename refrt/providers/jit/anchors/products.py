@@ -7,9 +7,8 @@ from refrt.compiler.ir.formula import Sink
 from refrt.compiler.ir.tensors import Tensor
 from refrt.compiler.weights import Weights
 from refrt.providers.jit.anchors.integers import IntegerOperands
-from refrt.providers.jit.anchors.launcher import Launcher, arithmetic_for
+from refrt.providers.jit.anchors.launcher import Launcher
 from refrt.providers.jit.codegen.target import Target
-from refrt.providers.jit.kernels.micro import Micro
 from refrt.providers.jit.kernels.product import launch_product
 
 
@@ -22,7 +21,7 @@ def expand(product: WeightProduct, target: Target, weights: Weights) -> Tensor:
 
 def launch_with_weights(product: WeightProduct, launcher: Launcher, sink: Sink) -> None:
     left, (*batch, inner, columns) = product.left, product.right.sizes
-    micro = Micro.choose(launcher.commands.target, arithmetic_for(left, product.right), columns)
+    micro = launcher.micro_for(left, product.right, inner, columns)
     weights = product.right.with_sizes([math.prod(batch), 1, inner, columns])
     batch_rank = product.rank - 2 if batch else 0
     panels = launcher.packed_panels(micro, weights, tuple(batch)).broadcast(product.shape[:batch_rank])

@@ -30,6 +30,10 @@ class Evaluation:
         return self.values[index]
 
     def _compute(self, term: Term) -> Val:
+        if term.op == "fit" and (rounded := self._formula[term.arguments[0]]).op == "roundeven":
+            x = self[rounded.arguments[0]]
+            if x.kind == "float" and x.lanes and x.f.target.is_x86:  # One instruction rounds and converts.
+                return x.f.call(f"llvm.lrint.v{x.lanes}i32.v{x.lanes}f32", "i32", x.lanes, x)
         arguments = [self[index] for index in term.arguments]
         if term.op == "number":
             kind = KINDS[term.dtype]
@@ -186,7 +190,7 @@ _ORDERINGS: dict[str, Callable[..., Val]] = {
     "at_least": lambda dtype, a, bound: a.f.select(_less(dtype, a, bound), bound, a),
     "at_most": lambda dtype, a, bound: a.f.select(_less(dtype, bound, a), bound, a),
 }
-_INTRINSICS = frozenset({"sqrt", "floor", "ceil", "roundeven", "pow"})
+_INTRINSICS = frozenset({"sqrt", "floor", "ceil", "roundeven", "pow", "fma"})
 
 
 def apply(op: str, dtype: str, *arguments: Val) -> Val:

@@ -15,6 +15,7 @@ from refrt.providers.jit.codegen.target import Target
 from refrt.providers.jit.commands import aligned_empty
 from refrt.providers.jit.kernels.frame import from_bfloat
 from refrt.values.arrays import Array
+from refrt.values.dtypes import DType
 
 
 class Arithmetic(enum.Enum):
@@ -79,6 +80,16 @@ class Micro(Routine):
         return 1
 
     @property
+    def grain(self) -> int:
+        """Each call takes a multiple of so many steps."""
+        return 1
+
+    @property
+    def outline(self) -> "Micro":
+        """One for which a caller has the same code, so that callers are compiled less often."""
+        return self
+
+    @property
     def sum_kind(self) -> str:
         return "float" if self.arithmetic.sums.kind == "f" else "i32"
 
@@ -86,13 +97,16 @@ class Micro(Routine):
         return ceil_div(columns, self.width)
 
     def pack(self, weights: Array) -> Array:
+        return self.arranged(weights, self.arithmetic.right)
+
+    def arranged(self, weights: Array, dtype: DType) -> Array:
         """From [batch, taps, inner, columns] to [batch, panels, taps, steps, width, step], filled up with zeros."""
         batch, taps, inner, columns = weights.shape
         step, panels = self.arithmetic.step, -(-columns // self.width)
         if inner % step:
             weights = np.pad(weights, [(0, 0), (0, 0), (0, -inner % step), (0, 0)])
         steps = weights.reshape(batch, taps, -1, step, columns).swapaxes(-1, -2)
-        packed = aligned_empty((batch, panels, *steps.shape[1:3], self.width, step), self.arithmetic.right)
+        packed = aligned_empty((batch, panels, *steps.shape[1:3], self.width, step), dtype)
         packed[:, -1] = 0
         for panel in range(panels):
             part = steps[..., panel * self.width : (panel + 1) * self.width, :]
@@ -157,12 +171,13 @@ class Micro(Routine):
 
 
 def add_byte_products(total: Val, unsigned: Val, signed: Val) -> Val:
-    """For x86. Four products join each 32-bit total, which takes VNNI; or two, which may saturate, each 16-bit one."""
+    """For x86. Four products join each 32-bit total, or two each 16-bit one. Without VNNI, a pair may saturate."""
     f, width = total.f, 8 * signed.lanes
-    if total.kind == "i32":
+    if total.kind == "i32" and f.target.byte_dot:
         return f.call(f"llvm.x86.avx512.vpdpbusd.{width}", "i32", total.lanes, total, unsigned, signed)
     name = "llvm.x86.avx512.pmaddubs.w.512" if width == 512 else "llvm.x86.avx2.pmadd.ub.sw"
-    return total + f.call(name, "i16", total.lanes, unsigned, signed)
+    pairs = f.call(name, "i16", signed.lanes // 2, unsigned, signed)
+    return total + (pairs if total.kind == "i16" else word_products(pairs, f.constant(1, "i16", pairs.lanes)))
 
 
 def word_products(a: Val, b: Val) -> Val:

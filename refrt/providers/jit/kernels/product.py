@@ -8,6 +8,7 @@ from refrt.compiler.ir.sizes import Dim, ceil_div, larger, product, round_up, sm
 from refrt.compiler.ir.views import View, coalesce
 from refrt.providers.jit.codegen.builder import KIND_BYTES, Val, Variable
 from refrt.providers.jit.commands import ALIGNMENT, CpuCommands
+from refrt.providers.jit.kernels.byte_panels import add_excess
 from refrt.providers.jit.kernels.carry import LONGEST_PASS, PASSES_A_ROUND, Carry, resumes
 from refrt.providers.jit.kernels.elementwise import launch_copy, launch_elementwise
 from refrt.providers.jit.kernels.evaluation import Epilogue
@@ -102,6 +103,17 @@ class Product(Kernel):
                 if carry:
                     carry.after_pass(pass_number, finishes, sums, micro.width, row, row + height)
                 with f.when(finishes):
+                    if micro.arithmetic is Arithmetic.BYTES:
+                        add_excess(
+                            micro,
+                            right.pointer.at(panels * taps * steps * micro.step_bytes),
+                            panel,
+                            rows=height,
+                            left=left.pointer,
+                            row_offsets=left_table.at(row, "i64"),
+                            tap_offsets=frame.rest(),
+                            tile=tile,
+                        )
                     self._finish_tile(
                         frame, at, tile, (row, column), (height, f.at_most(columns - column, micro.width))
                     )
@@ -162,7 +174,7 @@ def launch_product(
     )
     panel_blocks = ceil_div(panel_count, block_panels)
     most_steps = min(_PASS_BYTES // micro.step_bytes, LONGEST_PASS)
-    pass_steps = ceil_div(steps, larger((steps + most_steps // 2) // most_steps, 1))
+    pass_steps = round_up(ceil_div(steps, larger((steps + most_steps // 2) // most_steps, 1)), micro.grain)
     pass_taps = larger(most_steps // steps, 1)
     passes = ceil_div(len(taps), pass_taps) * ceil_div(steps, pass_steps)
     carries = micro.sum_kind == "float" and (not isinstance(passes, int) or passes > PASSES_A_ROUND)
@@ -170,7 +182,7 @@ def launch_product(
     accesses = (*(Access(view.dtype.name, Lanes.DENSE) for view in views[:2]), *map(Access.of, views[2:]))
     commands.launch(
         Product(
-            micro,
+            micro.outline,
             sink.formula,
             accesses,
             varying(views[2:], range(batch_rank, batch_rank + row_rank)),
