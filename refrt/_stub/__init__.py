@@ -3,6 +3,7 @@
 `library.c` lets native code call refrt, and `redirect.c` leads programs to it under `refrt exec`.
 """
 
-from refrt._stub.building import library_path, redirect_path
+from refrt._stub.building import library_path
+from refrt._stub.redirecting import redirecting_variables
 
-__all__ = ["library_path", "redirect_path"]
+__all__ = ["library_path", "redirecting_variables"]

@@ -19,6 +19,8 @@
 #define PYTHON(result, name) ((result(*)())dlsym(python, #name))
 #define CLIENTS "refrt.compat._native.entry"
 #define PLUGIN "refrt_capi.plugin"
+/* Under `refrt exec`, this lets a Python whose environment lacks refrt import it. */
+#define BORROW_REFRT "[hook.load() for hook in __import__('sys').meta_path if hasattr(hook, 'refrt_exec')]"
 
 enum { SLOTS = 1024, CREATE_STATUS = 0, GET_ERROR_CODE = 1, GET_ERROR_MESSAGE = 2, ORT_FAIL = 1 };
 typedef uintptr_t Word;
@@ -28,7 +30,7 @@ typedef struct {
 } OrtApiBase;
 
 static void* python = RTLD_DEFAULT;
-static int has_python;
+static int has_python, owns_python;
 static _Thread_local int gil_at_fork;
 static struct {
   int code;
@@ -86,16 +88,22 @@ static void find_python(void) {
     run(PRELUDE);
     pthread_atfork(before_fork, in_parent, in_child);
     atexit(at_exit);
+    owns_python = 1;
   }
   has_python = 1;
 }
 
-/* Calls `module.function(*words)`, which returns a number. Says whether that worked; if not, `failure` says why. */
-static int call(const char* module, const char* function, int count, const Word* words, Word* result) {
+static int can_call(void) {
   static pthread_once_t once = PTHREAD_ONCE_INIT;
   pthread_once(&once, find_python);
-  if (!has_python || !is_running()) return 0;
+  return has_python && is_running();
+}
+
+/* Calls `module.function(*words)`, which returns a number. Says whether that worked; if not, `failure` says why. */
+static int call(const char* module, const char* function, int count, const Word* words, Word* result) {
+  if (!can_call()) return 0;
   int gil = PYTHON(int, PyGILState_Ensure)();
+  run(BORROW_REFRT);
   void* arguments = PYTHON(void*, PyTuple_New)((long)count);
   for (long i = 0; i < count; i++) {
     PYTHON(int, PyTuple_SetItem)(arguments, i, PYTHON(void*, PyLong_FromSize_t)(words[i]));
@@ -137,7 +145,8 @@ __attribute__((constructor)) static void refuse_all(void) {
 
 static void* const* get_api(uint32_t version) {
   Word is_served = 1;
-  call(CLIENTS, "serve", 3, (Word[]){version, (Word)api, (Word)refuse_all}, &is_served);
+  Word retire = can_call() && !owns_python ? (Word)refuse_all : 0;
+  call(CLIENTS, "serve", 3, (Word[]){version, (Word)api, retire}, &is_served);
   return is_served ? api : NULL;
 }
 

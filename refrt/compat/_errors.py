@@ -107,8 +107,20 @@ _COUNTERPARTS: dict[type[RefrtError], type[RefrtError]] = {
 
 def failure(kind: type[RefrtError], message: object) -> RefrtError:
     """An error whose message starts as onnxruntime's do, since some clients read that."""
+    return kind(f"{_prefix(kind)}{message}")
+
+
+def _prefix(kind: type[RefrtError]) -> str:
     status = next((text for known, text in _STATUSES.items() if issubclass(kind, known)), "1 : FAIL")
-    return kind(f"[ONNXRuntimeError] : {status} : {message}")
+    return f"[ONNXRuntimeError] : {status} : "
+
+
+def status_of(error: RefrtError) -> tuple[int, str]:
+    """The `OrtErrorCode` and the message that the C API gives for an error."""
+    if not str(error).startswith(_prefix(type(error))):
+        error = translated(error)
+    _, code, _, message = str(error).split(" : ", 3)
+    return int(code), message
 
 
 def refusal(what: str, remedy: str) -> RefrtError:

@@ -93,6 +93,11 @@ class OrtEpDevice:
         return OrtSyncStream(queue, queue.ptr)
 
 
+def plugin_device_of(device: OrtEpDevice) -> Any:
+    """The device as `refrt_capi` has it; None for the CPU and CUDA."""
+    return device._plugin
+
+
 def _described(info: Any) -> OrtMemoryInfo:
     at = info.device
     return OrtMemoryInfo.create_v2(

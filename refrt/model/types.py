@@ -1,5 +1,6 @@
 """Strings, types and shapes between protobuf and the IR, with the map type that the IR lacks."""
 
+import functools
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,6 +9,8 @@ from onnx import GraphProto, ModelProto, TypeProto
 
 from refrt.errors import UnsupportedError
 from refrt.values import dtypes
+
+_ELEMENT_TYPES = {dtypes.schema_name(dtype): ir.DataType(dtypes.to_code(dtype)) for dtype in dtypes.ALL}
 
 
 @dataclass(unsafe_hash=True)
@@ -91,3 +94,15 @@ def type_string(kind: Any) -> str:
     if isinstance(kind, ir.SequenceType | ir.OptionalType):
         return f"{'seq' if isinstance(kind, ir.SequenceType) else 'optional'}({type_string(kind.elem_type)})"
     return "unknown" if kind is None else f"tensor({dtypes.schema_name(dtypes.from_code(kind.dtype))})"
+
+
+@functools.lru_cache(maxsize=256)
+def parse_type(spelled: str) -> Any:
+    """The type that `type_string` spells so. It is shared, and must not be changed."""
+    head, _, inner = spelled.removesuffix(")").partition("(")
+    if head == "map":
+        key, _, item = inner.partition(",")
+        return MapType(_ELEMENT_TYPES[key], parse_type(item))
+    if head in ("seq", "optional"):
+        return (ir.SequenceType if head == "seq" else ir.OptionalType)(parse_type(inner))
+    return ir.TensorType(_ELEMENT_TYPES[inner]) if head == "tensor" else None

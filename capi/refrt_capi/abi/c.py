@@ -64,6 +64,11 @@ def addresses(items: Iterable[int] | int) -> Pointer:
     return ffi.new("uintptr_t[]", items if isinstance(items, int) else list(items))
 
 
+def address_bytes(items: Iterable[int]) -> bytes:
+    """The content of a C array of these addresses or sizes."""
+    return bytes(ffi.buffer(addresses(items)))
+
+
 def malloc(content: bytes) -> int:
     """A copy on the C library's heap, which native code can free."""
     if not (address := _malloc(len(content))):

@@ -14,7 +14,9 @@ from typing import ClassVar, Self, TypeVar
 from refrt_capi.abi import c, table, trace
 
 _RETIRED_STATUSES = 256
-_numbers = itertools.count(0x7E0000, 16)
+FIRST_NUMBER = 1 << 50
+"""Beyond every address, since some handles are addresses."""
+_numbers = itertools.count(FIRST_NUMBER, 16)
 _live: weakref.WeakValueDictionary[int, "Handle"] = weakref.WeakValueDictionary()
 
 owned: dict[int, "Handle"] = {}
@@ -26,15 +28,15 @@ H = TypeVar("H", bound="Handle")
 class SlotError(Exception):
     """Ends a slot with a status of the given code."""
 
-    def __init__(self, message: str, code: str = "ORT_INVALID_ARGUMENT") -> None:
+    def __init__(self, message: str, code: str | int = "ORT_INVALID_ARGUMENT") -> None:
         super().__init__(message)
-        self.code = table.CONSTANTS[code]
+        self.code = table.CONSTANTS[code] if isinstance(code, str) else code
 
 
 class Handle:
     """Native code may borrow it for as long as Python holds it, or own it after `give`.
 
-    A subclass has the name of its C type, without the prefix.
+    A subclass has the name of its C type, without the prefix. "Any" marks the base of several kinds of one type.
     """
 
     _number = 0
@@ -81,10 +83,14 @@ def resolve(number: int, kind: type[H], place: str) -> H:
     if isinstance(found, kind):
         return found
     if not number:
-        raise SlotError(f"got NULL for an Ort{kind.__name__}")
-    what = "one that is released or was never made" if found is None else f"an Ort{type(found).__name__}"
-    trace.violation(f"{place} wants an Ort{kind.__name__}, but got {what}")
-    raise SlotError(f"wants an Ort{kind.__name__}, but got {what}")
+        raise SlotError(f"got NULL for an {_c_name(kind)}")
+    what = "one that is released or was never made" if found is None else f"an {_c_name(type(found))}"
+    trace.violation(f"{place} wants an {_c_name(kind)}, but got {what}")
+    raise SlotError(f"wants an {_c_name(kind)}, but got {what}")
+
+
+def _c_name(kind: type[Handle]) -> str:
+    return f"Ort{kind.__name__.removeprefix('Any')}"
 
 
 def peek(number: int) -> Handle | None:
@@ -103,11 +109,11 @@ def release(number: int, kind: type[Handle], place: str) -> None:
         return
     found = _live.get(number)
     if found is None:
-        trace.violation(f"{place} got an Ort{kind.__name__} that was released before, or was never made")
+        trace.violation(f"{place} got an {_c_name(kind)} that was released before, or was never made")
     elif not isinstance(found, kind):
-        trace.violation(f"{place} got an Ort{type(found).__name__}")
+        trace.violation(f"{place} got an {_c_name(type(found))}")
     elif owned.pop(number, None) is None and not found.may_be_released:
-        trace.violation(f"{place} got an Ort{kind.__name__} that the plugin does not own")
+        trace.violation(f"{place} got an {_c_name(kind)} that its caller does not own")
     else:
         del _live[number]
         found.on_release()

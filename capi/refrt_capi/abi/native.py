@@ -72,7 +72,8 @@ def _failure(place: str, number: int) -> BaseException:
 class Native:
     """One of a plugin's structs. A field is read only if the struct's version says that it is there."""
 
-    def __init__(self, struct: str, address: int) -> None:
+    def __init__(self, struct: str, address: int, needed: tuple[str, ...] = ()) -> None:
+        """`needed` names the functions that must be there, if not all are that a host relies on."""
         if not address:
             raise ContractError(f"the plugin reported success, but gave NULL for an {struct}.")
         self.struct, self.address = struct, address
@@ -88,7 +89,7 @@ class Native:
                 "Its author must set the field to ORT_API_VERSION."
             )
         self._least_version = max(self._fields[name].since for name in _REQUIRED[struct])
-        self.require(*_REQUIRED[struct])
+        self.require(*(needed or _REQUIRED[struct]))
 
     def require(self, *names: str) -> None:
         for name in names:

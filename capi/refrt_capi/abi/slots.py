@@ -21,11 +21,15 @@ from refrt_capi.abi.host_api import HostApi
 
 F = TypeVar("F", bound=Callable[..., Any])
 _Reader = Callable[[Any], Any]
+_Definition = tuple[Callable[..., Any], list[_Reader | None]]
+Definitions = dict[str, _Definition]
+"""Slots by name. Those that only applications get are kept apart from those that plugins get too."""
 
 _FAIL = table.CONSTANTS["ORT_FAIL"]
+_TEXTS = c.ffi.typeof("char**")
 _LAST_RESORT = Status(_FAIL, "the host failed while it reported a failure")
 
-_definitions: dict[str, tuple[Callable[..., Any], list[_Reader | None]]] = {}
+_definitions: Definitions = {}
 _callbacks: dict[str, Any] = {}
 
 
@@ -37,10 +41,10 @@ class _Pending(threading.local):
 pending = _Pending()
 
 
-def slot(function: F, name: str | None = None) -> F:
+def slot(function: F, name: str | None = None, into: Definitions = _definitions) -> F:
     name = _qualified(name or function.__name__)
     hints = typing.get_type_hints(function)
-    _definitions[name] = function, [_reader(hints[key], name) for key in inspect.signature(function).parameters]
+    into[name] = function, [_reader(hints[key], name) for key in inspect.signature(function).parameters]
     return function
 
 
@@ -70,11 +74,31 @@ def _list_slots(kind: type[Handle], counter: str, copier: str, attribute: str) -
     _definitions[copier] = copy, [_reader(kind, copier), None, None]
 
 
-def releases(*kinds: type[Handle]) -> None:
+def releases(*kinds: type[Handle], into: Definitions = _definitions) -> None:
     """The `Release<Kind>` slots."""
     for kind in kinds:
-        place = _qualified(f"Release{kind.__name__}")
-        _definitions[place] = functools.partial(handles.release, kind=kind, place=place), [None]
+        place = _qualified(f"Release{kind.__name__.removeprefix('Any')}")
+        into[place] = functools.partial(handles.release, kind=kind, place=place), [None]
+
+
+def checker(kind: type[Handle], name: str, into: Definitions) -> None:
+    """A slot without outputs that does no more than check its first argument."""
+    place = _qualified(name)
+    others = len(table.STRUCTS["OrtApi"][name].parameters or ()) - 1
+    into[place] = lambda *arguments: None, [_reader(kind, place), *[None] * others]
+
+
+def read_addresses(array: c.Pointer, count: int) -> list[int]:
+    if count and not array:
+        raise SlotError(f"got NULL for an array of {count}")
+    return c.ffi.unpack(array, count) if count else []
+
+
+def read_texts(array: c.Pointer, count: int) -> list[str]:
+    if not all(read_addresses(array, count)):
+        raise SlotError("got NULL for a string")
+    texts = map(c.ffi.string, c.ffi.unpack(c.ffi.cast(_TEXTS, array), count) if count else ())
+    return [text.decode(errors="surrogateescape") for text in texts]
 
 
 def fill(target: c.Pointer, room: int, items: Sequence[Any]) -> None:
@@ -123,14 +147,20 @@ def _lowered(value: Any, owner: Any) -> Any:
     return 0 if value is None else value
 
 
-def _callback(place: str, field: table.Field) -> Any:
-    function, readers = _definitions[place]
+def _callback(place: str, field: table.Field, definition: _Definition, is_strict: bool = False) -> Any:
+    """A strict slot refuses NULL for a string or an output. Plugins pass it for those that they have no use for."""
+    function, readers = definition
     count, outputs = len(readers), len(field.parameters or ()) - len(readers)
     nothing = None if field.result == "void" else 0
+    texts = [position for position, read in enumerate(readers) if read is c.read_text]
+    required = [*texts, *range(count, count + outputs)] if is_strict else []
 
     def enter(*raw: Any) -> Any:
         if trace.listeners:
             trace.emit(f"< {place}({', '.join(map(_shown, readers, raw))})")
+        for position in required:
+            if not raw[position]:
+                raise SlotError(f"got NULL for its argument {position + 1}")
         arguments = [value if read is None else read(value) for read, value in zip(readers, raw, strict=False)]
         owner = arguments[0] if arguments else None
         try:
@@ -163,17 +193,24 @@ def _shown(reader: _Reader | None, raw: Any) -> str:
 
 def _report(place: str, field: table.Field, error: BaseException) -> int:
     """The status for a slot's exception. Where a slot has none to return, the call into the plugin fails later."""
-    message = f"{place}: {error if isinstance(error, SlotError) else f'{type(error).__name__}: {error}'}"
+    message = _message(place, error)
     trace.emit(f"! {message}")
     if not isinstance(error, Exception):
         pending.error = error
     elif not field.returns_status:
         trace.log.warning("%s", message)
         pending.error = pending.error or ProviderError(message)
-    if not field.returns_status:
-        return 0
+    return status_for(place, error).handle if field.returns_status else 0
+
+
+def _message(place: str, error: BaseException) -> str:
+    return f"{place}: {error if isinstance(error, SlotError) else f'{type(error).__name__}: {error}'}"
+
+
+def status_for(place: str, error: BaseException) -> Status:
+    """A status that native code is to own."""
     cause = error if isinstance(error, LimitError) else None
-    return Status(error.code if isinstance(error, SlotError) else _FAIL, message, cause).give().handle
+    return Status(error.code if isinstance(error, SlotError) else _FAIL, _message(place, error), cause).give()
 
 
 def _stub(place: str, returns_status: bool) -> Any:
@@ -190,7 +227,11 @@ def _stub(place: str, returns_status: bool) -> Any:
 def _address(struct: str, field: table.Field) -> int:
     place = f"{struct}.{field.name}"
     if place not in _callbacks:
-        made = _callback(place, field) if place in _definitions else _stub(place, field.returns_status)
+        made = (
+            _callback(place, field, _definitions[place])
+            if place in _definitions
+            else _stub(place, field.returns_status)
+        )
         _callbacks.setdefault(place, made)
     return c.address_of(_callbacks[place])
 
@@ -210,6 +251,26 @@ def function_table(struct: str) -> int:
     if struct not in _callbacks:
         fields = table.FUNCTION_TABLES[struct].values()
         _callbacks.setdefault(struct, c.addresses(_address(struct, field) for field in fields))
+    return c.address_of(_callbacks[struct])
+
+
+def application_slots(own: Definitions) -> list[int]:
+    """The addresses in the `OrtApi` of applications, which has their own slots beside the plugins', all strict."""
+    definitions, addresses = _definitions | own, []
+    for field in table.FUNCTION_TABLES["OrtApi"].values():
+        if (place := f"OrtApi.{field.name}") in definitions:
+            made = _callbacks.setdefault(f"strict {place}", _callback(place, field, definitions[place], is_strict=True))
+            addresses.append(c.address_of(made))
+        else:
+            addresses.append(_address("OrtApi", field))
+    return addresses
+
+
+def absent_table(struct: str) -> int:
+    """The address of a table none of whose slots is implemented."""
+    if struct not in _callbacks:
+        refusal = _callbacks.setdefault(f"{struct}.*", _stub(struct, returns_status=True))
+        _callbacks.setdefault(struct, c.addresses([c.address_of(refusal)] * table.SPARE_SLOTS))
     return c.address_of(_callbacks[struct])
 
 

@@ -58,12 +58,12 @@ OLDEST_API = 23
 """Before this version, a plugin could not run a node."""
 CONSTANTS = {name: value for values in ENUMS.values() for name, value in values.items()}
 
-_SPARE_SLOTS = 128
+SPARE_SLOTS = 128
 
 
 def _with_spare_slots(struct: str) -> dict[str, Field]:
     known = len(STRUCTS[struct])
-    names = (f"slot {position}" for position in range(known, known + _SPARE_SLOTS))
+    names = (f"slot {position}" for position in range(known, known + SPARE_SLOTS))
     return STRUCTS[struct] | {name: Field(name, NEWEST_API, "OrtStatus*", ()) for name in names}
 
 

@@ -28,7 +28,7 @@ def emit(line: str) -> None:
 def violation(message: str) -> None:
     """Something that onnxruntime would not survive, or only by luck."""
     if message not in violations:
-        log.warning("A plugin breaks the contract: %s", message)
+        log.warning("Native code breaks the contract: %s", message)
     if message in violations or len(violations) < _MAX_VIOLATIONS:
         violations[message] += 1
     emit(f"! {message}")

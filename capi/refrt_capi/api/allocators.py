@@ -58,6 +58,9 @@ class _HostPool(Pool):
     def free(self, address: int) -> bool:
         return self.blocks.pop(address, None) is not None
 
+    def holds(self, address: int) -> bool:
+        return address in self.blocks
+
 
 class PluginPool(Pool):
     """A plugin's own `OrtAllocator`."""
@@ -132,12 +135,18 @@ def _default_allocator() -> Allocator:
     return Allocator(HOST_POOL)
 
 
+def struct_at(address: int, *needed: str) -> Native:
+    """An `OrtAllocator*`, which may be anyone's. NULL and the handle of something else are refused."""
+    if not 0 < address < handles.FIRST_NUMBER or handles.peek(address) is not None:
+        handles.resolve(address, Allocator, "a slot")
+    return Native("OrtAllocator", address, needed)
+
+
 def pool_at(address: int) -> Pool:
     """The memory behind an `OrtAllocator*`, whether the host or the plugin made it."""
-    known = handles.peek(address)
-    if isinstance(known, Allocator):
+    if isinstance(known := handles.peek(address), Allocator):
         return known.pool
-    native = Native("OrtAllocator", address)
+    native = struct_at(address)
     return PluginPool(native, handles.resolve(native.call("Info"), MemoryInfo, "the caller of OrtAllocator.Info"))
 
 
@@ -148,16 +157,19 @@ def require_host_allocator(address: int) -> None:
 
 def allocate_text(allocator: int, text: str) -> int:
     """A copy of a string, which the plugin frees with that allocator."""
-    return _allocate_copy(allocator, c.encode(text) + b"\0")
+    return allocate_copy(allocator, c.encode(text) + b"\0")
 
 
 def allocate_texts(allocator: int, texts: list[str]) -> int:
-    pointers = c.addresses(allocate_text(allocator, text) for text in texts)
-    return _allocate_copy(allocator, bytes(c.ffi.buffer(pointers))) if texts else 0
+    return allocate_copy(allocator, c.address_bytes(allocate_text(allocator, text) for text in texts))
 
 
-def _allocate_copy(allocator: int, content: bytes) -> int:
-    address = pool_at(allocator).allocate(len(content))
+def allocate_copy(allocator: int, content: bytes) -> int:
+    """It is NULL if there is no content. onnxruntime-genai passes an allocator that can do nothing but `Alloc`."""
+    native = struct_at(allocator, "Alloc")
+    address = int(native.call("Alloc", len(content))) if content else 0
+    if content and not address:
+        raise SlotError(f"the allocator has not given {len(content)} bytes", "ORT_FAIL")
     c.write_bytes(address, content)
     return address
 
@@ -201,12 +213,12 @@ def GetAllocatorWithDefaultOptions() -> Allocator:
 
 @slot
 def AllocatorAlloc(allocator: int, size: int) -> int:
-    return int(Native("OrtAllocator", allocator).call("Alloc", size))
+    return int(struct_at(allocator, "Alloc").call("Alloc", size))
 
 
 @slot
 def AllocatorFree(allocator: int, address: int) -> None:
-    Native("OrtAllocator", allocator).call("Free", address)
+    struct_at(allocator, "Free").call("Free", address)
 
 
 @slot

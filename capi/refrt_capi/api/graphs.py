@@ -1,6 +1,7 @@
 """The slots through which a plugin reads a graph, its nodes and its values."""
 
 from refrt.model import graphs
+from refrt.session.meta import metadata_of
 from refrt_capi.abi import c
 from refrt_capi.abi.handles import SlotError
 from refrt_capi.abi.slots import fill, getters, lists, releases, slot
@@ -29,7 +30,7 @@ def Graph_GetModelPath(graph: Graph) -> int:
 
 @slot
 def Graph_GetModelMetadata(graph: Graph) -> ModelMetadata:
-    return ModelMetadata(graph.model.model).give()
+    return ModelMetadata(metadata_of(graph.model.model)).give()
 
 
 @slot

@@ -4,19 +4,19 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import onnx
-import onnx_ir as ir
 from google.protobuf.message import DecodeError
 
 from refrt.model import wire
 from refrt.model.storage import OpenFile
+from refrt.session import meta
 from refrt_capi.abi.handles import Handle
 from refrt_capi.abi.slots import getters, releases, slot
 from refrt_capi.api.allocators import allocate_text, allocate_texts
 
 
 class ModelMetadata(Handle):
-    def __init__(self, model: ir.Model) -> None:
-        self.model, self.version = model, model.model_version or 0
+    def __init__(self, model: meta.ModelMetadata) -> None:
+        self.model = model
 
 
 @dataclass(eq=False)
@@ -40,38 +40,38 @@ def external_tensors(path: Path | None) -> dict[str, tuple[str, int]]:
 
 @slot
 def ModelMetadataGetProducerName(metadata: ModelMetadata, allocator: int) -> int:
-    return allocate_text(allocator, metadata.model.producer_name or "")
+    return allocate_text(allocator, metadata.model.producer_name)
 
 
 @slot
 def ModelMetadataGetGraphName(metadata: ModelMetadata, allocator: int) -> int:
-    return allocate_text(allocator, metadata.model.graph.name or "")
+    return allocate_text(allocator, metadata.model.graph_name)
 
 
 @slot
 def ModelMetadataGetDomain(metadata: ModelMetadata, allocator: int) -> int:
-    return allocate_text(allocator, metadata.model.domain or "")
+    return allocate_text(allocator, metadata.model.domain)
 
 
 @slot
 def ModelMetadataGetDescription(metadata: ModelMetadata, allocator: int) -> int:
-    return allocate_text(allocator, metadata.model.doc_string or "")
+    return allocate_text(allocator, metadata.model.description)
 
 
 @slot
 def ModelMetadataGetGraphDescription(metadata: ModelMetadata, allocator: int) -> int:
-    return allocate_text(allocator, metadata.model.graph.doc_string or "")
+    return allocate_text(allocator, metadata.model.graph_description)
 
 
 @slot
 def ModelMetadataLookupCustomMetadataMap(metadata: ModelMetadata, allocator: int, key: str) -> int:
-    entries = metadata.model.metadata_props
+    entries = metadata.model.properties
     return allocate_text(allocator, entries[key]) if key in entries else 0
 
 
 @slot
 def ModelMetadataGetCustomMetadataMapKeys(metadata: ModelMetadata, allocator: int) -> tuple[int, int]:
-    keys = list(metadata.model.metadata_props)
+    keys = list(metadata.model.properties)
     return allocate_texts(allocator, keys), len(keys)
 
 
@@ -80,7 +80,7 @@ def ExternalInitializerInfo_GetFilePath(info: ExternalInitializerInfo) -> int:
     return info.path_text(info.location)
 
 
-getters(ModelMetadata, ModelMetadataGetVersion="version")
+getters(ModelMetadata, ModelMetadataGetVersion="model.version")
 getters(
     ExternalInitializerInfo,
     ExternalInitializerInfo_GetFileOffset="offset",

@@ -12,12 +12,12 @@ from refrt_capi.abi.handles import Handle
 from refrt_capi.abi.slots import getters, releases, slot
 from refrt_capi.abi.table import CONSTANTS
 
-UNKNOWN, TENSOR, SEQUENCE = (CONSTANTS[f"ONNX_TYPE_{kind}"] for kind in ("UNKNOWN", "TENSOR", "SEQUENCE"))
+UNKNOWN, TENSOR, SEQUENCE, MAP = (CONSTANTS[f"ONNX_TYPE_{kind}"] for kind in ("UNKNOWN", "TENSOR", "SEQUENCE", "MAP"))
 _KINDS = {
     ir.TensorType: TENSOR,
     ir.SequenceType: SEQUENCE,
     ir.OptionalType: CONSTANTS["ONNX_TYPE_OPTIONAL"],
-    MapType: CONSTANTS["ONNX_TYPE_MAP"],
+    MapType: MAP,
 }
 
 _Dimensions = Sequence[int | str | None]

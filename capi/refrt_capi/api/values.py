@@ -4,6 +4,7 @@ import itertools
 import math
 import weakref
 from collections.abc import Sequence
+from typing import Self
 
 import numpy as np
 import onnx_ir as ir
@@ -14,10 +15,9 @@ from refrt.values.arrays import Array
 from refrt.values.dtypes import DType
 from refrt_capi.abi import c
 from refrt_capi.abi.handles import Handle, SlotError
-from refrt_capi.abi.native import Native
-from refrt_capi.abi.slots import fill, fill_bytes, getters, releases, slot
+from refrt_capi.abi.slots import fill, fill_bytes, getters, read_texts, releases, slot
 from refrt_capi.api import types
-from refrt_capi.api.allocators import HOST_POOL, Pool, aligned_bytes, pool_at
+from refrt_capi.api.allocators import HOST_POOL, Pool, aligned_bytes, pool_at, struct_at
 from refrt_capi.api.devices import HOST_MEMORY, MemoryInfo
 from refrt_capi.api.types import TensorTypeAndShapeInfo, TypeInfo
 
@@ -35,6 +35,13 @@ class AnyValue(Handle):
 
     def type_info(self) -> TypeInfo:
         raise SlotError("the value is an empty optional")
+
+    def alias(self) -> Self:
+        """Another handle for the same content, which is released by itself."""
+        alias = object.__new__(type(self))
+        vars(alias).update(vars(self), _original=self)
+        vars(alias).pop("_number", None)
+        return alias
 
 
 class Value(AnyValue):
@@ -71,6 +78,11 @@ def is_packed(dtype: DType) -> bool:
     return _BITS[dtype] < 8
 
 
+def is_viewable(dtype: DType) -> bool:
+    """Whether native code and NumPy lay such elements out alike."""
+    return dtype != dtypes.STRING and not is_packed(dtype)
+
+
 def can_cross(dtype: DType) -> bool:
     return bool(_CODES[dtype])
 
@@ -89,15 +101,25 @@ def from_array(array: Array, borrowed: bool = False) -> Value:
 
 
 def to_array(value: Value) -> Array:
-    """The content of a value that `allocate` made on the host. It is a view, but for strings and packed types."""
-    content = value.content
-    assert content is not None
+    """The content of a value on the host. It is a view, but for strings and packed types."""
+    content = _memory(value)
     if value.dtype == dtypes.STRING:
         return np.array([text.decode(errors="surrogateescape") for text in content], object).reshape(value.shape)
     if is_packed(value.dtype):
         bits = np.unpackbits(content, count=value.size * _BITS[value.dtype], bitorder="little")
         content = np.packbits(bits.reshape(value.size, _BITS[value.dtype]), axis=1, bitorder="little")
     return content.view(value.dtype).reshape(value.shape)
+
+
+def overwrite(value: Value, array: Array) -> None:
+    """Give a tensor of strings or of packed elements the content of an array of its type and shape."""
+    _memory(value)[...] = from_array(array).content
+
+
+def _memory(value: Value) -> Array:
+    if value.content is not None:
+        return value.content
+    return np.frombuffer(c.ffi.buffer(c.ffi.cast("char*", value.address), value.nbytes), np.uint8)
 
 
 def allocate(shape: Sequence[int], dtype: DType, pool: Pool = HOST_POOL, stream: Handle | None = None) -> Value:
@@ -155,6 +177,8 @@ def CreateTensorWithDataAsOrtValue(
     value = Value(read_shape(sizes, rank), _dtype(code), info, address)
     if value.dtype == dtypes.STRING or size < value.nbytes:
         raise SlotError(f"{size} bytes cannot hold {dtypes.display_name(value.dtype)}{list(value.shape)}")
+    if value.nbytes and not address:
+        raise SlotError("got NULL for the tensor's data")
     return value.give()
 
 
@@ -163,7 +187,7 @@ def CreateTensorWithDataAndDeleterAsOrtValue(
     deleter: int, address: int, size: int, sizes: c.Pointer, rank: int, code: int
 ) -> Value:
     value = CreateTensorWithDataAsOrtValue(pool_at(deleter).info, address, size, sizes, rank, code)
-    weakref.finalize(value, Native("OrtAllocator", deleter).call, "Free", address).atexit = False
+    weakref.finalize(value, struct_at(deleter).call, "Free", address).atexit = False
     return value
 
 
@@ -204,6 +228,12 @@ def _strings(value: Value) -> Array:
     return value.content
 
 
+def _element(value: Value, index: int) -> int:
+    if index >= value.size:
+        raise SlotError(f"got the index {index} for a tensor of {value.size}")
+    return index
+
+
 @slot
 def GetStringTensorDataLength(value: Value) -> int:
     return sum(map(len, _strings(value)))
@@ -217,27 +247,32 @@ def GetStringTensorContent(value: Value, target: int, room: int, offsets: c.Poin
 
 @slot
 def GetStringTensorElementLength(value: Value, index: int) -> int:
-    return len(_strings(value)[index])
+    return len(_strings(value)[_element(value, index)])
 
 
 @slot
 def GetStringTensorElement(value: Value, room: int, index: int, target: int) -> None:
-    fill_bytes(target, room, _strings(value)[index])
+    fill_bytes(target, room, _strings(value)[_element(value, index)])
 
 
 @slot
 def FillStringTensor(value: Value, texts: c.Pointer, count: int) -> None:
     if count != value.size:
         raise SlotError(f"got {count} strings for a tensor of {value.size}")
-    for index in range(count):
-        FillStringTensorElement(value, c.read_text(texts[index]), index)
+    _strings(value)[:] = [c.encode(text) for text in read_texts(texts, count)]
 
 
 @slot
 def FillStringTensorElement(value: Value, text: str, index: int) -> None:
-    _strings(value)[index] = c.encode(text)
+    _strings(value)[_element(value, index)] = c.encode(text)
+
+
+@slot
+def GetResizedStringTensorElementBuffer(value: Value, index: int, size: int) -> int:
+    text = _strings(value)[_element(value, index)] = bytearray(size)
+    return c.address_of(c.ffi.from_buffer(text))
 
 
 getters(AnyValue, HasValue="has_value", GetValueType="onnx_type")
 getters(Value, GetTensorSizeInBytes="nbytes", GetTensorMemoryInfo="info", Value_GetMemoryDevice="info.device")
-releases(Value)
+releases(AnyValue)

@@ -181,7 +181,7 @@ class NativeProgram(Program):
         if given is None and isinstance(fed.type, ir.OptionalType):
             return containers.EmptyOptional()
         if isinstance(given, TensorSequence) and fed.dtype is not None and fed.takes_sequence(given):
-            return containers.SequenceValue(given, fed.dtype)
+            return containers.SequenceValue(given, values.tensor_type(fed.dtype))
         declared = "a tensor" if fed.type is None else type_string(fed.type)
         raise ProviderError(f"it was prepared for {declared}, but got {arrays.describe(given)}.")
 

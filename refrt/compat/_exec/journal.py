@@ -13,8 +13,12 @@ def import_hooks() -> list[Any]:
 
 
 def settings() -> dict[str, Any]:
-    """Empty outside `refrt exec`. The import hook keeps them, so a program may clear its environment."""
-    return next((hook.settings for hook in import_hooks()), {})
+    """Empty outside `refrt exec`. The import hook keeps them, so a program may clear its environment.
+
+    A native process may have no hook, since it needs no PYTHONPATH in order to be served.
+    """
+    kept = (hook.settings for hook in import_hooks())
+    return next(kept, None) or json.loads(os.environ.get("REFRT_EXEC") or "{}")
 
 
 def note(event: str, **details: object) -> None:

@@ -40,8 +40,14 @@ def find_spec(name: str) -> ModuleSpec | None:
     spec = ModuleSpec(name, _Loader(), origin=sys.modules[_API].__file__)
     spec.has_location = True
     if name in _PACKAGES:
-        spec.submodule_search_locations = folders if name == "onnxruntime" else []
+        spec.submodule_search_locations = (folders or _stub_package()) if name == "onnxruntime" else []
     return spec
+
+
+def _stub_package() -> list[str]:
+    """Clients such as onnxruntime-genai look for the library in the package's folder."""
+    library = journal.settings().get("library")
+    return [str(Path(library).parent.parent)] if library else []
 
 
 def find_distributions() -> list[Distribution]:

@@ -25,13 +25,14 @@ class Finder:
     def find_spec(self, name: str, path: object = None, target: object = None) -> object:
         if name.partition(".")[0] != "onnxruntime":
             return None
-        return self._modules().find_spec(name)
+        return self.load().find_spec(name)
 
     def find_distributions(self, context: object = None) -> object:
         """Some clients ask for onnxruntime's version before they import it."""
-        return self._modules().find_distributions() if getattr(context, "name", None) == "onnxruntime" else ()
+        return self.load().find_distributions() if getattr(context, "name", None) == "onnxruntime" else ()
 
-    def _modules(self) -> ModuleType:
+    def load(self) -> ModuleType:
+        """The stub calls this too, before it imports refrt."""
         if _MODULES not in sys.modules:
             if importlib.util.find_spec("refrt") is None:
                 self._borrow_refrt()
