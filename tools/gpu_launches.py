@@ -142,7 +142,7 @@ def main():
         flawed |= any(line.is_flaw for line in lines)
         print(f"{name}: {len(lines)} launches")
         for line, count in [(line, 1) for line in lines] if arguments.each else Counter(lines).items():
-            print(f"  {count:4}  {line.operator:34}{line.what}{'   <- avoidable' * line.is_flaw}")
+            print(f"  {count:4}  {line.operator:36} {line.what}{'   <- avoidable' * line.is_flaw}")
     return int(flawed)
 
 
