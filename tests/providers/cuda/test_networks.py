@@ -65,7 +65,8 @@ def test_a_growing_cache_is_recorded_once(cupy):
 
 
 def test_a_growing_cache_is_no_seam_in_a_capture(cupy):
-    graph = "g (float[1, 8] x, float[n, 8] past) => (float[m, 8] present) { k = Neg(x) present = Concat<axis = 0>(past, k) }"
+    graph = """g (float[1, 8] x, float[n, 8] past) => (float[m, 8] present) {
+        k = Neg(x) present = Concat<axis = 0>(past, k) }"""
     session, rows = load(parse_model(graph)), normal(5, 1, 8)
     cache = session.bind("past", "present", capacity=(8, 8), shape=(0, 8))
     run = session.capture({"x": rows[0]}, bindings=[cache])

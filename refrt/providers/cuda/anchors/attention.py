@@ -31,6 +31,8 @@ _GROWING_ROWS = 16
 class ScaledProduct(ValueProduct):
     """A product times `factor`, which reads narrow operands as they are. Its right side ends at the rows `counts`."""
 
+    counts: Tensor | None
+
     def __init__(self, plain: ValueProduct, factor: float = 1) -> None:
         whole = plain.right
         right, self.counts = (whole.whole, whole.counts) if isinstance(whole, Truncated) else (whole, None)
