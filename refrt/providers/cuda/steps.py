@@ -121,7 +121,7 @@ class RegionStep(Step):
             elif output.offer is not None:
                 results.append(corner(arrays[output.offer.position], shape))
             else:
-                results.append(cupy.empty(shape, dtype))
+                results.append(_new_result(values.scope, self.writes[position], shape, dtype))
                 arrays.append(results[-1])
         addresses = [0 if type(x) is np.ndarray else x.data.ptr for x in arrays]
         if launch.trace.code.commands and not values.scope.launch(launch, addresses):
@@ -147,6 +147,11 @@ class RegionStep(Step):
         if not fallback.foreseen:  # The reference kernels found no fault in the inputs, so it is the compiler's.
             message = f"refrt's CUDA compiler failed on valid inputs, which ran on the CPU: {fallback.reason}"
             warnings.warn(message, RuntimeWarning, stacklevel=1)
+
+
+def _new_result(scope: Scope, value: ir.Value, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Any:
+    lent = None if scope.context.memory_for is None else scope.context.memory_for(value, shape, dtype)
+    return cupy.empty(shape, dtype) if lent is None or lent.data.ptr % PACK_BYTES else lent
 
 
 def _aligned(x: Any) -> Any:

@@ -21,11 +21,11 @@ from tests.providers.cuda.standin import package
 from tests.providers.cuda.standin.runtime import Counters
 from tests.support import parse_model
 
-W = random(4, seed=1)
-LAYER = parse_model("g (float[n, 4] x) => (float[n, 4] y) { h = Mul(x, w)  y = Relu(h) }", w=W)
+W = random(4, 4, seed=1)
+LAYER = parse_model("g (float[n, 4] x) => (float[n, 4] y) { h = MatMul(x, w)  y = Relu(h) }", w=W)
 THROUGH_THE_HOST = parse_model(
     """g (float[n, 4] x) => (float[n, 4] y) {
-        h = Mul(x, w)
+        h = MatMul(x, w)
         list = SequenceConstruct(h, x)
         first = SequenceAt(list, zero)
         y = Add(first, h)
@@ -81,7 +81,7 @@ def test_each_gpu_is_a_device():
 @pytest.mark.parametrize("index", [0, 1])
 def test_a_run_is_queued_on_one_stream_and_flushed(calls, index):
     session = session_of(LAYER, GPU, index=index)
-    assert partitions(session) == [["Mul", "Relu"]]
+    assert partitions(session) == [["MatMul", "Relu"]]
     for rows in (3, 0, 5):
         calls.clear()
         assert_like_onnxruntime(session, LAYER, {"x": random(rows, 4)})
@@ -90,7 +90,7 @@ def test_a_run_is_queued_on_one_stream_and_flushed(calls, index):
 
 def test_values_pass_through_the_hosts_nodes(calls):
     session = session_of(THROUGH_THE_HOST, GPU, take_all="1")
-    assert partitions(session) == [["Add"], ["Mul"]]
+    assert partitions(session) == [["Add"], ["MatMul"]]
     for rows in (2, 2, 6):
         assert_like_onnxruntime(session, THROUGH_THE_HOST, {"x": random(rows, 4, seed=len(calls))})
     assert {"CreateNotification", "Activate", "WaitOnHost", "Release"} <= set(calls)
@@ -101,7 +101,8 @@ def test_a_size_comes_to_the_host_and_a_shape_goes_to_the_gpu():
     assert_like_onnxruntime(session_of(model, GPU), model, {"x": random(6), "s": np.int64([-1, 2])})
 
 
-def test_a_callers_own_gpu_memory_is_used_in_place(cupy):
+def test_a_callers_own_gpu_memory_is_used_in_place(cupy, monkeypatch):
+    monkeypatch.delattr(cupy, "copyto")
     x, y = cupy.asarray(random(3, 4)), cupy.zeros((3, 4), np.float32)
     cupy.cuda.get_current_stream().synchronize()
     session = session_of(LAYER, GPU)
@@ -110,7 +111,7 @@ def test_a_callers_own_gpu_memory_is_used_in_place(cupy):
     binding._iobinding.bind_input("x", place, np.float32, x.shape, x.__cuda_array_interface__["data"][0])
     binding._iobinding.bind_output("y", place, np.float32, y.shape, y.__cuda_array_interface__["data"][0])
     session.run_with_iobinding(binding)
-    np.testing.assert_allclose(y.get(), np.maximum(random(3, 4) * W, 0), atol=1e-5)
+    np.testing.assert_allclose(y.get(), np.maximum(random(3, 4) @ W, 0), atol=1e-5)
 
 
 def test_a_freed_block_stays_until_its_readers_are_done(cupy, monkeypatch):
@@ -134,7 +135,7 @@ def test_concurrent_runs_have_a_stream_each():
     session, xs = session_of(THROUGH_THE_HOST, GPU, take_all="1"), [random(3, 4, seed=n) for n in range(24)]
     with ThreadPoolExecutor(3) as pool:
         for x, (y,) in zip(xs, pool.map(lambda x: session.run(None, {"x": x}), xs), strict=True):
-            np.testing.assert_allclose(y, 2 * x * W, atol=1e-5)
+            np.testing.assert_allclose(y, 2 * x @ W, atol=1e-5)
 
 
 def test_a_failure_on_the_gpu_is_a_status():
@@ -162,7 +163,7 @@ def test_refrts_own_host_finds_the_contract_kept(own_library, monkeypatch):
         with refrt.load(
             THROUGH_THE_HOST, providers=[(subject.provider, {"take_all": 1, "refrt.streams": 2})]
         ) as session:
-            np.testing.assert_allclose(session.run({"x": x})["y"], 2 * x * W, atol=1e-5)
+            np.testing.assert_allclose(session.run({"x": x})["y"], 2 * x @ W, atol=1e-5)
             assert session.placements[0].provider == f"plugin:{GPU}"
     finally:
         registry.close_all()
