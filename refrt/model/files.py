@@ -1,7 +1,6 @@
 """Lists the files that a model consists of, so that nothing is written over one of them."""
 
 import contextlib
-import mmap
 import os
 from collections.abc import Iterator
 from pathlib import Path
@@ -12,6 +11,7 @@ from google.protobuf.message import DecodeError, Message
 from refrt._files import PathLike
 from refrt.errors import RefrtError
 from refrt.model import formats, wire
+from refrt.model.storage import OpenFile
 
 _LOCATION, _CONTEXT_FILE = "location", "ep_cache_context"
 _MAX_NAME_LENGTH = 4096
@@ -34,10 +34,10 @@ def files_of(model: PathLike | None) -> Iterator[Path]:
 
 
 def _without_weights(path: Path) -> bytes:
-    with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
-        if form := formats.text_format(data[: formats.HEAD], path.suffix):
-            return formats.parse_text(data[:], form, path.name)
-        return wire.split_weights(data)[0]
+    data = OpenFile(path)
+    if form := formats.text_format(data[: formats.HEAD], path.suffix):
+        return formats.parse_text(data[:], form, path.name)
+    return wire.split_weights(data)[0]
 
 
 def _file_names(message: Message) -> Iterator[str | bytes]:
