@@ -99,11 +99,14 @@ def leaks(what: str, action: Callable[[], object], memory: PluginMemory | None, 
 def _windows(action: Callable[[], object], memory: PluginMemory | None, rounds: int) -> Iterator[Counter[str]]:
     """The growth in each. Early ones in which Python gives memory back are left out, since that could hide a leak."""
     action()
-    before = _holdings(memory)
+    before = earlier = _holdings(memory)
     for number in itertools.count():
         for _ in range(rounds):
             action()
         after = _holdings(memory)
         if number >= _SETTLING_WINDOWS or after[_HEAP] >= before[_HEAP] - _JITTER:
-            yield after - before
-        before = after
+            grown = after - before
+            if abs(after[_HEAP] - earlier[_HEAP]) <= _JITTER:  # A table that is rebuilt in two sizes by turns.
+                del grown[_HEAP]
+            yield grown
+        earlier, before = before, after
