@@ -10,7 +10,7 @@ from refrt.errors import InvalidInputError
 from refrt.model.owned import OwnedModel
 from refrt.model.source import ModelLike, ModelSource, open_model, read_file
 from refrt.session.meta import Quantization
-from refrt.tflite import LoweredModel, Port, interface, is_tflite
+from refrt.tflite import LoweredModel, Port, interface
 
 _HEAD = 8  # The bytes that tell a TFLite file.
 
@@ -25,9 +25,9 @@ class LoadedModel:
 
 def load_model(model: ModelLike | LoweredModel, signature: str | None, *, lasting: bool = False) -> LoadedModel:
     """`lasting` is as for `open_model`."""
-    if isinstance(model, str | os.PathLike) and is_tflite(read_file(model, _HEAD)):
+    if isinstance(model, str | os.PathLike) and interface.is_tflite(read_file(model, _HEAD)):
         return _lowered(model, signature, Path(os.fsdecode(model)).absolute())
-    if isinstance(model, bytes | bytearray | memoryview) and is_tflite(bytes(model[:_HEAD])):
+    if isinstance(model, bytes | bytearray | memoryview) and interface.is_tflite(bytes(model[:_HEAD])):
         return _lowered(model, signature, None)
     if signature is not None:
         raise InvalidInputError("only TFLite files have signatures.\nLeave the option out for this model.")

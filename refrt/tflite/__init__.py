@@ -3,12 +3,12 @@
 from typing import TYPE_CHECKING, Any
 
 from refrt import _forks
-from refrt.tflite.interface import LoweredModel, Port, is_tflite
+from refrt.tflite.interface import LoweredModel, Port
 
 if TYPE_CHECKING:
     from refrt.tflite.lowering import lower
 
-__all__ = ["LoweredModel", "Port", "is_tflite", "lower"]
+__all__ = ["LoweredModel", "Port", "lower"]
 
 
 def __getattr__(name: str) -> Any:

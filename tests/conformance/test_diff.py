@@ -40,6 +40,13 @@ def diff(tmp_path, model, *arguments, **feeds):
     return call("diff", tmp_path / "given.onnx", "--backend", "refrt:reference", "--json", "-", *arguments)
 
 
+@pytest.mark.parametrize(("name", "form"), [("m.onnxtxt", "onnxtxt"), ("m.onnx", "json"), ("m.json", "protobuf")])
+def test_no_backend_is_blamed_for_the_format_of_a_file(tmp_path, name, form):
+    onnx.save(parse_model("g (float[3] x) => (float[3] y) { y = Tanh(x) }"), tmp_path / name, form)
+    result = call("diff", tmp_path / name, "--backend", "onnx.reference")
+    assert (result.status, result.out.splitlines()[-1]) == (0, "Verdict: rounding")
+
+
 def buried(model):
     """The model between 60 nodes that cancel out and 80 that work on its result, beside 60 that do neither."""
     graph, count = model.graph, itertools.count()

@@ -12,7 +12,7 @@ from refrt.model.types import dimensions, type_string
 from refrt.values import dtypes
 from refrt.values.arrays import Value, describe
 from refrt_conformance.arbiter.literal import LiteralRun
-from refrt_conformance.backends.base import Model, as_proto
+from refrt_conformance.backends.base import Model, as_proto, is_binary_file
 from refrt_conformance.results import one_line
 
 _MAX_LENGTH = 400
@@ -21,7 +21,7 @@ _MAX_LENGTH = 400
 def complaint(model: Model) -> str | None:
     """What onnx's checker and its strict inference hold against a model. Call it in a worker for a user's file."""
     proto = onnx.ModelProto()
-    proto.CopyFrom(_without_large_weights(model) if isinstance(model, Path) else as_proto(model))
+    proto.CopyFrom(_without_large_weights(model) if is_binary_file(model) else as_proto(model))
     try:
         onnx.shape_inference.infer_shapes(proto, check_type=True, strict_mode=True)
         for value in (*proto.graph.input, *proto.graph.output):  # Only the checker minds an unknown rank.
@@ -35,7 +35,7 @@ def complaint(model: Model) -> str | None:
 
 def _without_large_weights(model: Path) -> onnx.ModelProto:
     """Weights in files of their own become inputs, since the checker takes no more than 2 GB."""
-    proto = onnx.load(model, load_external_data=False)
+    proto = onnx.load(model, "protobuf", load_external_data=False)
     graph, listed = proto.graph, {value.name for value in proto.graph.input}
     for tensor in [t for t in graph.initializer if t.data_location == onnx.TensorProto.EXTERNAL and t.dims[1:]]:
         if tensor.name not in listed:

@@ -6,13 +6,14 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from types import ModuleType
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeGuard
 
 import onnx
 
-from refrt import tflite
-from refrt.errors import ProviderError
+from refrt.errors import ProviderError, quoted
+from refrt.model import formats
 from refrt.model.source import read_file
+from refrt.tflite import interface
 from refrt_conformance.case import Feeds
 from refrt_conformance.environment import refuse_telemetry
 
@@ -70,7 +71,22 @@ def import_peer(module: str, remedy: str) -> ModuleType:
 def as_proto(model: Model) -> onnx.ModelProto:
     if isinstance(model, bytes):
         raise Unsupported("it reads no TFLite files")
-    return onnx.load(model) if isinstance(model, Path) else model
+    if not isinstance(model, Path):
+        return model
+    if (form := _text_format(model)) is None:
+        return onnx.load(model, "protobuf")
+    proto = onnx.load_model_from_string(formats.parse_text(read_file(model), form, quoted(model)))
+    onnx.load_external_data_for_model(proto, str(model.parent))
+    return proto
+
+
+def is_binary_file(model: Model) -> TypeGuard[Path]:
+    """Whether another runtime can open it by its path. Few of them read ONNX's text formats."""
+    return isinstance(model, Path) and _text_format(model) is None
+
+
+def _text_format(path: Path) -> str | None:
+    return formats.text_format(read_file(path, formats.HEAD), path.suffix)
 
 
 def as_bytes(model: Model) -> bytes:
@@ -81,10 +97,10 @@ def as_bytes(model: Model) -> bytes:
 
 def as_path_or_bytes(model: Model) -> str | bytes:
     """Native runtimes take only paths that are valid Unicode."""
-    if isinstance(model, Path) and str(model).isprintable():
+    if is_binary_file(model) and str(model).isprintable():
         return str(model)
     return as_proto(model).SerializeToString()
 
 
 def is_tflite(model: Model) -> bool:
-    return tflite.is_tflite(read_file(model, _TFLITE_HEAD)) if isinstance(model, Path) else isinstance(model, bytes)
+    return interface.is_tflite(read_file(model, _TFLITE_HEAD)) if isinstance(model, Path) else isinstance(model, bytes)

@@ -19,7 +19,7 @@ from refrt.errors import InvalidInputError, ProviderError, listed, quoted
 from refrt.session.meta import IoMeta
 from refrt_conformance import folders
 from refrt_conformance.backends import command_words
-from refrt_conformance.backends.base import Backend, Model, Prepared, Settings, Unsupported, as_proto
+from refrt_conformance.backends.base import Backend, Model, Prepared, Settings, Unsupported, as_proto, is_binary_file
 from refrt_conformance.case import Feeds
 from refrt_conformance.environment import describe_ending, refuse_telemetry
 from refrt_conformance.worker_loop import scratch_folder
@@ -43,7 +43,7 @@ class Command(Backend):
 
     def prepare(self, model: Model, settings: Settings) -> Prepared:
         # A file is passed where it lies, so that the program finds its external data.
-        path = model.absolute() if isinstance(model, Path) and model.suffix == ".onnx" else None
+        path = model.absolute() if is_binary_file(model) and model.suffix == ".onnx" else None
         proto = as_proto(model) if path is None else onnx.load(path, load_external_data=False)
         inputs, outputs = folders.interface(proto)
 
