@@ -46,14 +46,18 @@ INTRODUCTION = """\
 
 <!-- Written by tools/generate_operator_page.py. Run it again in place of editing this page. -->
 
-Each row gives versions of an operator, and the element types of its first input that each provider takes. For an
-operator without inputs, they are those of its output. A version lasts from the opset of its number to the next one.
+This page shows which [provider](sessions.md#providers-and-fallback) can run which operator. `reference` runs every
+version and type in the standard, so every standard model runs. The other providers take the nodes that they can run
+faster.
 
-`reference` runs every version and type in the standard. Another provider is listed for a type if it claims at least one
-of the [generated suite's](conformance.md) nodes of that type, alone and unoptimized. It may still decline a node for
-its attributes or operands; `reference` then runs it, and `session.placements` tells why. The
-[`cuda` provider](cuda.md) has not run on a GPU. [Semantics](semantics.md) has refrt's choices where the spec is
-silent.
+Each row is for one or more versions of an operator. A version is named after the opset in which it came, and lasts
+until the next version. The cells give the element types of the operator's first input, or of its output if it has no
+input.
+
+A provider is listed for a type if it accepts at least one such node of the [generated suite](generated-suite.md),
+when that node is offered alone and unoptimized. It may still decline your node for its attributes or operands.
+`reference` then runs the node, and `session.placements` tells why. The [`cuda` provider](cuda.md) has not run on a
+GPU. [Semantics](semantics.md) has refrt's choices where the spec is silent.
 
 | Short name | Types |
 |---|---|
