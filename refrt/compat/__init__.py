@@ -47,6 +47,7 @@ from refrt.compat._session import InferenceSession, ModelMetadata, NodeArg
 from refrt.compat._value import OrtValue, copy_tensors
 
 __version__ = API_VERSION
+"""The release of onnxruntime whose behaviour this package follows. refrt's own is `refrt.__version__`."""
 
 __all__ = [
     "ExecutionMode",

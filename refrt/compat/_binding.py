@@ -23,9 +23,10 @@ class _Output:
 
 
 class IOBinding:
-    """Inputs are read where they lie. An output with a buffer is written to it when the run has ended.
+    """The inputs and outputs of `InferenceSession.run_with_iobinding`.
 
-    A cache whose past and present are bound to one buffer is updated in place.
+    Inputs are read where they lie. An output with a buffer is written to it when the run has ended. A cache whose past
+    and present are bound to one buffer is updated in place.
     """
 
     def __init__(self, session: Any) -> None:
@@ -35,17 +36,21 @@ class IOBinding:
         self._outputs: dict[str, _Output] = {}
 
     def bind_cpu_input(self, name: str, arr_on_cpu: Array) -> None:
+        """Feed an input from a NumPy array."""
         self._inputs[known_name(name, self._input_names, "input")] = arr_on_cpu
 
     def bind_ortvalue_input(self, name: str, ortvalue: OrtValue) -> None:
+        """Feed an input from an `OrtValue`, on whichever device that lies."""
         self._inputs[known_name(name, self._input_names, "input")] = ortvalue
 
     def bind_input(
         self, name: str, device_type: str, device_id: int, element_type: Any, shape: Sequence[int], buffer_ptr: int
     ) -> None:
+        """Feed an input from the memory at the address `buffer_ptr`."""
         self.bind_ortvalue_input(name, OrtValue(at_address(buffer_ptr, shape, element_type, device_type, device_id)))
 
     def bind_ortvalue_output(self, name: str, ortvalue: OrtValue) -> None:
+        """Have each run write an output into this `OrtValue`."""
         self._outputs[known_name(name, self._output_names, "output")] = _Output(ortvalue)
 
     def bind_output(
@@ -57,7 +62,7 @@ class IOBinding:
         shape: Sequence[int] | None = None,
         buffer_ptr: int | None = None,
     ) -> None:
-        """Without `buffer_ptr`, each run allocates the output on the device."""
+        """Have each run write an output to `buffer_ptr` or, without that, allocate it on the device."""
         if buffer_ptr is None:
             device = OrtDevice.make(device_type, device_id)
             check_device(device)
@@ -69,16 +74,19 @@ class IOBinding:
             self.bind_ortvalue_output(name, OrtValue(tensor))
 
     def get_outputs(self) -> list[OrtValue]:
-        """In the order in which they were bound."""
+        """The outputs of the latest run, in the order in which they were bound."""
         return [output.value for output in self._outputs.values()]
 
     def copy_outputs_to_cpu(self) -> list[Any]:
+        """`get_outputs`, with each tensor copied to a NumPy array."""
         return [value.numpy().copy() if value.is_tensor() else content_of(value) for value in self.get_outputs()]
 
     def clear_binding_inputs(self) -> None:
+        """Unbind all inputs."""
         self._inputs.clear()
 
     def clear_binding_outputs(self) -> None:
+        """Unbind all outputs."""
         self._outputs.clear()
 
     def synchronize_inputs(self) -> None:

@@ -21,13 +21,18 @@ from refrt.session.ep_context.writer import side_files
 
 
 class OrtCompileApiFlags(enum.IntFlag):
+    """Cases that a `ModelCompiler` should treat as errors. Combine them with `|`."""
+
     NONE = 0
     ERROR_IF_NO_NODES_COMPILED = 1
     ERROR_IF_OUTPUT_FILE_EXISTS = 2
 
 
 class ModelCompiler:
-    """Where no plugin compiles a node, the result is the model as `graph_optimization_level` leaves it."""
+    """Saves a model with the partitions that its plugins have compiled, as EPContext nodes.
+
+    Where no plugin compiles a node, the result is the model as `graph_optimization_level` leaves it.
+    """
 
     def __init__(
         self,
@@ -57,7 +62,7 @@ class ModelCompiler:
         self._flags = OrtCompileApiFlags(flags)
 
     def compile_to_file(self, output_model_path: str | os.PathLike[str] | None = None) -> None:
-        """By default to `<model>_ctx.onnx`, beside the model."""
+        """Write the compiled model, by default to `<model>_ctx.onnx` beside the original."""
         target = Path(output_model_path or self._default_target()).absolute()
         if OrtCompileApiFlags.ERROR_IF_OUTPUT_FILE_EXISTS in self._flags and target.exists():
             raise failure(Fail, f"{quoted(target)} exists already.\nRemove it, or choose another file.")
@@ -66,6 +71,7 @@ class ModelCompiler:
             self._compile(path)
 
     def compile_to_bytes(self) -> bytes:
+        """The compiled model. It must need no files beside it."""
         if self._weights_file is not None:
             raise refusal("external initializers for a model in memory", "Use compile_to_file.")
         with tempfile.TemporaryDirectory(prefix="refrt-compile-") as folder:
@@ -77,6 +83,7 @@ class ModelCompiler:
             return target.read_bytes()
 
     def compile_to_stream(self, write_function: Callable[[bytes], object]) -> None:
+        """Pass the result of `compile_to_bytes` to `write_function`."""
         write_function(self.compile_to_bytes())
 
     def _default_target(self) -> Path:

@@ -9,12 +9,16 @@ from refrt.errors import listed, quoted
 
 
 class OrtAllocatorType(enum.IntEnum):
+    """The kind of allocator that an `OrtMemoryInfo` describes."""
+
     INVALID = -1
     ORT_DEVICE_ALLOCATOR = 0
     ORT_ARENA_ALLOCATOR = 1
 
 
 class OrtMemType(enum.IntEnum):
+    """Whether an `OrtMemoryInfo` means a provider's own memory, or host memory that the provider can use."""
+
     CPU_INPUT = -2
     CPU_OUTPUT = -1
     CPU = -1
@@ -22,11 +26,15 @@ class OrtMemType(enum.IntEnum):
 
 
 class OrtDeviceMemoryType(enum.IntEnum):
+    """Whether memory is a device's own, or host memory that the device can reach."""
+
     DEFAULT = 0
     HOST_ACCESSIBLE = 5
 
 
 class OrtMemoryInfoDeviceType(enum.IntEnum):
+    """The kind of device that an `OrtMemoryInfo` describes."""
+
     CPU = 0
     GPU = 1
     FPGA = 2
@@ -34,6 +42,8 @@ class OrtMemoryInfoDeviceType(enum.IntEnum):
 
 
 class OrtDeviceVendorId(enum.IntEnum):
+    """The numbers by which devices name their vendors."""
+
     NONE = 0
     AMD = 0x1002
     NVIDIA = 0x10DE
@@ -68,21 +78,26 @@ class OrtDevice:
 
     @classmethod
     def make(cls, ort_device_name: str, device_id: int, vendor_id: int = -1) -> Self:
+        """The device of a kind such as "cpu" or "cuda", with this index. By default the kind decides the vendor."""
         if not isinstance(ort_device_name, str) or ort_device_name.lower() not in _DEVICE_NAMES:
             raise MisuseError(f"there is no device type {quoted(ort_device_name)}.\nUse {listed(_DEVICE_NAMES)}.")
         kind, vendor = _DEVICE_NAMES[ort_device_name.lower()]
         return cls(int(kind), 0, int(vendor if vendor_id < 0 else vendor_id), device_id)
 
     def device_id(self) -> int:
+        """Its index among the devices of its kind."""
         return self._index
 
     def device_type(self) -> int:
+        """Its kind, as a number of `OrtMemoryInfoDeviceType`."""
         return self._kind
 
     def device_vendor_id(self) -> int:
+        """Its vendor, as a number of `OrtDeviceVendorId`."""
         return self._vendor
 
     def device_mem_type(self) -> int:
+        """The kind of its memory, as a number of `OrtDeviceMemoryType`."""
         return self._memory_type
 
 

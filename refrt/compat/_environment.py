@@ -14,10 +14,12 @@ _seed: int | None = None
 
 
 def get_version_string() -> str:
+    """The release of onnxruntime whose behaviour this package follows."""
     return API_VERSION
 
 
 def get_build_info() -> str:
+    """One line with refrt's version, by which a program can tell that it runs on refrt."""
     return f"refrt {__version__}, with the Python API of onnxruntime {API_VERSION}"
 
 
@@ -47,6 +49,7 @@ def disable_telemetry_events() -> None:
 
 
 def enable_telemetry_events() -> None:
+    """Refused, since refrt sends no telemetry."""
     raise refusal("telemetry", "Leave the call out.")
 
 

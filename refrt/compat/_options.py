@@ -13,6 +13,8 @@ from refrt.errors import quoted
 
 
 class GraphOptimizationLevel(enum.IntEnum):
+    """How far a session rewrites its graph before it runs."""
+
     ORT_DISABLE_ALL = 0
     ORT_ENABLE_BASIC = 1
     ORT_ENABLE_EXTENDED = 2
@@ -21,11 +23,15 @@ class GraphOptimizationLevel(enum.IntEnum):
 
 
 class ExecutionMode(enum.IntEnum):
+    """Whether onnxruntime would run nodes side by side. refrt keeps the setting, which changes no result."""
+
     ORT_SEQUENTIAL = 0
     ORT_PARALLEL = 1
 
 
 class ExecutionOrder(enum.IntEnum):
+    """In which order onnxruntime would run nodes. refrt keeps the setting, which changes no result."""
+
     DEFAULT = 0
     PRIORITY_BASED = 1
     MEMORY_EFFICIENT = 2
@@ -66,6 +72,8 @@ def _converted(value: Any, default: object) -> Any:
 
 
 class SessionOptions(_Settings):
+    """The settings of a session, under onnxruntime's names. Those that only tune its own machinery change nothing."""
+
     intra_op_num_threads: int = 0
     graph_optimization_level: GraphOptimizationLevel = GraphOptimizationLevel.ORT_ENABLE_ALL
     optimized_model_filepath: str = ""
@@ -91,42 +99,55 @@ class SessionOptions(_Settings):
         self._added = AddedProviders()
 
     def add_session_config_entry(self, key: str, value: str) -> None:
+        """Set one of onnxruntime's config entries, or one of a plugin."""
         self._add_entry(key, value)
 
     def get_session_config_entry(self, key: str) -> str:
+        """The value that has been set for a config entry."""
         return self._entry(key)
 
     def add_free_dimension_override_by_name(self, name: str, size: int) -> None:
+        """Fix the size of the symbolic dimension of this name."""
         self._dimensions[name] = operator.index(size)
 
     def add_provider_for_devices(self, ep_devices: Sequence[OrtEpDevice], ep_options: Mapping[str, str]) -> None:
+        """Add the provider of these devices from `get_ep_devices`, with its options."""
         if len({device.ep_name for device in ep_devices}) != 1:
             raise failure(InvalidArgument, "give one or more devices of one provider, from get_ep_devices().")
         self._added.devices.append((tuple(ep_devices), dict(ep_options)))
 
     def add_provider(self, provider_name: str, provider_options: Mapping[str, str]) -> None:
+        """Add a provider by its name, with its options."""
         self._added.named.append((provider_name, dict(provider_options)))
 
     def has_providers(self) -> bool:
+        """Whether any provider has been added."""
         return bool(self._added)
 
     def add_free_dimension_override_by_denotation(self, denotation: str, size: int) -> NoReturn:
+        """Refused. Use `add_free_dimension_override_by_name`."""
         raise refusal("fixing a dimension by its denotation", "Use add_free_dimension_override_by_name.")
 
     def register_custom_ops_library(self, path: str) -> NoReturn:
+        """Refused. Write the operator with `refrt.op`, or as a plugin."""
         raise refusal("libraries of custom operators", "Write the operator with @refrt.op, or as a plugin provider.")
 
     def add_initializer(self, name: str, value: object) -> NoReturn:
+        """Refused. Make the value an input of the model, and feed it."""
         raise refusal("initializers from outside the model", "Make it an input of the model, and feed it.")
 
     def add_external_initializers(self, names: Sequence[str], values: Sequence[object]) -> NoReturn:
+        """Refused. Load the model from a file that has its data beside it."""
         raise refusal("external data from memory", "Load the model from a file that has its data beside it.")
 
     def set_provider_selection_policy(self, policy: object) -> NoReturn:
+        """Refused. Choose the devices with `add_provider_for_devices`."""
         raise refusal("provider selection policies", "Choose among get_ep_devices() with add_provider_for_devices.")
 
 
 class RunOptions(_Settings):
+    """The settings of one run, and a way to end it from another thread."""
+
     # Only plugins read these three. refrt computes only what was asked for when it can.
     log_severity_level: int = -1
     log_verbosity_level: int = 0
@@ -150,9 +171,11 @@ class RunOptions(_Settings):
             self._token.reset()
 
     def add_run_config_entry(self, key: str, value: str) -> None:
+        """Set a config entry for the runs that use these options."""
         self._add_entry(key, value)
 
     def get_run_config_entry(self, key: str) -> str:
+        """The value that has been set for a config entry."""
         return self._entry(key)
 
 

@@ -39,6 +39,8 @@ _NEUTRAL_CUDA_OPTIONS = ("arena_extend_strategy", "cudnn_", "do_copy_in_default_
 
 
 class OrtHardwareDeviceType(enum.IntEnum):
+    """The kind of an `OrtHardwareDevice`."""
+
     CPU = 0
     GPU = 1
     NPU = 2
@@ -46,6 +48,8 @@ class OrtHardwareDeviceType(enum.IntEnum):
 
 @dataclass(frozen=True)
 class OrtHardwareDevice:
+    """A processor on which a provider can run."""
+
     type: OrtHardwareDeviceType
     vendor: str = ""
     vendor_id: int = 0
@@ -77,6 +81,7 @@ class OrtEpDevice:
         return OrtMemoryInfo("Cuda", OrtAllocatorType.ORT_DEVICE_ALLOCATOR, index, OrtMemType.DEFAULT)
 
     def create_sync_stream(self) -> OrtSyncStream:
+        """A new queue of work on this device. The CPU has none."""
         if self._plugin is not None:
             from refrt_capi.host.registry import library_of
 
@@ -146,6 +151,7 @@ class Choice:
 
 
 def register_execution_provider_library(registration_name: str, library_path: str | os.PathLike[str]) -> None:
+    """Load a plugin, so that `get_ep_devices` lists its devices and sessions can use it."""
     import refrt_capi
 
     with as_failure(EPFail):
@@ -153,6 +159,7 @@ def register_execution_provider_library(registration_name: str, library_path: st
 
 
 def unregister_execution_provider_library(registration_name: str) -> None:
+    """Withdraw the plugin that was registered under this name."""
     import refrt_capi
 
     with as_failure(EPFail):
@@ -160,6 +167,7 @@ def unregister_execution_provider_library(registration_name: str) -> None:
 
 
 def get_ep_devices() -> list[OrtEpDevice]:
+    """Each provider on each of its devices: the CPU, the GPUs that work, and those of registered plugins."""
     return [_cpu_device(), *map(_gpu_device, range(_gpu_count())), *_plugin_devices()]
 
 
@@ -194,15 +202,17 @@ def _plugin_devices() -> list[OrtEpDevice]:
 
 
 def get_available_providers() -> list[str]:
-    """The CPU comes last, as it does in a session."""
+    """The names of the providers that can run here. The CPU comes last, as it does in a session."""
     return list(dict.fromkeys([*(device.ep_name for device in get_ep_devices() if device.ep_name != CPU), CPU]))
 
 
 def get_all_providers() -> list[str]:
+    """The names of the available providers, and CUDA's even if there is no GPU."""
     return list(dict.fromkeys([CUDA, *get_available_providers()]))
 
 
 def get_device() -> str:
+    """The text "GPU" if the machine has one that works, and otherwise "CPU"."""
     return "GPU" if _gpu_count() else "CPU"
 
 

@@ -24,6 +24,8 @@ _Feeds = Mapping[str, Any]
 
 @dataclass(frozen=True)
 class NodeArg:
+    """The name, type and shape of an input or output. The type is spelled as in "tensor(float)"."""
+
     name: str
     type: str
     shape: list[int | str | None]
@@ -32,6 +34,8 @@ class NodeArg:
 
 @dataclass
 class ModelMetadata:
+    """What a model's file says about the model, from `InferenceSession.get_modelmeta`."""
+
     producer_name: str = ""
     graph_name: str = ""
     domain: str = ""
@@ -42,6 +46,8 @@ class ModelMetadata:
 
 
 class InferenceSession:
+    """A model, loaded from a path or from bytes, behind the interface of onnxruntime's class of this name."""
+
     def __init__(
         self,
         path_or_bytes: str | bytes | os.PathLike[str],
@@ -80,24 +86,31 @@ class InferenceSession:
         self._engine = self._create(providers, provider_options, self._engine.profiler)
 
     def get_providers(self) -> list[str]:
+        """The names of the session's providers, in the order in which they choose nodes."""
         return [choice.name for choice in self._engine.choices]
 
     def get_provider_options(self) -> dict[str, dict[str, str]]:
+        """The options of each provider, by its name."""
         return {choice.name: dict(choice.options) for choice in self._engine.choices}
 
     def set_ep_dynamic_options(self, options: Mapping[str, str]) -> None:
+        """Change options of the session's plugins between runs."""
         self._engine.set_dynamic_options(options)
 
     def get_session_options(self) -> SessionOptions:
+        """The options that the session was made with."""
         return self._sess_options
 
     def get_inputs(self) -> list[NodeArg]:
+        """The inputs that must be fed, in graph order."""
         return self._describe(self._engine.session.inputs)
 
     def get_outputs(self) -> list[NodeArg]:
+        """The outputs, in graph order."""
         return self._describe(self._engine.session.outputs)
 
     def get_overridable_initializers(self) -> list[NodeArg]:
+        """The inputs that have a default, and may be fed all the same."""
         return self._describe(self._engine.session.overridable_initializers)
 
     _inputs_meta = property(get_inputs)
@@ -107,6 +120,7 @@ class InferenceSession:
         return [NodeArg(meta.name, meta.type, [] if meta.dtype is None else self._engine.sizes(meta)) for meta in metas]
 
     def get_modelmeta(self) -> ModelMetadata:
+        """The model's producer, description, version and custom metadata."""
         own = self._engine.session.metadata
         texts = (own.producer_name, own.graph_name, own.domain, own.description, own.graph_description)
         return ModelMetadata(*texts, own.version, dict(own.properties))
@@ -114,6 +128,7 @@ class InferenceSession:
     def run(
         self, output_names: Sequence[str] | None, input_feed: _Feeds, run_options: RunOptions | None = None
     ) -> list[Any]:
+        """Compute the outputs that `output_names` lists, or all of them for None, and return them in that order."""
         if isinstance(output_names, str):
             raise TypeError(f"output_names is a list of names, such as [{quoted(output_names)}], or None.")
         try:
@@ -130,6 +145,7 @@ class InferenceSession:
     def run_with_ort_values(
         self, output_names: Sequence[str] | None, input_dict_ort_values: _Feeds, run_options: RunOptions | None = None
     ) -> list[OrtValue]:
+        """As `run`, but each output is an `OrtValue`."""
         return [OrtValue(value) for value in self.run(output_names, input_dict_ort_values, run_options)]
 
     def run_async(
@@ -152,9 +168,11 @@ class InferenceSession:
         threading.Thread(target=work, args=(dict(input_feed),), name="refrt-run-async").start()
 
     def io_binding(self) -> IOBinding:
+        """A new binding for this session, with nothing bound yet."""
         return IOBinding(self)
 
     def run_with_iobinding(self, iobinding: IOBinding, run_options: RunOptions | None = None) -> None:
+        """Run on the binding's inputs, and leave the outputs in the binding."""
         run_bound(self._engine, iobinding, run_options)
 
     def end_profiling(self) -> str:
@@ -162,9 +180,11 @@ class InferenceSession:
         return self._engine.profiler.end()
 
     def get_profiling_start_time_ns(self) -> int:
+        """When profiling began, in nanoseconds."""
         return self._engine.profiler.start_ns
 
     def disable_fallback(self) -> None:
+        """When a provider fails in `run`, raise its error."""
         self._falls_back = False
 
     def enable_fallback(self) -> None:

@@ -32,7 +32,10 @@ from refrt.values.tensor import Tensor
 
 
 class OrtValue:
-    """Made by its class methods, or by a run. On the CPU it shares the memory that it is made from."""
+    """A tensor, sequence or map, on the CPU or on a device. Its class methods make one, and so does a run.
+
+    On the CPU it shares the memory that it is made from.
+    """
 
     def __init__(self, content: Any) -> None:
         self._content = Tensor(content) if isinstance(content, np.ndarray) else content
@@ -47,6 +50,7 @@ class OrtValue:
     def ortvalue_from_numpy(
         cls, numpy_obj: Array, /, device_type: str = "cpu", device_id: int = 0, vendor_id: int = -1
     ) -> Self:
+        """A tensor with the array's content. A contiguous array is shared on the CPU, and copied to other devices."""
         tensor = Tensor(np.asarray(numpy_obj, order="C"))
         return cls(on_device(tensor, OrtDevice.make(device_type, device_id, vendor_id)))
 
@@ -68,7 +72,7 @@ class OrtValue:
         vendor_id: int = -1,
         memory_info: OrtMemoryInfo | None = None,
     ) -> Self:
-        """`memory_info` stands in for the three arguments before it."""
+        """Allocate a tensor. `memory_info` may stand in for the three arguments before it."""
         dtype = _buffer_dtype(element_type)
         limits.check_tensor_size(_checked_shape(shape), dtype.itemsize)
         device = OrtDevice.make(device_type, device_id, vendor_id) if memory_info is None else device_of(memory_info)
@@ -76,6 +80,7 @@ class OrtValue:
 
     @classmethod
     def from_dlpack(cls, data: Any, /) -> Self:
+        """A tensor on the memory of an object that has a `__dlpack__` method."""
         return cls(Tensor.from_dlpack(data))
 
     @property
@@ -85,42 +90,54 @@ class OrtValue:
         return self._content
 
     def numpy(self) -> Array:
+        """The tensor's memory as a NumPy array, or a copy of it if it is on a device."""
         return self._tensor.numpy()
 
     def shape(self) -> list[int]:
+        """The size of each of the tensor's axes."""
         return list(self._tensor.shape)
 
     def data_type(self) -> str:
+        """Its type as ONNX spells it, such as "tensor(float)"."""
         return _type_string(self._content)
 
     def element_type(self) -> int:
+        """The type of the tensor's elements, as a number of `onnx.TensorProto.DataType`."""
         return dtypes.to_code(self._tensor.dtype)
 
     def tensor_size_in_bytes(self) -> int:
+        """The bytes that the tensor's elements take."""
         return self._tensor.nbytes
 
     def device_name(self) -> str:
+        """The kind of device on which it lies, such as "cpu" or "cuda"."""
         return self._content.device.kind if self.is_tensor() else "cpu"
 
     def data_ptr(self) -> int:
+        """The address of the tensor's first element, on its device."""
         data = self._tensor.data
         if isinstance(data, np.ndarray):
             return int(data.ctypes.data)
         return int(data.__cuda_array_interface__["data"][0] if has_views(data) else data.address)
 
     def has_value(self) -> bool:
+        """False only for an optional that is empty."""
         return self._content is not None
 
     def is_tensor(self) -> bool:
+        """Whether it is a tensor."""
         return isinstance(self._content, Tensor)
 
     def is_tensor_sequence(self) -> bool:
+        """Whether it is a sequence of tensors."""
         return isinstance(self._content, list) and not any(isinstance(item, dict) for item in self._content)
 
     def is_sparse_tensor(self) -> bool:
+        """Always False, since refrt has no sparse values."""
         return False
 
     def update_inplace(self, data: "Array | OrtValue") -> None:
+        """Copy `data` into the tensor, which keeps its address."""
         source = data._tensor if isinstance(data, OrtValue) else Tensor(data)
         _check_fit(source, self._tensor)
         _copy(source, self._tensor)

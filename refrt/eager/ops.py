@@ -1,4 +1,6 @@
-"""Every operator as a function: inputs by position or by name, and attributes by name.
+"""Every operator as a function under its name in snake case, which takes inputs by position and attributes by name.
+
+`help(ops.resize)` shows one's signature in each opset.
 
 Functions are built on first use. ops.pyi, which tools/eager_stub.py writes, gives editors and mypy their signatures.
 """

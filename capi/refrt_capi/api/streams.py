@@ -114,6 +114,7 @@ class ExportedStream(Exported):
         return self._record.handle
 
     def flush(self) -> None:
+        """Flush the refrt stream behind it."""
         self.stream.flush()
 
     def on_release(self) -> None:

@@ -6,9 +6,8 @@ the `subjects` until it is decided. `report` and `ci` present the outcome.
 """
 
 from refrt_conformance.bench.agreement import distances
-from refrt_conformance.bench.engines import PEERS, Engine
+from refrt_conformance.bench.engines import Engine
 from refrt_conformance.bench.timing import Timing
 from refrt_conformance.bench.turns import measure
-from refrt_conformance.environment import available_cores
 
-__all__ = ["PEERS", "Engine", "Timing", "available_cores", "distances", "measure"]
+__all__ = ["Engine", "Timing", "distances", "measure"]

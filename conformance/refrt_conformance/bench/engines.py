@@ -46,6 +46,8 @@ PEERS = ("onnxruntime", "openvino", "litert")
 
 @dataclass(frozen=True)
 class Engine:
+    """A runtime for `measure` to time, with its options."""
+
     kind: str
     """The name of a backend, as `refrt conformance` takes it."""
     options: Mapping[str, Any] = field(default_factory=dict)
@@ -57,14 +59,16 @@ class Engine:
 
     @property
     def name(self) -> str:
+        """What reports call it: its label, or else its kind."""
         return self.label or self.kind
 
     @property
     def is_program(self) -> bool:
+        """Whether it is a `command:` backend, which is started anew for each run."""
         return self.kind.startswith("command:")
 
     def recipe(self) -> Recipe:
-        """Of an engine that is no program."""
+        """How an engine that is no program loads a model, and which formats it reads."""
         kind = self.kind
         if kind in _RECIPES:
             return _RECIPES[kind]
@@ -82,6 +86,7 @@ class Engine:
         )
 
     def check_format(self, model: Path) -> None:
+        """Raise `InvalidInputError` unless it reads models of this file's format."""
         form = "TFLite" if is_tflite(model) else "ONNX"
         if form not in (("ONNX",) if self.is_program else self.recipe().formats):
             able = [name for name in PEERS if form in _RECIPES[name].formats]

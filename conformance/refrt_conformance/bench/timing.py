@@ -12,7 +12,10 @@ Outputs: TypeAlias = list[dict[str, Any]]
 
 @dataclass
 class Timing:
-    """All times are in seconds. A pass runs each feed of the workload once. Single times are the first process's."""
+    """What `measure` has found for one engine, in seconds.
+
+    A pass runs each feed of the workload once. `load`, `first_run` and `first_pass` are those of the first process.
+    """
 
     engine: str
     version: str
@@ -31,17 +34,21 @@ class Timing:
 
     @property
     def passes(self) -> list[float]:
+        """The time of each pass, over all rounds."""
         return [time for times in self.rounds for time in times]
 
     @property
     def median(self) -> float:
+        """The median time of a pass."""
         return statistics.median(self.passes)
 
     @property
     def peak_memory(self) -> int | None:
+        """The median of `peaks`, or None where the system does not tell."""
         return statistics.median_high(self.peaks) if self.peaks else None
 
     def percentile(self, percent: float) -> float:
+        """The time within which this share of the passes ended."""
         return float(np.percentile(self.passes, percent))
 
     def ratios(self, other: "Timing") -> list[float]:

@@ -15,7 +15,7 @@ from refrt_conformance.cells.evidence import Evidence, Witness, recorded_evidenc
 from refrt_conformance.cells.grid import all_cells
 from refrt_conformance.cells.variants import variants_for, why_empty
 
-__all__ = ["Evidence", "Witness", "evidence_for", "load"]
+__all__ = ["Evidence", "Witness", "evidence_for"]
 
 
 def load() -> Suite:

@@ -102,10 +102,11 @@ def bench(
     """
     from refrt.cli import timings
     from refrt_conformance import folders
-    from refrt_conformance.bench import available_cores, ci, gate, report
+    from refrt_conformance.bench import ci, gate, report
     from refrt_conformance.bench.checks import Thresholds, Verdict
     from refrt_conformance.bench.subjects import Subject
     from refrt_conformance.bench.turns import Schedule
+    from refrt_conformance.environment import available_cores
 
     started, reports = time.monotonic(), [json_file, junit, markdown, html]
     models = [path for path in model or () if not path.is_dir()]
