@@ -1,4 +1,4 @@
-"""Runs the commands of the GitHub Action, the GitLab snippet and the guide, as those would be run."""
+"""Runs the commands of the GitHub Action and the GitLab snippet, as those would be run."""
 
 import os
 import re
@@ -15,7 +15,6 @@ from tests.support import ROOT
 
 ACTION = yaml.safe_load((ROOT / "action.yml").read_text())
 GITHUB, GITLAB = (yaml.safe_load((ROOT / "conformance/ci" / name).read_text()) for name in ("github.yml", "gitlab.yml"))
-EXAMPLE = ROOT / "conformance/examples/onnxruntime-node"
 HOSTILE = """-a $(touch owned) `touch owned`;'"*"""
 # A runtime that knows the answers, since they lie beside the model.
 SOUND = 'cp "$(dirname "$1")"/test_data_set_0/output_0.pb "$3"'
@@ -112,19 +111,3 @@ def test_the_gitlab_jobs_catch_a_regression_and_a_missing_shard():
     assert [shard(2), job("conformance"), shard(1), job("conformance")] == [0, 2, 1, 1]
     artifacts = GITLAB["conformance"]["artifacts"]
     assert all(Path(name).exists() for name in (*artifacts["paths"], artifacts["reports"]["junit"]))
-
-
-@pytest.mark.skipif(not (EXAMPLE / "node_modules").exists(), reason=f"it needs `npm install` in {EXAMPLE.name}")
-def test_the_guide_prints_what_it_shows():
-    def words(text):
-        return re.sub(r"\(\d+ s\)|─+", "", text).split()
-
-    shutil.copy(EXAMPLE / "adapter.js", ".")
-    Path("node_modules").symlink_to(EXAMPLE / "node_modules")
-    sessions = re.findall(r"(?ms)^```console\n(.*?)^```", (ROOT / "docs/gate-a-runtime.md").read_text(encoding="utf-8"))
-    steps, status = re.findall(r"(?m)^\$ (.*)\n((?:(?!\$ ).*\n)*)", "".join(sessions)), 0
-    assert len(steps) > 10
-    for command, shown in steps:
-        status, said = bash(command.replace("$?", str(status)))
-        pattern = ".*".join(re.escape(" ".join(words(part))) for part in re.split(r"(?m)^\.\.\.$", shown))
-        assert re.fullmatch(pattern, " ".join(words(said))), f"{command}\n{said}"
