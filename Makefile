@@ -1,4 +1,5 @@
-# `make run` shows refrt at work, `make test` tests it and `make lint` checks its source. Each sets up what it needs.
+# `make run` shows refrt at work, `make test` tests it, `make lint` checks its source and `make docs` builds its manual.
+# Each sets up what it needs.
 
 PYTHON ?= python3
 VENV ?= .venv
@@ -7,7 +8,7 @@ INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check -c c
 
 export ORT_DISABLE_TELEMETRY := 1
 
-.PHONY: run test lint clean
+.PHONY: run test lint docs clean
 
 run: $(VENV)/.installed
 	$(BIN)/refrt run
@@ -22,6 +23,9 @@ lint: $(VENV)/.installed-dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 	$(BIN)/python tools/check_structure.py
+
+docs: $(VENV)/.installed-dev
+	$(BIN)/python -m mkdocs build
 
 clean:
 	rm -rf .venv build dist .hypothesis .import_linter_cache .mypy_cache .pytest_cache .ruff_cache

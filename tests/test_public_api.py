@@ -5,7 +5,6 @@ import difflib
 import enum
 import importlib
 import inspect
-import re
 from pathlib import Path
 
 import typer.main
@@ -17,7 +16,8 @@ SNAPSHOT = Path(__file__).parent / "data" / "public_api.txt"
 # The functions of refrt.eager.ops are pinned by their stub file.
 PACKAGES = [
     *("refrt", "refrt.limits", "refrt.eager", "refrt.serving", "refrt.webnn", "refrt.tflite", "refrt.compat"),
-    *("refrt.webnn.layers", "refrt.backend", "refrt_capi", "refrt_conformance", "refrt_conformance.compare"),
+    *("refrt.webnn.layers", "refrt.backend", "refrt_capi"),
+    *("refrt_conformance.compare", "refrt_conformance.cells", "refrt_conformance.bench"),
 ]
 PROTOCOLS = {"call", "enter", "iter", "len", "getitem", "contains", "array", "dlpack", "dlpack_device"}
 
@@ -45,11 +45,13 @@ def signature(function):
 
 
 def members(kind):
-    # What a class inherits in order to cross the C boundary is the host's own business.
-    ours = [base for base in reversed(kind.__mro__) if re.match(r"refrt(?!_capi\.abi)", base.__module__)]
+    ours = [base for base in reversed(kind.__mro__) if base.__module__.startswith("refrt")]
     found = {field.name: None for field in dataclasses.fields(kind)} if dataclasses.is_dataclass(kind) else {}
     found |= {name: member for base in ours for name, member in vars(base).items()}
-    for name in sorted(found):
+    # What a class has in order to cross the C boundary is the host's own business.
+    crossing = [base for base in ours if base.__module__.startswith("refrt_capi.abi")]
+    plumbing = {name for base in crossing for name in (*vars(base), *inspect.get_annotations(base))}
+    for name in sorted(found.keys() - (plumbing - {"__init__", "__enter__"})):
         if name == "__init__" or not name.startswith("_") or (name.endswith("__") and name[2:-2] in PROTOCOLS):
             is_method = inspect.isfunction(found[name]) or isinstance(found[name], classmethod | staticmethod)
             yield name + (signature(getattr(kind, name)) if is_method else "")
