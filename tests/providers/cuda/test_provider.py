@@ -159,6 +159,19 @@ def test_a_cache_grows_in_place_on_the_device(cupy, precision):
     assert relative_error(cache.read(), past) < 1e-3
 
 
+@pytest.mark.parametrize("start", [-3, 9])
+def test_a_bad_position_leaves_a_bound_cache_as_it_was(cupy, start):
+    graph = (
+        "g (float[1, 6, 8] past, float[1, 1, 8] x, int64[1] at) => (present) { present = TensorScatter(past, x, at) }"
+    )
+    session, held = refrt.load(parse_model(graph, opset=24), device="cuda"), W[None, :6]
+    cache = session.bind("past", "present", capacity=held.shape)
+    cache.write(held)
+    with pytest.raises(refrt.InvalidInputError):
+        session.run({"x": np.ones((1, 1, 8), "f4"), "at": np.array([start])}, bindings=[cache])
+    np.testing.assert_array_equal(cache.read(), held)
+
+
 def test_a_run_waits_for_the_work_that_fills_a_device_feed(cupy):
     given = feeds()
     with cupy.cuda.Stream(non_blocking=True):

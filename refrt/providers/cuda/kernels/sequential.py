@@ -60,7 +60,10 @@ class Scatter:
     kept: Sequence[int | None]
 
     def address(self, writer: Writer, target: View, at: Sequence[str]) -> str:
-        """Of the element that the update at these coordinates goes to."""
+        """Of the element that the update at these coordinates goes to.
+
+        Once any check of the run has failed, nothing more is written: the target may be a caller's cache.
+        """
         writer.checks, place = True, ["0"] * target.rank
         for axis, coordinate in zip(self.kept, at, strict=True):
             if axis is not None:
@@ -70,7 +73,7 @@ class Scatter:
             place[axis] = f"index{axis}"
             found = f"checked_index(table, {writer.element(view, at)}, {writer.number(target.shape[axis])})"
             checks.append(f"const long long index{axis} = {found};")
-        return f"{''.join(checks)} const auto address = {writer.target(target, place)};"
+        return f"{''.join(checks)} if (get(table)) return; const auto address = {writer.target(target, place)};"
 
 
 def launch_scatter(commands: CommandList, scatter: Scatter, target: View, op: str | None) -> None:
