@@ -134,6 +134,7 @@ static int call(const char* module, const char* function, int count, const Word*
 static void* api[SLOTS];
 
 static void* refuse(void) { return &failure; }
+static void* succeed(void) { return NULL; }
 static int error_code(const int* status) { return status ? *status : 0; }
 static const char* error_message(const int* status) { return (const char*)(status + 1); }
 
@@ -146,7 +147,7 @@ __attribute__((constructor)) static void refuse_all(void) {
 static void* const* get_api(uint32_t version) {
   Word is_served = 1;
   Word retire = can_call() && !owns_python ? (Word)refuse_all : 0;
-  call(CLIENTS, "serve", 3, (Word[]){version, (Word)api, retire}, &is_served);
+  call(CLIENTS, "serve", 4, (Word[]){version, (Word)api, retire, (Word)succeed}, &is_served);
   return is_served ? api : NULL;
 }
 

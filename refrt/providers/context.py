@@ -59,6 +59,17 @@ class RunRecording:
     """Programs add whatever holds the memory that they use, since replays use it again."""
 
 
+@dataclass
+class FlagCheck:
+    """A run's check that raises only while a word in memory is not zero. Native code can watch that word itself."""
+
+    address: int
+    check: Callable[[], None]
+
+    def __call__(self) -> None:
+        self.check()
+
+
 class RunContext:
     """Passed to every program of one run."""
 

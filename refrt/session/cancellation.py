@@ -1,5 +1,6 @@
 """Ends a run early, on request or when its time is up."""
 
+import ctypes
 import math
 import time
 from collections.abc import Callable
@@ -7,6 +8,7 @@ from collections.abc import Callable
 import numpy as np
 
 from refrt.errors import InvalidInputError, LimitError, quoted
+from refrt.providers.context import FlagCheck
 
 Check = Callable[[], None]
 """Raises once the run must end."""
@@ -22,7 +24,15 @@ class CancellationToken:
     """Cancels, from any thread, every run that it is passed to. Those stop before their next kernel."""
 
     def __init__(self) -> None:
-        self.cancelled = False
+        self._flag = ctypes.c_int64()
+
+    @property
+    def cancelled(self) -> bool:
+        return bool(self._flag.value)
+
+    @cancelled.setter
+    def cancelled(self, cancelled: bool) -> None:
+        self._flag.value = bool(cancelled)
 
     def cancel(self) -> None:
         """End the runs that have this token, and those that get it later, with `RunCancelledError`."""
@@ -52,4 +62,4 @@ def make_check(timeout: float | None, token: CancellationToken | None) -> Check 
                 f"the run took longer than its timeout of {seconds:g} s.\nRaise it, or look for a Loop that never ends."
             )
 
-    return check
+    return FlagCheck(ctypes.addressof(token._flag), check) if token is not None and timeout is None else check

@@ -15,6 +15,26 @@ from tests.cli.calling import call
 
 SERVED, REAL = "refrt 4 4", "ORT B 4 4"
 
+# A library whose destructor frees memory, after Python has ended.
+LATE = """
+#include <stdlib.h>
+#include "onnxruntime_c_api.h"
+const OrtApiBase* OrtGetApiBase(void);
+static const OrtApi* api;
+static OrtAllocator* allocator;
+static void *first, *second;
+void start(void) {
+  api = OrtGetApiBase()->GetApi(17);
+  api->GetAllocatorWithDefaultOptions(&allocator);
+  first = allocator->Alloc(allocator, 1 << 20), second = allocator->Alloc(allocator, 1);
+}
+__attribute__((destructor)) void end(void) {
+  *(char*)first = 1;
+  allocator->Free(allocator, first);
+  if (api->AllocatorFree(allocator, second) || !api->CreateSessionOptions(NULL)) abort();
+}
+"""
+
 
 @pytest.fixture(scope="module")
 def built(tmp_path_factory, real_library):
@@ -71,11 +91,7 @@ def test_programs_that_load_the_library_are_served(execute, monkeypatch):
 
 
 def test_a_python_program_lends_its_interpreter_and_may_call_after_its_end(execute, built):
-    (built / "late.c").write_text(
-        "void*** OrtGetApiBase(void); static void** api;"
-        "void start(void) { api = ((void** (*)(int))OrtGetApiBase()[0])(17); }"
-        "__attribute__((destructor)) void end(void) { ((void (*)(void*))api[92])(0); }"  # ReleaseEnv
-    )
+    (built / "late.c").write_text(LATE)
     flags = ["-shared", "-fPIC", "-L.", "-l:libonnxruntime.so.1"]
     subprocess.run(["cc", "late.c", *flags, "-o", "late.so"], check=True)
     program = "import ctypes, sys; ctypes.CDLL('./late.so').start(); print('refrt.compat' in sys.modules)"

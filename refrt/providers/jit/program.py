@@ -18,7 +18,7 @@ from refrt.compiler.tracer import Offer
 from refrt.compiler.traces import UNUSUAL, Fallback, Launch, Traces
 from refrt.errors import LimitError
 from refrt.model import graphs
-from refrt.providers.context import RunContext
+from refrt.providers.context import FlagCheck, RunContext
 from refrt.providers.jit.backend import JitBackend
 from refrt.providers.jit.codegen import compiler
 from refrt.providers.jit.codegen.command_loop import address_of
@@ -96,6 +96,10 @@ class JitProgram(Program):
         code: LinkedCommands = launch.trace.code
         if context.check is None and context.on_kernel is None:
             return runner.run(launch.address, len(code.starts), arrays, context.parallel_for)
+        if isinstance(context.check, FlagCheck) and context.on_kernel is None:
+            status = runner.run(launch.address, len(code.starts), arrays, context.parallel_for, context.check.address)
+            context.check()
+            return status
         for start, label in zip(code.starts, code.labels, strict=True):
             if context.check is not None:
                 context.check()

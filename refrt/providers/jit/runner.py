@@ -12,6 +12,9 @@ from refrt.providers.jit.codegen.command_loop import CommandLoop, Guest, check_o
 from refrt.providers.jit.codegen.target import Target
 from refrt.values.arrays import Array
 
+_ZERO = ctypes.c_int64()
+_NEVER = ctypes.addressof(_ZERO)
+
 
 class Runner:
     """The loop, and a pool of `threads` threads with the caller's among them. Sessions share runners."""
@@ -19,17 +22,25 @@ class Runner:
     def __init__(self, target: Target, threads: int) -> None:
         check_object_layout()
         self._target, self.threads = target, threads
-        prototype = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p, ctypes.c_int64, ctypes.py_object, ctypes.c_void_p)
+        word, pointer = ctypes.c_int64, ctypes.c_void_p
+        prototype = ctypes.CFUNCTYPE(word, pointer, word, ctypes.py_object, pointer, pointer)
         self._loop_address = compiler.link(CommandLoop(), target)[1]
         self._loop = prototype(self._loop_address)
         self._pool = 0
         _forks.renewed(self)
 
-    def run(self, commands: int, count: int, arrays: tuple[Array, ...], lent: ParallelFor | None = None) -> int:
-        """Run `count` commands from that address, without the GIL. Threads that are `lent` stand in for the pool."""
+    def run(
+        self, commands: int, count: int, arrays: tuple[Array, ...], lent: ParallelFor | None = None, stop: int = _NEVER
+    ) -> int:
+        """Run `count` commands from that address, without the GIL. Threads that are `lent` stand in for the pool.
+
+        The run ends early, with a status, if another thread sets the word at `stop`.
+        """
         if lent is not None:
-            return run_as_guest(lent, self._guest, self.threads, (self._loop_address, commands, count, id(arrays)))
-        status: int = self._loop(commands, count, arrays, self._pool or self._start())
+            return run_as_guest(
+                lent, self._guest, self.threads, (self._loop_address, commands, count, id(arrays), stop)
+            )
+        status: int = self._loop(commands, count, arrays, stop, self._pool or self._start())
         return status
 
     @_forks.cached_property

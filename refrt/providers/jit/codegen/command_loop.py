@@ -26,7 +26,7 @@ COMMAND_HEAD = 3
 # Byte offsets in a pool. What different threads write lies on different cache lines.
 _THREADS, _STARTED, _BUSY, _SLEEPERS, _EPOCH, _COMMAND, _BASES, _DONE, _STATUS = 0, 8, 128, 256, 384, 392, 400, 512, 520
 _MUTEX, _CONDITION, _QUEUES, _QUEUE = 640, 768, 896, 128
-_CALL, _RESULT, _ENDED = 16, 48, 408  # Only for guests. The call is the loop's address and its first three arguments.
+_CALL, _RESULT, _ENDED = 16, 56, 408  # Only for guests. The call is the loop's address and its first four arguments.
 _SPINS, _SPINS_A_YIELD = 8192, 256  # A worker waits about a quarter of a millisecond before it sleeps.
 
 # The loop reads the addresses of arrays from a Python tuple itself, which is ten times quicker than asking NumPy.
@@ -111,15 +111,18 @@ def _share(pool: Val, command: Val, bases: Val, tasks: Val) -> Val:
 
 @dataclass(frozen=True)
 class CommandLoop(compiler.Routine):
-    """`status = loop(commands, count, tuple of arrays, pool)`. Base 0 is null, and the arrays' data follow it."""
+    """`status = loop(commands, count, tuple of arrays, stop, pool)`. Base 0 is null, and the arrays' data follow it.
+
+    `stop` points to a word that is read after each command. Unless it is zero, it becomes the status.
+    """
 
     layout: tuple[int, ...] = (_TUPLE_LENGTH, _TUPLE_ITEMS, _ARRAY_DATA)
     """It differs between Pythons, which may share a disk cache."""
 
-    returns, parameters = "i64", ("ptr", "i64", "ptr", "ptr")
+    returns, parameters = "i64", ("ptr", "i64", "ptr", "ptr", "ptr")
 
     def emit(self, f: Function) -> None:
-        first, count, arrays, pool = f.parameters
+        first, count, arrays, stop, pool = f.parameters
         length_at, items_at, data_at = self.layout
         length = f.load(arrays.at(length_at), "i64")
         bases = f.value("ptr", 0, f"alloca i64, {length + 1}")
@@ -138,6 +141,7 @@ class CommandLoop(compiler.Routine):
                 status.set(_share(pool, command, bases, tasks))
             with f.when(~shares | (tasks <= 1)), f.loop(0, tasks) as task:
                 status.set(status.get() | _run_task(command, bases, task, f.constant(0)))
+            status.set(status.get() | _read(stop, 0))
         with f.when(has_pool):
             _write(pool, _BUSY, 0)
         f.finish(status.get())
