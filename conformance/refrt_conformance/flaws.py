@@ -34,9 +34,16 @@ def _of_output(got: Any, wanted: Any, tolerance: Tolerance) -> Flaw:
     try:
         parts = [_of_tensor(own, due, tolerance) for _, own, due in paired_tensors([got], [wanted])]
     except StructureError:
-        return Flaw(form=True)
+        if not (_holds_reals(got) and _holds_reals(wanted) and got.size == wanted.size):
+            return Flaw(form=True)
+        own, due = widened(got).ravel(), widened(wanted).ravel()
+        return dataclasses.replace(_of_output(own, due, tolerance), mislabeled=True)
     error = max((part.error for part in parts), default=0.0)
     return Flaw(sum(part.wrong for part in parts), float(f"{error:.2g}"), sum(part.not_finite for part in parts))
+
+
+def _holds_reals(value: Any) -> bool:
+    return isinstance(value, np.ndarray | np.generic) and value.dtype in {*dtypes.FLOATS, *dtypes.INTEGERS, dtypes.BOOL}
 
 
 def _of_tensor(got: Array, wanted: Array, tolerance: Tolerance) -> Flaw:
@@ -59,8 +66,12 @@ def worsening(before: Flaws | None, now: Flaws | None) -> str:
 def _growth(before: Flaw | None, now: Flaw) -> str:
     if before is None:
         return "was right before"
-    if before.form or now.form:
-        return "" if before.form else "had the right type and shape before"
+    if before.form:
+        return ""
+    if now.form and before.mislabeled:
+        return "had the right number of elements before"
+    if now.form or now.mislabeled > before.mislabeled:
+        return "had the right type and shape before"
     if now.not_finite > _MUCH * before.not_finite:
         return f"has {now.not_finite:,} elements that are wrong by a NaN or an infinity, up from {before.not_finite:,}"
     if now.wrong > _MUCH * before.wrong:

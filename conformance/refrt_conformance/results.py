@@ -31,7 +31,9 @@ class Flaw:
     not_finite: int = 0
     """How many of them are, or should be, a NaN or an infinity."""
     form: bool = False
-    """Whether the type, the shape or the structure is wrong. Elements are then not compared."""
+    """Whether the type, the shape or the structure is so wrong that elements cannot be compared."""
+    mislabeled: bool = False
+    """Whether the type or the shape is wrong, but not the number of elements. They are then compared in order."""
 
 
 Flaws: TypeAlias = Mapping[str, Flaw]

@@ -128,3 +128,8 @@ class Gate:
                 f"{listed(report.untested)} declined every case, so nothing was tested.\n"
                 "Choose cases that it takes. The JSON report says why it declined these."
             )
+        if report.unguarded:
+            raise UnsupportedError(
+                f"{listed(report.unguarded)} gave no output in any case, so the gate protects nothing.\n"
+                "Check that it starts, and reads its inputs. If all these cases are meant to fail, add --strict."
+            )

@@ -35,6 +35,10 @@ def measure(*runs, expected=(Y, Y)):
         ([Y * 1.01, Y], [Y.astype(np.float64), Y], "type and shape"),
         ([Y * 1.01, Y], [Y], "type and shape"),
         ([Y[:3], Y], [Y * 1.01, Y], ""),
+        ([Y.astype(np.float64), Y], [Y.astype(np.int64), Y], ""),
+        ([Y.astype(np.float64), Y], [-Y.astype(np.float64), Y], "20 wrong elements, up from 0"),
+        ([Y[None], Y], [Y[::-1], Y], "20 wrong elements"),
+        ([Y[None], Y], [Y[:3], Y], "number of elements"),
     ],
 )
 def test_what_counts_as_much_worse(before, now, words):

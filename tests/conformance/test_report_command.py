@@ -122,6 +122,10 @@ def test_the_merged_run_is_recorded_as_a_whole_one_would_be():
     assert call("report", "again.json").status == 0
     assert call("report", "sound.json", "--expect", "merged.toml").status == 2
     assert "but no report" in call("report", "sound.json", "--expect", "merged.toml", "--update").out
+    lost = call("report", "whole.json", "--expect", "merged.toml")
+    assert (lost.status, '"refrt:reference", but no report' in lost.err) == (2, True)
+    assert call("report", "whole.json", "--expect", "merged.toml", "--partial").status == 0
+    assert call("report", "whole.json", "sound.json", "--expect", "merged.toml").status == 0
 
 
 def test_a_known_wrong_case_that_gets_much_worse_fails_each_gate():
@@ -178,6 +182,9 @@ def test_a_backend_that_runs_nothing_does_not_look_fine():
     assert run("none", backend=refusing).status == 1
     assert call("report", "none.json", "--since", "whole.json").status == 1
     assert "No case passes" in call("report", "none.json", "--expect", "known.toml", "--update").out
+    recorded = call("report", "none.json", "--expect", "known.toml")
+    assert (recorded.status, "the gate protects nothing" in recorded.err) == (2, True)
+    assert call("report", "none.json", "--expect", "known.toml", "--strict").status == 0
 
 
 def test_a_run_in_which_every_case_is_declined_is_exit_2():

@@ -128,6 +128,13 @@ class Report:
         return [name for name in self.versions if self.counts(name)[Status.DECLINED] == len(self.scope.cases)]
 
     @property
+    def unguarded(self) -> list[str]:
+        """The backends that gave no output in a whole gated run, so that nothing of theirs could get worse."""
+        if not self.gated or self.strict or self.scope.size > len(self.scope.cases):
+            return []
+        return [name for name in self.versions if not any(map(self.counts(name).get, (Status.PASS, Status.WRONG)))]
+
+    @property
     def finding(self) -> str:
         """What to call a result that fails the run."""
         return "regression" if self.gated else "failure"

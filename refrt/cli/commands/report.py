@@ -8,7 +8,7 @@ import typer
 
 from refrt.cli import files, gating
 from refrt.cli.output import JsonOption
-from refrt.errors import quoted
+from refrt.errors import InvalidInputError, listed, quoted
 
 
 def register(app: typer.Typer) -> None:
@@ -23,7 +23,7 @@ def report(
         list[Path] | None,
         typer.Option(metavar="FILE", help="List what has changed since this report. Repeat it for shards."),
     ] = None,
-    partial: Annotated[bool, typer.Option("--partial", help="Go on although shards are missing.")] = False,
+    partial: Annotated[bool, typer.Option("--partial", help="Go on although reports are missing.")] = False,
     expect: gating.Expect = None,
     update: gating.Update = False,
     strict: gating.Strict = False,
@@ -45,7 +45,12 @@ def report(
     earlier = merging.merge(since, partial) if since else None
     if expect is not None:
         gate.admit(merged.versions, merged.scope)
+        if (lost := gate.absent(merged.versions)) and not (partial or update):
+            raise InvalidInputError(
+                f"there are expectations for {listed(lost)}, but no report.\n"
+                "Check that each backend's job has ended and kept its report. --partial takes the reports as they are."
+            )
         judged = gate.judge(merged.scope, merged.versions, (item.result for item in merged.judged), merged.seconds)
-        absent = [f"There are expectations for {quoted(name)}, but no report." for name in gate.absent(merged.versions)]
+        absent = [f"There are expectations for {quoted(name)}, but no report." for name in lost]
         merged = dataclasses.replace(judged, remarks=[*merged.remarks, *judged.remarks, *absent])
     gate.publish(merged if earlier is None else changes.since(earlier, merged))
