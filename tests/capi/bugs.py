@@ -46,6 +46,10 @@ def translating(code):
     return "program.c", TRANSLATED, code + TRANSLATED
 
 
+def scratching(allocation):
+    return "program.c", "device_alloc(element_count(result) * sizeof(float))", allocation
+
+
 SIZES, VALUES = "Sub_14_float32_all_sizes", "Sub_14_float32_all_values"
 
 OF_RESULTS = {
@@ -154,6 +158,39 @@ OF_RESULTS = {
         "Tensor* kept = (Tensor*)(self + 1); if (element_count(kept) != element_count(&input) || !kept->data)"
         f"*kept = input; input.data = kept->data; {NEGATE}",
     ),
+    "remainder": bug(SIZES, "never written", *looping("count % 16 == 13 ? count - 1 : count")),
+    "last_bit": bug(
+        "Sub_14_float32_ieee_rounding",
+        "departs from IEEE 754",
+        *storing(f"{STORE} *(uint32_t*)&result[i] &= ~1u;"),
+    ),
+    "large_scratch": bug(
+        "graph_float32_all_sizes",
+        "out of memory",
+        *scratching("element_count(result) > 100000 ? NULL : device_alloc(element_count(result) * sizeof(float))"),
+    ),
+    "empty_scratch": bug(
+        "graph_float32_all_sizes",
+        "An input is empty",
+        *scratching("element_count(result) ? device_alloc(element_count(result) * sizeof(float)) : NULL"),
+    ),
+    "scratch_never_grows": bug(
+        "graph_float32_changing_shapes",
+        "stale shape",
+        "program.c",
+        LAUNCH,
+        "uint32_t* most = (uint32_t*)&program->outputs[MAX_NODES - 1]; Tensor part = *result;"
+        "if (scratch[i] && part.rank == 1) { if (!*most) *most = part.shape[0];"
+        "if (part.shape[0] > *most) part.shape[0] = *most; } result = &part;" + LAUNCH,
+    ),
+    "long_partition": bug(
+        "graph_float32_long",
+        "how it fuses them",
+        *translating("if (i >= 24) program->code[i].op = OP_MUL;"),
+    ),
+    "wide_partition": bug(
+        "graph_float32_wide", "elements are wrong", *translating("if (program->code[i].a > 60) program->code[i].a = 0;")
+    ),
     "cached_program": bug(
         "graph_float32_Sub_Sub",
         "keeps state from an earlier session",
@@ -203,6 +240,35 @@ OF_CONDUCT = {
         "graph_float32_refusal", "each failed run leaks", "program.c", QUEUE, QUEUE + "if (status) return status;"
     ),
     "device_leak": bug("graph_float32_leaks", "bytes of device memory", "program.c", "device_free(scratch[i]);", ";"),
+    "large_blocks_leak": bug(
+        "graph_float32_leaks",
+        "device memory",
+        "device.c",
+        "  device_hold();",
+        "if (block->size >> 20) return; device_hold();",
+    ),
+    "long_partitions_leak": bug(
+        "graph_float32_leaks", "device memory", "program.c", "i < MAX_NODES; i++", "i < 16; i++"
+    ),
+    "copy_kernel_leak": bug(
+        "graph_float32_onnxruntime",
+        "each run inside onnxruntime leaks",
+        *("kernels.c", "trace(direction);", "void* lost = malloc(8);"),
+    ),
+    "saving_leaks": bug(
+        "Sub_14_float32_context",
+        "each saving session leaks",
+        *("context.c", "const void* payload = programs;", "const void* payload = programs; void* lost = malloc(64);"),
+    ),
+    "disowns_context": bug(
+        "Sub_14_float32_context", "does not claim a context", "context.c", "strlen(EP_NAME), ORT", "6, ORT"
+    ),
+    "takes_any_context": bug(
+        "Sub_14_float32_context", "whose source is", "context.c", "!strcmp(source, EP_NAME)", "*source"
+    ),
+    "one_file_for_all_graphs": bug(
+        "graph_float32_context", "restored in a new process", "context.c", "config->files++", "0"
+    ),
     "heap_leak": bug(
         "Sub_14_float32_leaks",
         "each run leaks 32 bytes",

@@ -1,8 +1,10 @@
 """`refrt ep check` on the sample plugin, and on variants with one bug each.
 
-To save time, each bug is looked for only in the case that should find it.
+To save time, each bug is looked for only in the case that should find it. That case is the default run's own, with the
+same data, since it is made from what the default run finds the sound plugin to claim.
 """
 
+import contextlib
 import json
 import platform
 from multiprocessing import forkserver
@@ -12,13 +14,20 @@ import pytest
 
 from refrt.cli.commands.ep import checking
 from refrt_capi.check import contract
+from refrt_capi.check.holdings import checked_heap
+from refrt_capi.check.subject import Subject
+from refrt_conformance import workers
+from refrt_conformance.arbiter.precision import STRICT
 from refrt_conformance.case import Suite
+from refrt_conformance.diff.hearing import quietly
+from refrt_conformance.plugins import claims
+from refrt_conformance.plugins.course import Course
 from refrt_conformance.suites import load_suites
 from tests.capi import bugs
 from tests.cli.calling import call
 
 CASES = bugs.OF_RESULTS | bugs.OF_CONDUCT
-OPERATORS = ("Neg", "Relu", "Sub")
+CLAIM_MORE = ("one_type", "attribute_dropped")
 NO_CASES = Suite("none", [])
 CONTRACT = list(contract.CHECKS)
 
@@ -42,17 +51,35 @@ def only_generated_cases(monkeypatch, tmp_path):
     monkeypatch.setattr(checking, "load_suites", lambda folders=(): load_suites((), folders) if folders else NO_CASES)
 
 
+@pytest.fixture(scope="module")
+def default_claims(own_server, library):
+    with checked_heap():
+        workers.warm_up("refrt_conformance.plugins.course")
+    with contextlib.closing(Course(Subject(str(library), ()), 60, STRICT, print, jobs=1)) as course:
+        return course.discover(claims.cells_by_operator(), quietly, until_first=False)
+
+
+@pytest.fixture
+def known_claims(default_claims, monkeypatch):
+    def discover(course, *_, **__):
+        course.record("claims", contract.Outcome())
+        return default_claims
+
+    monkeypatch.setattr(Course, "discover", discover)
+
+
 def check(library, case, *arguments):
-    operators = [f"--operator={name}" for name in OPERATORS if name in case] or ["--operator=Sub", "--operator=Relu"]
-    return call("ep", "check", library, *operators, "-k", case, *arguments, "--json", "-")
+    return call("ep", "check", library, "-k", case, *arguments, "--json", "-")
 
 
 @pytest.mark.parametrize("name", CASES)
-def test_a_bug_is_found_and_named(builder, name):
+def test_a_bug_is_found_and_named(builder, name, request):
     case, words, changes = CASES[name]
+    if name not in CLAIM_MORE:
+        request.getfixturevalue("known_claims")
     if "onnxruntime" in case:
         pytest.importorskip("onnxruntime")
-    result = check(builder.build(name, *changes), case, *["--timeout", "3"] * (name == "hang"))
+    result = check(builder.build(name, *changes), case, "--operator=Sub", *["--timeout", "3"] * (name == "hang"))
     assert (result.status, result.report["passed"]) == (1, False), result.err
     (finding,) = result.report["findings"]
     assert finding["cases"] == [case]
@@ -60,7 +87,7 @@ def test_a_bug_is_found_and_named(builder, name):
 
 
 @pytest.mark.parametrize("name", bugs.OF_THE_CONTRACT)
-def test_a_breach_of_the_contract_is_found_and_named(builder, name, monkeypatch):
+def test_a_breach_of_the_contract_is_found_and_named(builder, name, monkeypatch, known_claims):
     check_name, words, changes = bugs.OF_THE_CONTRACT[name]
     monkeypatch.setattr(contract, "CHECKS", [check_name] * (check_name != "loading"))
     result = check(builder.build(name, *changes), "Neg_13_float32_scalar")
@@ -69,18 +96,18 @@ def test_a_breach_of_the_contract_is_found_and_named(builder, name, monkeypatch)
     assert words in " ".join(entry["findings"])
 
 
-def test_the_sound_plugin_passes_wherever_a_bug_is_found(library, monkeypatch):
+def test_the_sound_plugin_passes_wherever_a_bug_is_found(library, monkeypatch, known_claims):
     monkeypatch.setattr(contract, "CHECKS", CONTRACT)
-    cases = {bug.case for bug in CASES.values()} - {"Sub_14_int32_plain", "Sub_6_float32_from_axis"}
-    chosen = [*(f"--operator={name}" for name in OPERATORS), *(f"-k{case}" for case in cases)]
-    result = call("ep", "check", library, *chosen, "--json", "-")
+    cases = {bug.case for name, bug in CASES.items() if name not in CLAIM_MORE}
+    result = call("ep", "check", library, *(f"-k{case}" for case in cases), "--json", "-")
     assert {case["name"]: case["status"] for case in result.report["cases"]} == dict.fromkeys(cases, "pass")
     assert {entry["status"] for entry in result.report["checks"]} == {"passed"}
-    assert (result.status, result.report["claims"]) == (0, {name: ["float32"] for name in OPERATORS})
+    assert result.report["claims"] == {name: ["float32"] for name in ("Add", "Mul", "Neg", "Relu", "Sub")}
+    assert result.status == 0
 
 
 @pytest.mark.parametrize("name", ["overrun", "negative_zero"])
-def test_a_finding_is_a_folder_that_shows_it_again(builder, library, name):
+def test_a_finding_is_a_folder_that_shows_it_again(builder, library, name, known_claims):
     case, words, changes = CASES[name]
     broken = builder.build(name, *changes)
     folder = check(broken, case).report["findings"][0]["folder"]
@@ -89,7 +116,7 @@ def test_a_finding_is_a_folder_that_shows_it_again(builder, library, name):
     assert call("ep", "check", library, "--cases", folder).status == 0
 
 
-def test_a_finding_is_shrunk(builder):
+def test_a_finding_is_shrunk(builder, known_claims):
     finding = check(builder.build("tail", *CASES["tail"].changes), "Sub_14_float32_changing").report["findings"][0]
     assert finding["model"] == "y0 = Sub(x0, x1), for x0: float32[513], x1: float32[513]"
     assert "right before element 512 of 513" in finding["causes"][-1]
@@ -103,7 +130,7 @@ def test_a_plugin_that_claims_nothing_fails_whatever_is_expected(builder, tmp_pa
     assert not (tmp_path / "known.toml").exists()
 
 
-def test_the_gate_passes_what_is_known_and_stops_what_is_new(builder, library, tmp_path):
+def test_the_gate_passes_what_is_known_and_stops_what_is_new(builder, library, tmp_path, known_claims):
     def gate(library, *arguments):
         return check(library, "Neg_13_float32_ieee", "--expect", "known.toml", *arguments)
 

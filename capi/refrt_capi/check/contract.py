@@ -18,6 +18,7 @@ from refrt_capi.api import values
 from refrt_capi.api.allocators import HOST_POOL
 from refrt_capi.api.devices import MemoryInfo
 from refrt_capi.check import streams
+from refrt_capi.check.guards import has_addresses
 from refrt_capi.check.holdings import in_use
 from refrt_capi.check.subject import Subject
 from refrt_capi.host import registry
@@ -87,6 +88,12 @@ def start_session(subject: Subject) -> str:
     with contextlib.closing(subject.create()) as provider:
         provider.ep.check_open()
     return name
+
+
+def takes_offsets(subject: Subject) -> bool:
+    """Whether a tensor may start within a block of the device's memory. If not, the process may die of the attempt."""
+    with contextlib.closing(subject.create()) as provider:
+        return provider.ep.memory is not None and has_addresses(provider.ep.memory)
 
 
 def audit_process(subject: Subject) -> Outcome:

@@ -50,23 +50,28 @@ def supervised(supervisor: Callable[[NativeProgram, KernelContext, Any], None]) 
 
 
 def has_addresses(memory: PluginMemory) -> bool:
-    """Whether the allocator gives addresses. Handles of buffers lie closer together than the buffers' sizes."""
+    """Whether the allocator gives addresses, and not handles of buffers. With handles, this may crash.
+
+    Handles mostly lie closer together than the buffers' sizes, but not always. So it writes within a block, too.
+    """
     blocks = [memory.allocate((_PROBE_BYTES,), _BYTE) for _ in range(_PROBE_BLOCKS)]
-    return all(b - a >= _PROBE_BYTES for a, b in itertools.pairwise(sorted(block.address for block in blocks)))
+    if any(b - a < _PROBE_BYTES for a, b in itertools.pairwise(sorted(block.address for block in blocks))):
+        return False
+    place, content, whole = _Place(memory, None), np.arange(_FRONT, dtype=_BYTE), blocks[0]
+    place.write(whole, np.zeros(_PROBE_BYTES, _BYTE))
+    place.write(Value(content.shape, _BYTE, whole.info, whole.address + _FRONT), content)
+    return np.array_equal(place.read(whole)[_FRONT : 2 * _FRONT], content)
 
 
-_margins: dict[str, tuple[int, int]] = {}
+_granules: dict[str, int] = {}
 
 
-def _margins_in(memory: PluginMemory | None) -> tuple[int, int]:
-    """The guard before a tensor, and the granule to which the allocator pads it. Kernels may use that padding."""
-    if memory is None:
-        return _FRONT, 1
-    if (name := memory.pool.info.name) not in _margins:
+def _granule_in(memory: PluginMemory) -> int:
+    """To which the allocator pads a block. Kernels may use that padding."""
+    if (name := memory.pool.info.name) not in _granules:
         before, block = in_use(memory), memory.allocate((1,), _BYTE)
-        granule = min(max(in_use(memory) - before, block.nbytes), _FRONT)
-        _margins[name] = (_FRONT, granule) if has_addresses(memory) else (0, max(granule, _HANDLE_GRANULE))
-    return _margins[name]
+        _granules[name] = min(max(in_use(memory) - before, block.nbytes), _FRONT)
+    return _granules[name]
 
 
 @dataclass(frozen=True)
@@ -78,6 +83,15 @@ class _Place:
 
     memory: PluginMemory | None
     stream: Any
+    offsets: bool = False
+
+    @property
+    def margins(self) -> tuple[int, int]:
+        """The guard before a tensor, and the granule to which the tensor is padded."""
+        if self.memory is None:
+            return _FRONT, 1
+        granule = _granule_in(self.memory)
+        return (_FRONT, granule) if self.offsets else (0, max(granule, _HANDLE_GRANULE))
 
     def of(self, info: MemoryInfo) -> "_Place":
         return _Place(None, None) if info.device.on_host else self
@@ -123,7 +137,7 @@ class _Block:
 
     def __init__(self, content: Array, guard: int, place: _Place) -> None:
         self._place, self._guard, self._size = place, guard, content.size
-        self._front, granule = _margins_in(place.memory)
+        self._front, granule = place.margins
         self._end = self._front + self._size + -self._size % granule
         whole = np.full(self._end + _BACK, guard, _BYTE)
         whole[self._front : self._front + self._size] = content
@@ -165,14 +179,15 @@ class Guards:
     The copies are then spoiled and held back, so that a pointer which the plugin has kept leads to no valid data.
     """
 
-    def __init__(self, fill: int = POISON) -> None:
-        self._fill = fill
+    def __init__(self, fill: int, offsets: bool) -> None:
+        """`offsets` is what `has_addresses` has said of the device's memory."""
+        self._fill, self._offsets = fill, offsets
         self._spoiled: collections.deque[_Block] = collections.deque(maxlen=_QUARANTINE)
         self.left_unwritten = False
         """Whether an element of an output still held the filling afterwards."""
 
     def __call__(self, program: NativeProgram, call: KernelContext, stream: Any) -> None:
-        device = _Place(program.ep.memory, stream)
+        device = _Place(program.ep.memory, stream, self._offsets)
         device.wait()
         inputs = {at: (x, device.of(x.info).read(x)) for at, x in _plain_inputs(call)}
         copies = self._replace_inputs(program, call, inputs, device)

@@ -53,6 +53,14 @@ class Child:
                 self._on_trace(lines.removesuffix("\n"))
         return result
 
+    @property
+    def is_running(self) -> bool:
+        return self._worker.pid is not None
+
+    def interrupt(self) -> None:
+        """End the call that another thread waits for."""
+        self._worker.interrupt()
+
     def __enter__(self) -> "Child":
         return self
 

@@ -87,8 +87,9 @@ def cells_by_operator(only: Collection[str] = ()) -> dict[str, list[Cell]]:
     return {by_name[name]: found[by_name[name]] for name in map(str.lower, only or found)}
 
 
-def discover(cells: list[Cell], ask: Offer, claims: Claims) -> None:
-    """Adds what is claimed of one operator. A few offers tell whether it is worth making all of them."""
+def discover(cells: list[Cell], ask: Offer) -> Claims:
+    """What is claimed of one operator. A few offers tell whether it is worth making all of them."""
+    claims = Claims()
     answers: dict[tuple[Cell, str], Status] = {}
 
     def answer(cell: Cell, variant: str) -> Status:
@@ -103,6 +104,7 @@ def discover(cells: list[Cell], ask: Offer, claims: Claims) -> None:
             if variant := next((name for name in variants_for(cell) if answer(cell, name) == Status.PASS), None):
                 claims.taken[cell] = variant
     claims.others += [case for case, status in answers.items() if status not in (Status.PASS, Status.DECLINED)]
+    return claims
 
 
 def _first_offers(cells: list[Cell]) -> Iterator[tuple[Cell, str]]:

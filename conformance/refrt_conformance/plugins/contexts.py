@@ -3,12 +3,13 @@
 import contextlib
 import functools
 import mmap
+import tempfile
 from pathlib import Path
 
 import onnx
 
 import refrt
-from refrt.errors import RefrtError
+from refrt.errors import RefrtError, UnsupportedError, quoted
 from refrt.providers import ep_context
 from refrt_capi.check.holdings import leaks
 from refrt_capi.check.subject import Subject
@@ -16,10 +17,13 @@ from refrt_conformance.arbiter.trial import Trial
 from refrt_conformance.backends.base import Declined
 from refrt_conformance.plugins.hosting import Failure, Judge, Rules, run, session_of
 from refrt_conformance.plugins.scenarios import with_other_weights
+from refrt_conformance.randomness import with_inner_nodes
+from refrt_conformance.results import Status
 
 _FILE = "model_ctx.onnx"
 _MODES = {"embedded": 1, "beside": 0}
 _SESSIONS = 4
+_FOREIGN_SOURCE = "SomeOtherExecutionProvider"
 _HOLES, _HOLE_BYTES = 2048, 16 << 10
 
 
@@ -36,9 +40,20 @@ def save(subject: Subject, rules: Rules, trial: Trial, folder: Path) -> None:
         with session_of(subject, version.model, ep_context=config) as session:
             outputs = [run(session, feeds) for feeds in version.feeds]
         Judge(subject, rules, version).require(outputs)
-        if all(node.op_type != ep_context.OPERATOR for node in onnx.load(path).graph.node):
+        if all(node.op_type != ep_context.OPERATOR for node in with_inner_nodes(onnx.load(path).graph.node)):
             raise Declined("the plugin saves no context")
         path.parent.rename(folder / name)
+
+
+def save_often(subject: Subject, rules: Rules, trial: Trial, folder: Path) -> None:
+    def once() -> None:
+        with tempfile.TemporaryDirectory(dir=folder) as place:
+            config = refrt.EpContextDumpConfig(file_path=Path(place, _FILE), embed_mode=_MODES["beside"])
+            with session_of(subject, trial.model, ep_context=config):
+                pass
+
+    if found := leaks("saving session", once, None, _SESSIONS):
+        raise Failure("; ".join(found))
 
 
 def _restored(subject: Subject, folder: Path) -> contextlib.AbstractContextManager[refrt.InferenceSession]:
@@ -48,9 +63,23 @@ def _restored(subject: Subject, folder: Path) -> contextlib.AbstractContextManag
 
 def restore(subject: Subject, rules: Rules, trial: Trial, folder: Path) -> None:
     for name, version in _versions(trial).items():
-        with _restored(subject, folder / name) as session:
-            outputs = [run(session, feeds) for feeds in version.feeds]
+        try:
+            with _restored(subject, folder / name) as session:
+                outputs = [run(session, feeds) for feeds in version.feeds]
+        except (Declined, UnsupportedError) as error:
+            raise Failure(f"it does not claim a context that it has saved: {error}", Status.ERROR) from error
         Judge(subject, rules, version).require(outputs)
+
+
+def restore_foreign(subject: Subject, rules: Rules, trial: Trial, folder: Path) -> None:
+    """A context's `source` says whose it is. The payload stays valid, so that nothing else gives it away."""
+    model = onnx.load(folder / "embedded" / _FILE)
+    for node in with_inner_nodes(model.graph.node):
+        for attribute in node.attribute if node.op_type == ep_context.OPERATOR else ():
+            if attribute.name == "source":
+                attribute.s = _FOREIGN_SOURCE.encode()
+    with contextlib.suppress(Declined, RefrtError), session_of(subject, model, allow_native_code=True):
+        raise Failure(f"it claims an EPContext node whose source is {quoted(_FOREIGN_SOURCE)}")
 
 
 def restore_often(subject: Subject, rules: Rules, trial: Trial, folder: Path) -> None:

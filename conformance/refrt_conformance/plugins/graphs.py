@@ -6,25 +6,31 @@ import random
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+import numpy as np
 import onnx
+from onnx import helper
 
 from refrt.ops.registry import LATEST_OPSETS
 from refrt.values import dtypes
 from refrt.values.dtypes import DType
 from refrt_conformance.arbiter.trial import Trial
 from refrt_conformance.arbiter.validity import is_valid
+from refrt_conformance.diff.pieces import size_or_symbol
 from refrt_conformance.fuzz.builder import Builder
 from refrt_conformance.fuzz.elementwise import partner
 from refrt_conformance.fuzz.generate import RECIPES
 from refrt_conformance.fuzz.terms import FuzzTerm, require
 from refrt_conformance.plugins.claims import Claims
 from refrt_conformance.plugins.hosting import proto_of
-from refrt_conformance.plugins.nodes import Node
+from refrt_conformance.plugins.nodes import CHANGING, Node, Shape
 
 _OPSETS = (17, *range(11, min(LATEST_OPSETS[""], 23) + 1))
 _MOST_FUSED = ("Add", "Mul", "Sub", "Div", "Relu", "Neg", "Sigmoid", "Tanh")
 _OUTSIDERS = ("Softsign", "Atan", "Sin", "Asinh", "Identity")
 _MAX_PAIRS, _TRIES_PER_NODE, _LONG = 80, 12, 70
+_LARGE = 300_007
+_SHAPES = ((), (0,), (3, 0), (1,), (16,), (1025,), (4096,), (65_537,), (_LARGE,), (2, 3, 2, 3, 1, 2, 3, 5))
+_SAMPLES = 509
 
 
 class _ClaimedBuilder(Builder):
@@ -34,6 +40,8 @@ class _ClaimedBuilder(Builder):
         super().__init__(seed)
         self.opset, self.float_type, self.sets = graphs.opset, graphs.dtype, sets or self.sets
         self._claimed, self.outsiders = graphs.claimed, outsiders
+        self.only: list[str] = []
+        """The operators of its chains, if they are not to be all."""
 
     def nodes(self, operator: str, count: int, *inputs: FuzzTerm | None, **attributes: Any) -> list[FuzzTerm]:
         is_claimed = inputs and inputs[0] is not None and (operator, inputs[0].dtype) in self._claimed
@@ -52,6 +60,9 @@ class Graphs:
         arities = {node.cell.operator: min(len(node.data), 2) for node in own if node.is_elementwise}
         self.links = {name: arity for name, arity in arities.items() if self._keeps_its_type(name, arity)}
         """The elementwise operators that can follow one another, with the number of their inputs."""
+        binary = [name for name, arity in self.links.items() if arity == 2]
+        self._staple = next((name for name in (*_MOST_FUSED, *binary) if name in binary), next(iter(self.links), ""))
+        """Nodes of one operator are likely to end up in one partition, however many they are."""
         self._outsider = next((name for name in _OUTSIDERS if (name, dtype) not in self.claimed), "Identity")
 
     def _keeps_its_type(self, operator: str, arity: int) -> bool:
@@ -80,9 +91,12 @@ class Graphs:
                 yield _finished(b, [terms["t"]] * (variant == 3))
 
     def _link(
-        self, b: Builder, x: FuzzTerm | None = None, other: Callable[[FuzzTerm], FuzzTerm] | None = None
+        self, b: _ClaimedBuilder, x: FuzzTerm | None = None, other: Callable[[FuzzTerm], FuzzTerm] | None = None
     ) -> FuzzTerm:
-        x, operator = x or b.pick(floats=False, fits=lambda x: x.dtype == self.dtype), b.choice(list(self.links))
+        x, operator = (
+            x or b.pick(floats=False, fits=lambda x: x.dtype == self.dtype),
+            b.choice(b.only or list(self.links)),
+        )
         operands = [x] if self.links[operator] == 1 else [x, other(x) if other else partner(b, x)]
         return b.node(operator, *b.random.sample(operands, len(operands)))
 
@@ -113,9 +127,64 @@ class Graphs:
     def long(self) -> Iterator[Trial | None]:
         """More nodes, inputs and outputs than a fixed table is likely to have room for."""
         for length, shows_all in ((12, True), (20, False), (_LONG, False), (_LONG, True)):
-            b = _ClaimedBuilder(f"long/{length}/{shows_all}", self, sets=1)
-            other = functools.partial(lambda b, _: b.weights([9], self.dtype, fed=0.6), b)
-            yield _finished(b, self._chain(b, b.input([2, 9], style="normal"), length, other)[1:] * shows_all)
+            yield self._long(length, shows_all, [])
+        yield from self.unbroken()
+
+    def unbroken(self) -> Iterator[Trial | None]:
+        yield self._long(_LONG, False, [self._staple])
+
+    def _long(self, length: int, shows_all: bool, only: list[str]) -> Trial | None:
+        b = _ClaimedBuilder(f"long/{length}/{shows_all}", self, sets=1)
+        b.only = only
+        chain = self._chain(b, b.input([2, 9], style="normal"), length, lambda _: b.weights([9], self.dtype, fed=0.6))
+        return _finished(b, chain[1:] * shows_all)
+
+    def wide(self) -> Iterator[Trial | None]:
+        """Nodes side by side, each with inputs and an output of its own."""
+        b = _ClaimedBuilder("wide", self, sets=1)
+        for _ in range(_LONG):
+            with b.attempt():
+                b.node(self._staple, *(b.input([9], style="positive") for _ in range(self.links[self._staple])))
+        yield _finished(b)
+
+    def _chains(self) -> list[Trial]:
+        """One of a single operator and one of any. All their inputs have one shape."""
+
+        def chain(only: list[str], length: int) -> Trial | None:
+            b = _ClaimedBuilder(f"chain/{length}", self, sets=1)
+            b.only = only
+            self._chain(b, b.input([_SAMPLES], style="normal"), length, lambda x: b.input(x.shape, style="normal"))
+            return _finished(b)
+
+        return list(filter(None, (chain([self._staple], 3), chain([], 5))))
+
+    def sizes(self) -> Iterator[Trial | None]:
+        """A partition's inner values have memory of their own, which no single node tries."""
+        return (_resized(chain, [shape]) for chain in self._chains() for shape in _SHAPES)
+
+    def changing(self) -> Iterator[Trial | None]:
+        return (_resized(chain, [(size,) for size in (*CHANGING, 0, 9)]) for chain in self._chains())
+
+    def extremes(self) -> Iterator[Trial | None]:
+        """Allocators have other paths for the smallest blocks and for large ones."""
+        return (_resized(chain, [(1,), (0,), (_LARGE,), (2,)]) for chain in self._chains()[:1])
+
+    def branches(self) -> Iterator[Trial | None]:
+        """Partitions within both branches of an If, which read values from around it. The host offers each apart."""
+        b = _ClaimedBuilder("branches", self, sets=2)
+        b.only = [self._staple]
+
+        def chain(x: FuzzTerm, length: int) -> FuzzTerm:
+            return self._chain(b, x, length, lambda _: b.weights([7], self.dtype, fed=0.5))[-1]
+
+        with b.attempt():
+            x, bodies = chain(b.input([3, 7], style="normal"), 1), {}
+            for name, length in (("then_branch", 2), ("else_branch", 3)):
+                with b.body() as body:
+                    y, b.outsiders = chain(x, length), 1
+                    bodies[name], b.outsiders = body.returning(y), 0
+            chain(b.control("If", [b.given([np.array(True), np.array(False)])], 1, **bodies)[0], 2)
+        yield _finished(b)
 
     def split(self, size: int) -> Iterator[Trial | None]:
         """Partitions around nodes that the plugin leaves to the host: with fixed shapes, and with changing ones."""
@@ -146,11 +215,11 @@ class Graphs:
 
     def fuzzed(self, number: int) -> Iterator[Trial | None]:
         """The fuzzer's patterns, as far as the plugin claims them."""
-        recipes: dict[Callable[[Builder], FuzzTerm], int] = {**RECIPES, self._link: 30}
+        recipes: list[Callable[[_ClaimedBuilder], FuzzTerm]] = [*RECIPES, self._link]
         for repeat in range(4):
             b = _ClaimedBuilder(f"fuzzed/{number}/{repeat}", self, outsiders=0.03)
             size = b.between(2, 12)
-            for recipe in b.random.choices(list(recipes), list(recipes.values()), k=size * _TRIES_PER_NODE):
+            for recipe in b.random.choices(recipes, [*RECIPES.values(), 30], k=size * _TRIES_PER_NODE):
                 if len(b) < size:
                     with b.attempt():
                         b.offer(recipe(b))
@@ -175,6 +244,17 @@ def _finished(b: Builder, shown: Sequence[FuzzTerm] = ()) -> Trial | None:
     outputs = {output.name for output in model.graph.output}
     model.graph.output.extend(term.declared(sized=False) for term in dict.fromkeys(shown) if term.name not in outputs)
     return Trial(model, trial.feeds) if len(b) and is_valid(model) else None
+
+
+def _resized(trial: Trial, shapes: Sequence[Shape]) -> Trial:
+    """An elementwise model with a data set of each shape. All inputs are sampled alike, so no result is new."""
+    model, numbers = proto_of(trial), np.random.default_rng(0)
+    sizes = [size_or_symbol(axis) for axis in zip(*shapes, strict=True)]
+    for values, shape in ((model.graph.input, sizes), (model.graph.output, [None] * len(sizes))):
+        for value in values:
+            value.type.CopyFrom(helper.make_tensor_type_proto(value.type.tensor_type.elem_type, shape))
+    picks = [numbers.integers(_SAMPLES, size=shape) for shape in shapes]
+    return Trial(model, [{name: np.asarray(x[pick]) for name, x in trial.feeds[0].items()} for pick in picks])
 
 
 def _with_awkward_names(trial: Trial) -> Trial:

@@ -40,6 +40,8 @@ class Rules:
     standard: Standard
     fill: int | None = POISON
     """What outputs hold before they are written. With None there are no guards, which need sound copies."""
+    offsets: bool = False
+    """Whether a tensor on the device may start within a block, which makes room for a guard before it."""
 
 
 @dataclass(frozen=True)
@@ -116,7 +118,7 @@ def results(subject: Subject, rules: Rules, trial: Trial) -> None:
     judge = Judge(subject, rules, trial)
     with session_of(subject, trial.model) as session:
         if rules.fill is not None:
-            with supervised(guards := Guards(rules.fill)):
+            with supervised(guards := Guards(rules.fill, rules.offsets)):
                 judge.require([run(session, feeds) for feeds in trial.feeds], guards=guards)
         when = "" if rules.fill is None else SECOND_RUN
         judge.require([run(session, feeds) for feeds in trial.feeds], when)
@@ -153,7 +155,7 @@ def stored_case(subject: Subject, rules: Rules, case: Case) -> None:
     contract.load(subject)
     compare = functools.partial(by_the_judge, rules.standard)
     for fill in dict.fromkeys((rules.fill, None)):
-        with contextlib.nullcontext() if fill is None else supervised(Guards(fill)):
+        with contextlib.nullcontext() if fill is None else supervised(Guards(fill, rules.offsets)):
             status, detail = judge_case(backend_of(subject), case, compare)
         if status in (Status.DECLINED, Status.UNSUPPORTED):
             raise Declined(detail)

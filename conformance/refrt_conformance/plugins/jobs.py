@@ -43,13 +43,17 @@ HARDER_USES = {
     "onnxruntime": 4096,
 }
 """Those that follow the plain use of each model, each with the size of tensors that suits it."""
+RACES = ("streams", "threads")
+"""These show more faults when the plugin's threads have the cores to themselves."""
 
 _Trials = Callable[[], Iterable[Trial | None]]
+_OfNode = Callable[[Node], Iterable[Trial | None]]
 _IEEE_OPERATORS = ("Abs", "Add", "Identity", "Mul", "Neg", "Relu", "Sub")
 _IEEE_VALUES: dict[str, Callable[[np.dtype], list[float]]] = {
     "zeros": lambda dtype: [0.0, -0.0, 1, -1],
     "subnormals": lambda dtype: [1, 2, *(sign * float(limits(dtype).smallest_normal) / 4 for sign in (1, -1))],
     "nan": lambda dtype: [np.nan, np.inf, -np.inf, 1],
+    "rounding": lambda dtype: [(-1.37) ** power / 7 for power in range(16)],
 }
 _TANGLED, _FUZZED = 8, 8
 
@@ -92,7 +96,7 @@ def _job(cell: Cell, suffix: str, trials: _Trials, use: str = "results") -> Job:
     return Job(f"{cell.name}_{suffix}", cell.operator, dtypes.display_name(cell.dtype), trials, use)
 
 
-def _node_job(node: Node, suffix: str, trials: _Trials, use: str = "results") -> Job:
+def _node_job(node: Node, suffix: str, trials: _OfNode, use: str = "results") -> Job:
     return _job(node.cell, suffix, functools.partial(node.afresh, trials), use)
 
 
@@ -102,38 +106,38 @@ def _of_cell(cell: Cell, variant: str) -> list[Trial]:
 
 
 def _of_node(node: Node, is_exact: bool) -> Iterator[Job]:
-    kinds: dict[str, _Trials] = {
-        "all_sizes": node.sizes,
-        "all_empty": node.empty,
-        "changing_shapes": node.changing,
-        "initializers": node.constants,
+    kinds: dict[str, _OfNode] = {
+        "all_sizes": Node.sizes,
+        "all_empty": Node.empty,
+        "changing_shapes": Node.changing,
+        "initializers": Node.constants,
     }
     if node.is_elementwise:
-        kinds |= {"all_ranks": node.ranks, "all_values": node.values}
+        kinds |= {"all_ranks": Node.ranks, "all_values": Node.values}
     if node.broadcasts:
-        kinds["all_broadcasts"] = node.broadcasting
+        kinds["all_broadcasts"] = Node.broadcasting
     yield from (_node_job(node, suffix, trials) for suffix, trials in kinds.items())
     if is_exact and node.cell.operator in _IEEE_OPERATORS and node.cell.dtype in ROUNDING_TYPES:
         for name, numbers in _IEEE_VALUES.items():
-            yield _node_job(node, f"ieee_{name}", functools.partial(_crossed, node, numbers), "exact")
+            yield _node_job(node, f"ieee_{name}", functools.partial(_crossed, numbers), "exact")
 
 
-def _crossed(node: Node, numbers: Callable[[np.dtype], list[float]]) -> list[Trial | None]:
+def _crossed(numbers: Callable[[np.dtype], list[float]], node: Node) -> list[Trial | None]:
     return [node.crossed(numbers)]
 
 
 def _harder_for_node(node: Node) -> Iterator[Job]:
-    yield _node_job(node, "domain", functools.partial(node.specimens, 8), "domain")
+    yield _node_job(node, "domain", functools.partial(Node.specimens, size=8), "domain")
     if len(node.data) > 1:
-        yield _node_job(node, "refusal", node.mismatched, "refusal")
+        yield _node_job(node, "refusal", Node.mismatched, "refusal")
     for use, size in HARDER_USES.items():
-        trials = functools.partial(node.specimens, size)
-        yield _node_job(node, use, functools.partial(_with_variants, node, trials) if use == "context" else trials, use)
+        trials = _with_variants if use == "context" else Node.specimens
+        yield _node_job(node, use, functools.partial(trials, size=size), use)
 
 
-def _with_variants(node: Node, trials: _Trials) -> Iterator[Trial | None]:
+def _with_variants(node: Node, size: int) -> Iterator[Trial | None]:
     """A context must hold the attributes too."""
-    yield from trials()
+    yield from node.specimens(size)
     for name, call in variants_for(node.cell).items():
         yield from _of_cell(node.cell, name) if call.keywords else ()
 
@@ -148,7 +152,14 @@ def _of_graphs(graphs: Graphs) -> Iterator[Job]:
         yield _graph_job(graphs, "_".join(pair), functools.partial(graphs.fused, *pair))
     if graphs.links:
         yield from (_graph_job(graphs, f"tangled_{n}", functools.partial(graphs.tangled, n)) for n in range(_TANGLED))
-        yield _graph_job(graphs, "long", graphs.long)
+        kinds: dict[str, _Trials] = {
+            "long": graphs.long,
+            "wide": graphs.wide,
+            "all_sizes": graphs.sizes,
+            "changing_shapes": graphs.changing,
+            "branches": graphs.branches,
+        }
+        yield from (_graph_job(graphs, name, trials) for name, trials in kinds.items())
         yield _graph_job(graphs, "split", functools.partial(graphs.split, 40_000))
     yield from (_graph_job(graphs, f"fuzzed_{n}", functools.partial(graphs.fuzzed, n)) for n in range(_FUZZED))
 
@@ -157,7 +168,9 @@ def _harder_for_graphs(graphs: Graphs) -> Iterator[Job]:
     def trials(use: str, size: int) -> Iterator[Trial | None]:
         yield from graphs.split(size)
         if use in ("context", "onnxruntime"):
-            yield from itertools.chain(itertools.islice(graphs.tangled(0), 3), graphs.long())
+            yield from itertools.chain(itertools.islice(graphs.tangled(0), 3), graphs.long(), graphs.branches())
+        elif use == "leaks":
+            yield from itertools.chain(graphs.extremes(), graphs.unbroken())
 
     yield _graph_job(graphs, "refusal", graphs.mismatched, "refusal")
     yield from (_graph_job(graphs, use, functools.partial(trials, use, size), use) for use, size in HARDER_USES.items())

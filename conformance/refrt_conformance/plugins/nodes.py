@@ -37,8 +37,10 @@ _Axes = Sequence[tuple[str, int]]
 _WIDTHS = (4, 8, 16, 32, 64, 128, 256, 512, 1024, 4096, 65536)
 """Of vectors, tiles, thread blocks, chunks and 16-bit counters."""
 _SIZES = (1, 2, *(width + step for width in _WIDTHS for step in (-1, 0, 1)), 1000, 12_289, 300_007)
+_REMAINDERS = (6, *range(10, 15), *range(18, 31), 48, 96, 100)
+"""With the sizes above, they leave every remainder of a vector of 32."""
 _LARGEST = 1_100_003
-_CHANGING = (17, 4, 33, 33, 1, 1025, 256, 20_000, 5, 17)
+CHANGING = (17, 4, 33, 33, 1, 1025, 256, 20_000, 5, 17)
 """It grows, shrinks, repeats and returns."""
 _MAX_ELEMENTS = 400_000
 _TRIAL_SIZE = 11
@@ -68,10 +70,11 @@ class Node:
         self.data = [n for at, n in enumerate(graph.node[-1].input) if n and self._is_plain and self._is_data(at, n)]
         """The inputs that may change. The others, such as axes and bounds, stay as they are, and constant."""
 
-    def afresh(self, make: Callable[[], Iterable[Trial | None]]) -> Iterable[Trial | None]:
-        """The trials of one of its methods, with values that do not depend on which others have run."""
-        self._random = np.random.default_rng(zlib.crc32(self.cell.name.encode()))
-        return make()
+    def afresh(self, make: Callable[["Node"], Iterable[Trial | None]]) -> Iterable[Trial | None]:
+        """The trials of one of its methods, with values that do not depend on which others have run, or are running."""
+        twin = copy.copy(self)
+        twin._random = np.random.default_rng(zlib.crc32(self.cell.name.encode()))
+        return make(twin)
 
     def _is_data(self, position: int, name: str) -> bool:
         value, types = self._values[name], self.cell.schema.input(position).elements
@@ -176,6 +179,7 @@ class Node:
                 yield from self._each([shapes] * (max(map(math.prod, shapes.values()), default=0) <= _MAX_ELEMENTS))
             return
         yield from self._each([self._alike(shape) for shape in ((3, 70_001), (70_001, 3), (33, 65), (2, 16, 9, 7))])
+        yield self.trial([self.drawn(self._alike((size,))) for size in _REMAINDERS])
         if self.cell.dtype == dtypes.FLOAT32:
             yield from self._each([self._alike((_LARGEST,))])
 
@@ -206,7 +210,7 @@ class Node:
         """One session for many data sets."""
         yield self.trial([self.drawn({}) for _ in range(3)])
         for shapes in self._sized():
-            yield self.trial([self.drawn(shapes(size)) for size in _CHANGING])
+            yield self.trial([self.drawn(shapes(size)) for size in CHANGING])
         if self.is_elementwise:  # The number of elements stays, so a plan that is kept under it shows.
             yield self.trial([self.drawn(self._alike(shape)) for shape in ((2, 6), (3, 4), (6, 2), (1, 12))])
         if self.broadcasts:

@@ -1,6 +1,7 @@
 """The harder uses of a plugin. Each takes a trial, runs in a child, and raises what it finds."""
 
 import contextlib
+import gc
 import os
 import threading
 import time
@@ -35,6 +36,7 @@ from refrt_conformance.results import Status
 _RUNS, _SESSIONS = 16, 5
 """In one window of a count of leaks."""
 _REPEATS, _REPEAT_SECONDS = 300, 3
+"""The seconds are the processor's, so that a busy machine makes no fewer runs."""
 _THREADS, _THREAD_ROUNDS, _PAUSE_SECONDS = 4, 2, 1e-4
 _FOREIGN_DOMAIN = "org.example"
 
@@ -92,14 +94,14 @@ def refusal(subject: Subject, rules: Rules, trial: Trial) -> None:
 
 
 def repeats(subject: Subject, rules: Rules, trial: Trial) -> None:
-    judge, deadline = Judge(subject, rules, trial), time.monotonic() + _REPEAT_SECONDS
+    judge, deadline = Judge(subject, rules, trial), time.process_time() + _REPEAT_SECONDS
     with session_of(subject, trial.model) as session:
         first = [run(session, feeds) for feeds in trial.feeds]
         for done in range(len(first), _REPEATS, len(first)):
             outputs = [run(session, feeds) for feeds in trial.feeds]
             if mismatch(outputs, first, EXACT) is not None:
                 judge.require(outputs, f"after {done} right runs of one session: ")
-            if time.monotonic() > deadline:
+            if time.process_time() > deadline:
                 return
 
 
@@ -216,12 +218,15 @@ def in_onnxruntime(subject: Subject, rules: Rules, trial: Trial) -> None:
     options = {key: value for key, value in subject.options if not key.startswith("refrt.")}
     (backend,) = with_options([IN_ONNXRUNTIME + os.fspath(subject.argument)], options)
     try:
-        open_backend(backend)
+        opened = open_backend(backend)
     except ProviderError as error:
         raise Declined(str(error)) from error
-    seen = observe_here(backend, trial, Settings(optimize=False, fallback=True))
+    seen = observe_here(backend, trial, settings := Settings(optimize=False, fallback=True))
     if seen.refused:
         raise Declined(seen.detail)
     if seen.status != Status.PASS:
         raise Failure(f"inside onnxruntime: {seen.detail}", seen.status)
     Judge(subject, rules, trial).require(seen.outputs, "inside onnxruntime: ")
+    gc.freeze()  # Collections are then quick.
+    prepared = opened.prepare(trial.model, settings)
+    _require_none(leaks("run inside onnxruntime", lambda: prepared(trial.feeds[0]), None, _RUNS))

@@ -79,6 +79,9 @@ def check(
     plugin_options: options.PluginOptions = None,
     trace: _Trace = False,
     timeout: _Timeout = 30,
+    jobs: Annotated[
+        int, typer.Option("-j", "--jobs", min=1, metavar="N", help="How many cases run at once, each in its process.")
+    ] = 2,
     out: Annotated[Path, typer.Option("--out", "--output", "-o", metavar="DIR", help="Where findings go.")] = Path(
         "ep-findings"
     ),
@@ -118,7 +121,7 @@ def check(
     refuse_overwriting()
     standard, subject = options.standard(precision), _subject(f"{library}#{device}", hardware, plugin_options, trace)
     choice = operators or (), keywords or (), folders or (), contract_only
-    with contextlib.closing(Course(subject, timeout, standard, remark)) as course:
+    with contextlib.closing(Course(subject, timeout, standard, remark, jobs)) as course:
         Checker(course, Request(library, *choice, standard.precision, out, refuse_overwriting), gate).run()
 
 

@@ -19,7 +19,7 @@ from refrt_conformance.arbiter.trial import Trial
 from refrt_conformance.case import Case, Suite
 from refrt_conformance.cells.grid import Cell
 from refrt_conformance.plugins import claims, jobs, stored
-from refrt_conformance.plugins.course import Check, Course, Failed
+from refrt_conformance.plugins.course import Check, Course, Failed, Lane
 from refrt_conformance.plugins.diagnosis import model_text
 from refrt_conformance.plugins.hosting import Outcome
 from refrt_conformance.plugins.jobs import Job
@@ -50,7 +50,7 @@ class Checker:
     def __init__(self, course: Course, request: Request, gate: Gate) -> None:
         self._course, self._request, self._gate = course, request, gate
         self._start, self._backend = time.perf_counter(), f"plugin:{request.library}"
-        self._claims = claims.Claims()
+        self._claims, self._hangs = claims.Claims(), 0
         self._cases: list[dict[str, Any]] = []
         self._results: list[Result] = []
         self._findings: dict[object, dict[str, Any]] = {}
@@ -109,28 +109,34 @@ class Checker:
         return dataclasses.replace(Scope.of(suite, Selection()), left_out=left_out, keywords=self._request.keywords)
 
     def _run_all(self, work: Sequence[Job | Case]) -> None:
-        hangs = 0
+        races = [item for item in work if isinstance(item, Job) and item.use in jobs.RACES]
+        others = [item for item in work if not (isinstance(item, Job) and item.use in jobs.RACES)]
         with progress_bar() as progress:
-            for done, item in enumerate(work):
-                progress("Running the cases", done, len(work))
-                start, failed = time.perf_counter(), None
-                if hangs >= _MAX_HANGS:
-                    outcome = Outcome(Status.TIMEOUT, f"not run, since the plugin has hung in {hangs} cases")
-                elif isinstance(item, Job):
-                    outcome, failed = self._course.run(item)
-                else:
-                    outcome = self._course.run_stored(item)
-                detail = f"{outcome.detail} ({model_text(failed.trial)})" if failed else outcome.detail
-                result = Result(
-                    self._backend, item.name, outcome.status, printable(detail), time.perf_counter() - start
-                )
-                self._results.append(result)
-                self._cases.append({"name": item.name, "status": str(result.status), "detail": result.detail})
-                self._cases[-1] |= dict(outcome.calls)
-                if outcome.failed and self._gate.is_news(result):
-                    hangs += outcome.status == Status.TIMEOUT and hangs < _MAX_HANGS
-                    if isinstance(item, Job) and failed is not None:
-                        self._investigate(item, failed, outcome)
+            for items, alone in ((others, False), (races, True)):
+                for item, done in zip(items, self._course.spread(self._run, items, alone), strict=True):
+                    self._note(item, *done)
+                    progress("Running the cases", len(self._results), len(work))
+
+    def _run(self, lane: Lane, item: Job | Case) -> tuple[Result, Outcome, Failed | None]:
+        """On the lane's thread."""
+        start, failed = time.perf_counter(), None
+        if self._hangs >= _MAX_HANGS:
+            outcome = Outcome(Status.TIMEOUT, f"not run, since the plugin has hung in {_MAX_HANGS} cases")
+        elif isinstance(item, Job):
+            outcome, failed = self._course.run(lane, item)
+        else:
+            outcome = self._course.run_stored(lane, item)
+        detail = f"{outcome.detail} ({model_text(failed.trial)})" if failed else outcome.detail
+        result = Result(self._backend, item.name, outcome.status, printable(detail), time.perf_counter() - start)
+        self._hangs += outcome.status == Status.TIMEOUT and self._gate.is_news(result)
+        return result, outcome, failed
+
+    def _note(self, item: Job | Case, result: Result, outcome: Outcome, failed: Failed | None) -> None:
+        self._results.append(result)
+        self._cases.append({"name": item.name, "status": str(result.status), "detail": result.detail})
+        self._cases[-1] |= dict(outcome.calls)
+        if isinstance(item, Job) and failed is not None and self._gate.is_news(result):
+            self._investigate(item, failed, outcome)
 
     def _investigate(self, job: Job, failed: Failed, outcome: Outcome) -> None:
         """Only the first failure of a kind is worth the time."""
