@@ -185,7 +185,7 @@ OF_RESULTS = {
     ),
     "long_partition": bug(
         "graph_float32_long",
-        "how it fuses them",
+        "elements are wrong",
         *translating("if (i >= 24) program->code[i].op = OP_MUL;"),
     ),
     "wide_partition": bug(

@@ -20,7 +20,7 @@ from refrt_conformance import workers
 from refrt_conformance.arbiter.precision import STRICT
 from refrt_conformance.case import Suite
 from refrt_conformance.diff.hearing import quietly
-from refrt_conformance.plugins import claims
+from refrt_conformance.plugins import claims, diagnosis, jobs
 from refrt_conformance.plugins.course import Course
 from refrt_conformance.suites import load_suites
 from tests.capi import bugs
@@ -54,18 +54,24 @@ def only_generated_cases(monkeypatch, tmp_path):
 @pytest.fixture(scope="module")
 def default_claims(own_server, library):
     with checked_heap():
-        workers.warm_up("refrt_conformance.plugins.course")
+        workers.warm_up("refrt_conformance.plugins.preload")
     with contextlib.closing(Course(Subject(str(library), ()), 60, STRICT, print, jobs=1)) as course:
         return course.discover(claims.cells_by_operator(), quietly, until_first=False)
 
 
+@pytest.fixture(scope="module")
+def default_jobs(default_claims):
+    return jobs.generate(default_claims, is_exact=True)
+
+
 @pytest.fixture
-def known_claims(default_claims, monkeypatch):
+def known_claims(default_claims, default_jobs, monkeypatch):
     def discover(course, *_, **__):
         course.record("claims", contract.Outcome())
         return default_claims
 
     monkeypatch.setattr(Course, "discover", discover)
+    monkeypatch.setattr(jobs, "generate", lambda *_, **__: default_jobs)
 
 
 def check(library, case, *arguments):
@@ -73,10 +79,12 @@ def check(library, case, *arguments):
 
 
 @pytest.mark.parametrize("name", CASES)
-def test_a_bug_is_found_and_named(builder, name, request):
+def test_a_bug_is_found_and_named(builder, name, request, monkeypatch):
     case, words, changes = CASES[name]
     if name not in CLAIM_MORE:
         request.getfixturevalue("known_claims")
+    if name.endswith("_partition"):  # It takes long to find that they cannot shrink much.
+        monkeypatch.setattr(diagnosis, "_SHRINK_SECONDS", 0.1)
     if "onnxruntime" in case:
         pytest.importorskip("onnxruntime")
     result = check(builder.build(name, *changes), case, "--operator=Sub", *["--timeout", "3"] * (name == "hang"))
@@ -120,6 +128,12 @@ def test_a_finding_is_shrunk(builder, known_claims):
     finding = check(builder.build("tail", *CASES["tail"].changes), "Sub_14_float32_changing").report["findings"][0]
     assert finding["model"] == "y0 = Sub(x0, x1), for x0: float32[513], x1: float32[513]"
     assert "right before element 512 of 513" in finding["causes"][-1]
+
+
+def test_an_error_of_one_node_is_not_blamed_on_fusion(builder, known_claims):
+    picky = builder.build("picky", "program.c", bugs.LAUNCH, f'if (!a->rank) return fail("a scalar"); {bugs.LAUNCH}')
+    (finding,) = check(picky, "graph_float32_all_sizes").report["findings"]
+    assert (finding["model"].count(" = "), finding["causes"]) == (1, [])
 
 
 def test_a_plugin_that_claims_nothing_fails_whatever_is_expected(builder, tmp_path):

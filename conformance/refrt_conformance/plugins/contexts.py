@@ -11,11 +11,10 @@ import onnx
 import refrt
 from refrt.errors import RefrtError, UnsupportedError, quoted
 from refrt.providers import ep_context
-from refrt_capi.check.holdings import leaks
 from refrt_capi.check.subject import Subject
 from refrt_conformance.arbiter.trial import Trial
 from refrt_conformance.backends.base import Declined
-from refrt_conformance.plugins.hosting import Failure, Judge, Rules, run, session_of
+from refrt_conformance.plugins.hosting import Failure, Judge, Rules, require_no_leak, run, session_of
 from refrt_conformance.plugins.scenarios import with_other_weights
 from refrt_conformance.randomness import with_inner_nodes
 from refrt_conformance.results import Status
@@ -52,8 +51,7 @@ def save_often(subject: Subject, rules: Rules, trial: Trial, folder: Path) -> No
             with session_of(subject, trial.model, ep_context=config):
                 pass
 
-    if found := leaks("saving session", once, None, _SESSIONS):
-        raise Failure("; ".join(found))
+    require_no_leak("saving session", once, None, _SESSIONS)
 
 
 def _restored(subject: Subject, folder: Path) -> contextlib.AbstractContextManager[refrt.InferenceSession]:
@@ -87,8 +85,7 @@ def restore_often(subject: Subject, rules: Rules, trial: Trial, folder: Path) ->
         with _restored(subject, folder / "embedded"), _restored(subject, folder / "beside"):
             pass
 
-    if found := leaks("pair of restored sessions", both, None, _SESSIONS):
-        raise Failure("; ".join(found))
+    require_no_leak("pair of restored sessions", both, None, _SESSIONS)
 
 
 def restore_damaged(subject: Subject, rules: Rules, trial: Trial, folder: Path) -> None:

@@ -191,7 +191,7 @@ class Course:
 
     def _use(self, lane: Lane, use: str, trial: Trial, restorer: Child, is_first: bool) -> Outcome:
         if use != "context":
-            return _attempt(lane.real_host if use == "onnxruntime" else lane.main, USES[use], self._rules, trial)
+            return self._confirmed(lane.real_host if use == "onnxruntime" else lane.main, USES[use], trial)
         stages: dict[str, tuple[Child, Use]] = {
             "while it saves a context": (lane.main, contexts.save),
             "with a context restored in a new process": (restorer, contexts.restore),
@@ -203,9 +203,16 @@ class Course:
             stages["with a context file that was cut short"] = restorer, contexts.restore_damaged
         with tempfile.TemporaryDirectory(prefix="refrt-ep-") as folder:
             for when, (child, stage) in stages.items():
-                if (outcome := _attempt(child, stage, self._rules, trial, Path(folder))).status != Status.PASS:
+                if (outcome := self._confirmed(child, stage, trial, Path(folder))).status != Status.PASS:
                     return dataclasses.replace(outcome, detail=f"{when}: {outcome.detail}")
         return outcome
+
+    def _confirmed(self, child: Child, use: Use, *arguments: Any) -> Outcome:
+        """A leak must show in a new process too. A used one may grow for a while over what earlier cases have left."""
+        if not (outcome := _attempt(child, use, self._rules, *arguments)).is_leak:
+            return outcome
+        with self._child() as fresh:
+            return _attempt(fresh, use, self._rules, *arguments)
 
     def diagnose(self, failed: Failed, outcome: Outcome) -> Finding:
         def experiment(trial: Trial, fill: int | None = POISON, streams: bool = True) -> Outcome:

@@ -65,7 +65,7 @@ class _PluginWitness(Witness):
 def _evidence(arbiter: Arbiter, outcome: Outcome) -> Evidence:
     kind = FaultKind.VALUES if outcome.status == Status.WRONG else FaultKind(outcome.status)
     wrong = tuple(arbiter.program.output_names) if outcome.outputs else ()
-    return Evidence(arbiter, Observation(outcome.status), Fault(kind, outcome.detail, wrong))
+    return Evidence(arbiter, Observation(outcome.status), Fault(kind, outcome.reason, wrong))
 
 
 def diagnose(

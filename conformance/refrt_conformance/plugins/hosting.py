@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import functools
+import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -15,7 +16,9 @@ from refrt.errors import UnsupportedError
 from refrt_capi.abi import trace
 from refrt_capi.check import contract
 from refrt_capi.check.guards import POISON, Guards, Trespass, supervised
+from refrt_capi.check.holdings import leaks
 from refrt_capi.check.subject import Subject
+from refrt_capi.host.memory import PluginMemory
 from refrt_conformance.arbiter.agreement import by_the_judge
 from refrt_conformance.arbiter.open_questions import Openness
 from refrt_conformance.arbiter.precision import Standard
@@ -31,6 +34,7 @@ from refrt_conformance.results import Status
 from refrt_conformance.runner import judge_case, status_of
 
 SECOND_RUN = "in a second run, without guards and waits around Compute: "
+_CIRCUMSTANCES = re.compile(r'^"[^"]*" on node .*?\)(?: and \d+ more)?: |\sIts inputs are .*')
 Outputs = Sequence[Sequence[Any]]
 """Those of each data set."""
 
@@ -51,12 +55,18 @@ class Outcome:
     outputs: Outputs = ()
     """What the plugin gave, if the judge has ruled against it."""
     left_unwritten: bool = False
+    is_leak: bool = False
     calls: tuple[tuple[str, str | None], ...] = ()
     """After a crash or a hang: the last calls to and from the plugin."""
 
     @property
     def failed(self) -> bool:
         return self.status not in (Status.PASS, Status.DECLINED)
+
+    @property
+    def reason(self) -> str:
+        """The detail without the nodes and the inputs that an error names, which change as a model shrinks."""
+        return _CIRCUMSTANCES.sub("", self.detail)
 
 
 class Failure(Exception):
@@ -68,6 +78,11 @@ class Failure(Exception):
 
 Use = Callable[..., None]
 """Takes a subject, rules and a trial, puts the plugin to some use, and raises if that goes wrong."""
+
+
+def require_no_leak(what: str, action: Callable[[], object], memory: PluginMemory | None, rounds: int) -> None:
+    if found := leaks(what, action, memory, rounds):
+        raise Failure("; ".join(found), is_leak=True)
 
 
 def backend_of(subject: Subject) -> str:

@@ -20,7 +20,6 @@ from refrt.values.arrays import describe
 from refrt_capi.abi import trace
 from refrt_capi.api.kernel_calls import KernelContext
 from refrt_capi.check.guards import Lag, supervised
-from refrt_capi.check.holdings import leaks
 from refrt_capi.check.subject import Subject
 from refrt_capi.host.memory import PluginMemory
 from refrt_capi.host.programs import NativeProgram
@@ -30,7 +29,7 @@ from refrt_conformance.backends.base import Declined, Settings
 from refrt_conformance.backends.plugin_names import IN_ONNXRUNTIME, with_options
 from refrt_conformance.case import EXACT, Feeds
 from refrt_conformance.comparison import describe_wrong_elements, identical, mismatch, widened
-from refrt_conformance.plugins.hosting import Failure, Judge, Rules, proto_of, run, session_of
+from refrt_conformance.plugins.hosting import Failure, Judge, Rules, proto_of, require_no_leak, run, session_of
 from refrt_conformance.results import Status
 
 _RUNS, _SESSIONS = 16, 5
@@ -89,7 +88,7 @@ def refusal(subject: Subject, rules: Rules, trial: Trial) -> None:
 
     with session_of(subject, trial.model) as session:
         memory, first = _memory_of(session, before), run(session, before)
-        _require_none(leaks("failed run", refused, memory, _RUNS))
+        require_no_leak("failed run", refused, memory, _RUNS)
         judge.require([first, run(session, after)], "after a run that failed: ")
 
 
@@ -188,13 +187,8 @@ def growth(subject: Subject, rules: Rules, trial: Trial) -> None:
 
     with session_of(subject, trial.model) as session:
         memory, turns = _memory_of(session, trial.feeds[0]), iter(range(2**31))
-        _require_none(leaks("run", lambda: run(session, trial.feeds[next(turns) % len(trial.feeds)]), memory, _RUNS))
-        _require_none(leaks("session", whole_session, memory, _SESSIONS))
-
-
-def _require_none(findings: list[str]) -> None:
-    if findings:
-        raise Failure("; ".join(findings))
+        require_no_leak("run", lambda: run(session, trial.feeds[next(turns) % len(trial.feeds)]), memory, _RUNS)
+        require_no_leak("session", whole_session, memory, _SESSIONS)
 
 
 def _memory_of(session: refrt.InferenceSession, feeds: Feeds) -> PluginMemory | None:
@@ -229,4 +223,4 @@ def in_onnxruntime(subject: Subject, rules: Rules, trial: Trial) -> None:
     Judge(subject, rules, trial).require(seen.outputs, "inside onnxruntime: ")
     gc.freeze()  # Collections are then quick.
     prepared = opened.prepare(trial.model, settings)
-    _require_none(leaks("run inside onnxruntime", lambda: prepared(trial.feeds[0]), None, _RUNS))
+    require_no_leak("run inside onnxruntime", lambda: prepared(trial.feeds[0]), None, _RUNS)

@@ -107,7 +107,7 @@ def check(
     from refrt_conformance import workers
 
     with checked_heap():
-        workers.warm_up("refrt_conformance.plugins.course")
+        workers.warm_up("refrt_conformance.plugins.preload")
     from refrt.cli.commands.ep.checking import Checker, Request
     from refrt_conformance.plugins.course import Course
     from refrt_conformance.suites import files_of

@@ -141,7 +141,7 @@ class Checker:
     def _investigate(self, job: Job, failed: Failed, outcome: Outcome) -> None:
         """Only the first failure of a kind is worth the time."""
         is_of_values = bool(outcome.outputs) and failed.use == "results"
-        words = outcome.detail.partition(": ")[0] if outcome.status == Status.WRONG else outcome.detail
+        words = outcome.detail.partition(": ")[0] if outcome.status == Status.WRONG else outcome.reason
         kind = failed.use, outcome.status, job.operator if is_of_values else gist(words)
         if kind in self._findings:
             self._findings[kind]["cases"].append(job.name)
