@@ -2,6 +2,8 @@
 
 import importlib
 
+import onnx
+
 from refrt.ops.registry import all_operators
 
 for _module in (
@@ -12,3 +14,4 @@ for _module in (
 ):
     importlib.import_module(_module)
 list(all_operators())
+onnx.defs.has("Add")  # The first question makes onnx build all its schemas.

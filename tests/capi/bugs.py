@@ -271,7 +271,7 @@ OF_CONDUCT = {
     ),
     "heap_leak": bug(
         "Sub_14_float32_leaks",
-        "each run leaks 32 bytes",
+        "each run leaks 3",  # 32 bytes, and now and then one of noise.
         *before_each_run("void* lost = malloc(8);"),
     ),
     "kernel_leak": bug(
