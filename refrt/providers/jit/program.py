@@ -29,8 +29,11 @@ from refrt.values.arrays import Array, Value
 from refrt.values.memory import corner
 
 _LARGEST_HEAP_BLOCK = 31 << 20  # glibc learns nothing from a larger one.
-_SAMPLE_SIZES = ((1, 32), (1, 224), (1, 3, 224))
-"""For the symbolic sizes of text, and of images, axis by axis. The last one serves all further axes."""
+_SAMPLE_SIZES = ((1, 32), (1, 224), (1, 3, 224), *((1, head) for head in (64, 80, 96, 128, 256)))
+"""Guesses at symbolic sizes, axis by axis: of text, of images, and of caches that leave the size of a head open.
+
+The last number serves all further axes. A wrong guess fails before anything is packed or compiled.
+"""
 _WORTH_SHARING = 1 << 20  # In bytes of weights.
 
 Destinations = Sequence[Destination | None] | None
