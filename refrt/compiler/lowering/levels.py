@@ -23,7 +23,8 @@ class Signed(Apply):
         return Signed(self.unsigned.moved(shape, move))
 
 
-def _raised(zero_point: Tensor | None) -> Tensor:
+def raised(zero_point: Tensor | None) -> Tensor:
+    """The zero point of the unsigned levels, from that of the signed ones."""
     return Number(128, UINT8) if zero_point is None else zero_point.cast(UINT8).apply("xor", 128)
 
 
@@ -37,7 +38,7 @@ def known(zero_point: Tensor | None) -> int | None:
 def as_stored(levels: Tensor, zero_point: Tensor | None) -> tuple[Tensor, Tensor | None]:
     """The same differences, from the levels that are computed anyway. A zero point that is known to be 0 is None."""
     if isinstance(levels, Signed):
-        levels, zero_point = levels.unsigned, _raised(zero_point)
+        levels, zero_point = levels.unsigned, raised(zero_point)
     return levels, None if known(zero_point) == 0 else zero_point
 
 
@@ -64,7 +65,7 @@ def to_levels(
     The values are first clamped `within` these bounds.
     """
     if dtype == INT8:
-        return Signed(to_levels(steps, _raised(zero_point), UINT8, within))
+        return Signed(to_levels(steps, raised(zero_point), UINT8, within))
     limits = np.iinfo(dtype)
     if (zero := known(zero_point)) is not None:
         low, high = np.clip(within, limits.min - zero, limits.max - zero)

@@ -8,8 +8,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from refrt.compiler.ir.assembly import Assembled
 from refrt.compiler.ir.tensors import Apply, Constant, Tensor
-from refrt.compiler.lowering.levels import Dequantized, Scaled, Signed, as_stored, known, to_levels
+from refrt.compiler.lowering.levels import Dequantized, Scaled, Signed, as_stored, known, raised, to_levels
 from refrt.values.arrays import Array
 from refrt.values.dtypes import FLOAT32, INT8, UINT8, DType
 
@@ -60,6 +61,13 @@ def _unclamped(x: Tensor) -> tuple[Tensor, Array]:
 
 
 def quantize(x: Tensor, scale: Tensor, zero_point: Tensor | None, dtype: DType) -> Tensor:
+    """QuantizeLinear. A concatenation of dequantized parts is quantized part by part, and so put together in bytes."""
+    is_uniform = not scale.rank and not (zero_point and zero_point.rank)
+    if is_uniform and isinstance(x, Assembled) and not x.is_shared and any(isinstance(p, Scaled) for p in x.inputs):
+        if dtype == INT8:
+            return Signed(quantize(x, scale, raised(zero_point), UINT8))
+        parts = [quantize(part, scale, zero_point, dtype) for part in x.inputs]
+        return Assembled(x.shape, dtype, list(zip(parts, x.places, strict=True)), x.order)
     with np.errstate(all="ignore"):
         folded = _folded(x, scale, zero_point, dtype)
     return folded or to_levels(x / scale, zero_point, dtype)
@@ -78,7 +86,9 @@ def _folded(x: Tensor, scale: Tensor, zero_point: Tensor | None, dtype: DType) -
     is_tame = all((abs(factor) <= _LARGEST_FACTOR * min(step, 1)).all() for _, factor in found.terms)
     if not (is_tame and (abs(found.offset) <= _LARGEST_OFFSET * step).all()):
         return None
-    shortcuts = {term: term.shortcut for term, _ in found.terms if isinstance(term, Dequantized) and term.shortcut}
+    shortcuts: dict[Scaled, Tensor] = {
+        term: term.shortcut for term, _ in found.terms if isinstance(term, Dequantized) and term.shortcut
+    }
     steps: Tensor = Constant.of((found.offset / step).astype(np.float32))
     for term, factor in found.terms:
         # A kernel computes at most one of the operands itself. The others are best stored as bytes.

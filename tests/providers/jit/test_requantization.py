@@ -37,6 +37,8 @@ def operations_of(session):
         ("d = Relu(x)  r = Clip(d, high, low)", np.uint8, True),
         ("q = QuantizeLinear(x, s1, z0)  d = DequantizeLinear(q, s1, z0)  r = Add(d, y)", np.int8, True),
         ("q = QuantizeLinear(x, s1, z0)  d = DequantizeLinear(q, s1, z1)  r = Add(d, y)", np.int8, True),
+        ("r = Concat<axis = 1>(x, y, x)", np.int8, True),
+        ("p = Constant<value_ints = [0, 0, 1, 0, 0, 0, 2, 1]>()  r = Pad(x, p, high)", np.uint8, True),
         ("r = Mul(x, y)", np.uint8, False),
         ("d = Mul(x, huge)  e = Mul(x, huge)  r = Add(d, e)", np.uint8, False),
     ],
