@@ -70,6 +70,7 @@ class Tracer:
         self._backend, self._arrays = backend, arrays
         self._tensors: dict[Tensor, None] = {}  # Each after those that it reads.
         self._values: dict[ir.Value, Tensor] = {}
+        self._wide: dict[Tensor, Tensor] = {}
         self._named_sizes: dict[str, Dim] = {}
 
     def trace(self, region: Region, offers: Sequence[Offer | None]) -> list[Output]:
@@ -168,7 +169,14 @@ class Tracer:
         return result.cast(dtype)
 
     def _widened(self, x: Tensor) -> Tensor:
-        return _Widened(x) if self._backend.stores_halves and not isinstance(x, Constant) else x.cast(dtypes.FLOAT32)
+        if self._backend.stores_halves and not isinstance(x, Constant):
+            return _Widened(x)
+        if not (isinstance(x, Apply) and x.op == "cast" and x.is_shared):
+            return x.cast(dtypes.FLOAT32)
+        if x not in self._wide:  # With one reader, the kernel that rounds a result also widens it.
+            self._wide[x] = x.cast(dtypes.FLOAT32)
+            self._wide[x].is_shared = True
+        return self._wide[x]
 
     def _define(self, value: ir.Value, tensor: Tensor, label: tuple[str, str]) -> None:
         limits.check_tensor_size(map(hint, tensor.shape), tensor.dtype.itemsize)
