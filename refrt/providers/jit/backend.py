@@ -44,6 +44,7 @@ class JitBackend(Backend):
         super().__init__(CpuCommands(machine.target, machine.runner.threads), machine.fusions)
         self._machine, self._target, self._weights = machine, machine.target, machine.weights
         self._bytes = blocks.ByteExpansion(machine.target, machine.weights)
+        self._margins: dict[Tensor, Tensor] = {}
 
     def expand(self, anchor: Anchor) -> Tensor:
         if isinstance(anchor, anchors.WeightProduct):
@@ -51,7 +52,7 @@ class JitBackend(Backend):
         if isinstance(anchor, anchors.BlockProduct):
             return self._bytes.expand(anchor)
         if isinstance(anchor, anchors.Convolution):
-            return images.expand(anchor, self._target, self._weights, self.fusions)
+            return images.expand(anchor, self._target, self._weights, self.fusions, self._margins)
         return attention.DirectProduct(anchor) if isinstance(anchor, anchors.ValueProduct) else anchor
 
     def expand_scaled(self, product: anchors.ValueProduct, factors: Sequence[Constant]) -> Tensor:

@@ -77,7 +77,7 @@ class PackedWeights(Weights):
     def panels(self, weights: Constant, micro: Micro) -> Array:
         """`micro.pack` of the weights. A matrix that goes to a file is packed a few panels at a time."""
         batch, taps, inner, columns = weights.sizes
-        panel_bytes = taps * -(-inner // micro.arithmetic.step) * micro.step_bytes
+        panel_bytes = taps * -(-inner // micro.step) * micro.step_bytes
         size, span = batch * -(-columns // micro.width) * panel_bytes, (_PART // panel_bytes + 1) * micro.width
 
         def pack(original: Array) -> Array:

@@ -2,6 +2,8 @@ import numpy as np
 import pytest
 
 import refrt
+from refrt.providers.jit.kernels.dots import DotMicro
+from refrt.providers.jit.kernels.product import Product
 from tests.providers.jit.twins import (
     TARGETS,
     assert_same,
@@ -135,3 +137,31 @@ def test_pooling_of_volumes(name):
     attributes = {"kernel_shape": [3, 2, 3], "strides": [2, 1, 2], "pads": [1, 0, 1, 0, 1, 1], "ceil_mode": 1}
     check_node(name, random(2, 5, 6, 7, 8), **attributes)
     check_node(name, random(1, 3, 4, 3, 4, 5), kernel_shape=[2, 2, 1, 3], targets=TARGETS[:1])
+
+
+@pytest.mark.parametrize(("channels", "filters", "group"), [(32, 1, 1), (32, 4, 2), (2048, 2, 1)])
+def test_very_few_filters_take_their_vectors_along_the_channels(channels, filters, group):
+    inputs = random(2, channels, 21), random(filters, channels // group, 7), random(filters)
+    session = check_node("Conv", *inputs, constant=[1, 2], pads=[3, 3], group=group)
+    assert any(isinstance(routine, DotMicro) for routine in machine_of(session)._linked) or TARGETS == ["neon"]
+
+
+def test_convolutions_of_one_signal_share_its_padding():
+    graph = """g (float[n, 5, length] x) => (a, b, c) {
+        r = LeakyRelu(x)
+        a = Conv<pads = [1, 2]>(r, w)  b = Conv<pads = [8, 8], dilations = [3]>(r, w)  c = Conv<pads = [9, 1]>(r, w)
+    }"""
+    model, feeds = parse_model(graph, w=random(7, 5, 3)), {"x": random(2, 5, 11)}
+    session = check(model, feeds, {"x": random(1, 5, 1)})
+    # Two padded copies with two borders each, three products, and their three results in the caller's layout.
+    assert len(kernels_run(session, feeds)) <= 1 + 2 * 3 + 3 + 3
+
+
+def test_a_float16_result_with_two_readers_is_rounded_and_widened_by_one_kernel():
+    graph = """g (float16[1, 16, 3, 3] x) => (y) { a = Conv(x, w)  b = Conv(a, w)  c = Add(a, b)  y = Conv(c, w) }"""
+    model, feeds = (
+        parse_model(graph, w=random(16, 16, 1, 1, dtype=np.float16)),
+        {"x": random(1, 16, 3, 3, dtype=np.float16)},
+    )
+    products = [routine for routine in machine_of(check(model, feeds))._linked if isinstance(routine, Product)]
+    assert [product.accesses[-1].dtype for product in products] == ["float32", "float32", "float16"]

@@ -7,7 +7,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import replace
 
 from refrt.compiler.ir.anchors import Convolution, OverImage, PerChannel, channels_last, single_taps
-from refrt.compiler.ir.assembly import pad
+from refrt.compiler.ir.assembly import pad, pad_axis
 from refrt.compiler.ir.formula import Sink
 from refrt.compiler.ir.sizes import pinned, same, typical
 from refrt.compiler.ir.tensors import Number, Tensor
@@ -18,6 +18,7 @@ from refrt.providers.jit.anchors.integers import IntegerOperands
 from refrt.providers.jit.anchors.launcher import Launcher
 from refrt.providers.jit.codegen.target import Target
 from refrt.providers.jit.kernels import winograd
+from refrt.providers.jit.kernels.dots import DotMicro
 from refrt.providers.jit.kernels.micro import Arithmetic, Micro
 from refrt.providers.jit.kernels.product import launch_product
 from refrt.providers.jit.kernels.window import launch_sliding
@@ -26,6 +27,7 @@ from refrt.values.arrays import Array
 _WINOGRAD_TILES = ((256 * 256, 4), (512 * 512, 2))
 """The tile for up to so many channels times filters. Larger weights cost more to fetch than the tile saves."""
 _FEWEST_WINOGRAD_CHANNELS = 32
+_MARGIN = 8
 
 
 class WinogradConvolution(OverImage):
@@ -34,11 +36,16 @@ class WinogradConvolution(OverImage):
         self.weights, self.tile, self.gains = plain.weights, tile, gains
 
 
-def expand(conv: Convolution, target: Target, weights: Weights, fusions: Collection[str]) -> Tensor:
-    """Winograd's method where it pays, and otherwise a convolution of an image that is already padded."""
+def expand(
+    conv: Convolution, target: Target, weights: Weights, fusions: Collection[str], margins: dict[Tensor, Tensor]
+) -> Tensor:
+    """Winograd's method where it pays, and otherwise a convolution of an image that is already padded.
+
+    `margins` keeps the signals that have been padded for several convolutions.
+    """
     if conv.dtype.kind == "f":
         fast = _by_winograd(conv, target, weights) if "winograd" in fusions else None
-        return fast or _after_padding(conv, conv.image, Number(0, conv.dtype))
+        return fast or _within_margins(conv, margins) or _after_padding(conv, conv.image, Number(0, conv.dtype))
     operands, spatial = IntegerOperands(conv.image, conv.zero_point, conv.weights, target, weights), len(conv.windows)
     sums = _after_padding(conv, operands.left, operands.fill)
     return operands.corrected(sums, tuple(range(1, conv.rank)), [-1, *[1] * spatial])
@@ -53,6 +60,19 @@ def _by_winograd(conv: Convolution, target: Target, weights: Weights) -> Tensor 
         return None
     gains = weights.fact(conv.weights, "gains", winograd.channel_gains)
     return WinogradConvolution(conv, tile, gains) if gains.size else None
+
+
+def _within_margins(conv: Convolution, margins: dict[Tensor, Tensor]) -> Convolution | None:
+    """A vocoder convolves one signal with filters of several lengths. It is padded once, amply, for all."""
+    x, (window, *others) = conv.image, conv.windows
+    pads = window.begin, window.end
+    if others or not x.is_shared or not all(isinstance(width, int) and 0 < width <= _MARGIN for width in pads):
+        return None
+    if x not in margins:
+        margins[x] = pad_axis(x, 2, _MARGIN, _MARGIN, 0, conv.order)
+    size = window.begin + window.size + window.end
+    signal = margins[x].slice(2, _MARGIN - window.begin, size)
+    return Convolution(signal, conv.weights, conv.groups, [replace(window, size=size, begin=0, end=0)])
 
 
 def _after_padding(conv: Convolution, x: Tensor, fill: Tensor) -> Convolution:
@@ -80,6 +100,8 @@ def launch_convolution(conv: Convolution, launcher: Launcher, sink: Sink) -> Non
     pixel = 1 if planar else channels
     order = range(x.rank) if planar else conv.order
     micro = launcher.micro_for(x, conv.weights, pixel * joined, filters // groups)
+    if micro.arithmetic is Arithmetic.FLOAT:
+        micro = DotMicro.find(launcher.commands.target, pixel * joined, filters // groups) or micro
     image = launcher.left_operand(x, order, pixel * joined, micro.arithmetic)
     if joined > 1 and image.strides[-1] != pixel:
         image = launcher.operands.copy(x, order)

@@ -7,6 +7,7 @@ the lanes. Integer operators are signed.
 import contextlib
 import struct
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import TypeAlias
 
 import numpy as np
@@ -180,6 +181,13 @@ class Function:
         result = Val(self, kind, lanes, f"%{self._fresh()}")
         self._lines.append(f"{result.ref} = {instruction}")
         return result
+
+    @contextlib.contextmanager
+    def vectors_of(self, lanes: int) -> Iterator[None]:
+        """Meanwhile, code that goes by the target's lanes takes so many. LLVM splits such vectors into registers."""
+        target, self.target = self.target, replace(self.target, lanes=lanes)
+        yield
+        self.target = target
 
     # Values
 

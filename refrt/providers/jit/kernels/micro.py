@@ -65,6 +65,11 @@ class Micro(Routine):
         return self.vectors * self.lanes
 
     @property
+    def step(self) -> int:
+        """The elements of the inner axis in one step."""
+        return self.arithmetic.step
+
+    @property
     def step_bytes(self) -> int:
         """The bytes of a panel that one step reads."""
         return self.width * self.arithmetic.step * self.arithmetic.right.itemsize

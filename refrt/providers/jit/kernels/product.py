@@ -3,8 +3,8 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
-from refrt.compiler.ir.formula import Formula, Sink, Term, varying
-from refrt.compiler.ir.sizes import Dim, ceil_div, larger, product, round_up, smaller
+from refrt.compiler.ir.formula import ELEMENTARY, Formula, Sink, Term, varying
+from refrt.compiler.ir.sizes import Dim, ceil_div, larger, product, round_up, same, smaller
 from refrt.compiler.ir.views import View, coalesce
 from refrt.providers.jit.codegen.builder import KIND_BYTES, Val, Variable
 from refrt.providers.jit.commands import ALIGNMENT, CpuCommands
@@ -33,6 +33,8 @@ class Product(Kernel):
     """For the formula's operands and the output, whether each changes from row to row."""
     batch_rank: int
     row_rank: int
+    span: int
+    """The lanes of the formula's vectors."""
     ragged: bool
     """Whether the columns may end within a vector."""
     carries: bool
@@ -138,10 +140,11 @@ class Product(Kernel):
         def finish(position: Val, mask: Val | None) -> None:
             epilogue = Epilogue(frame, self.formula, self.varies, at(top, left + position), mask)
             with f.loop(0, height) as row:
-                sums = f.load(tile.at(row * micro.width + position, micro.sum_kind), micro.sum_kind, micro.lanes)
+                sums = f.load(tile.at(row * micro.width + position, micro.sum_kind), micro.sum_kind, self.span)
                 epilogue.finish(at(top + row, left + position), sums)
 
-        frame.vectors(0, width, finish, self.ragged)
+        with f.vectors_of(self.span):
+            frame.vectors(0, width, finish, self.ragged)
 
 
 def launch_product(
@@ -168,7 +171,7 @@ def launch_product(
     batch_rank = views[0].rank - 1 - row_rank
     batch_sizes, row_sizes = views[0].shape[:batch_rank], views[0].shape[batch_rank:-1]
     batches, rows, panel_count = product(batch_sizes), product(row_sizes), micro.panel_count(columns)
-    steps = ceil_div(inner, micro.arithmetic.step)
+    steps = ceil_div(inner, micro.step)
     row_blocks, block_rows, block_panels = _blocks(
         commands.threads, micro, batches, rows, panel_count, steps * len(taps)
     )
@@ -188,6 +191,7 @@ def launch_product(
             varying(views[2:], range(batch_rank, batch_rank + row_rank)),
             batch_rank,
             row_rank,
+            _span(micro, sink, accesses[2:]),
             ragged,
             carries,
         ),
@@ -199,6 +203,14 @@ def launch_product(
             *(tap * left.dtype.itemsize for tap in taps),
         ],
     )
+
+
+def _span(micro: Micro, sink: Sink, accesses: Sequence[Access]) -> int:
+    """A narrow tile is finished a whole row at a time, which halves the cost of the loop and of narrowing."""
+    is_short = all(term.op not in (*ELEMENTARY, "take") for term in sink.formula)
+    is_dense = all(access.lanes is not Lanes.STRIDED for access in accesses)
+    is_whole = micro.vectors == 2 and same(sink.out.shape[-1] % micro.width, 0)
+    return micro.width if is_short and is_dense and is_whole else micro.lanes
 
 
 def _blocks(threads: int, micro: Micro, batches: Dim, rows: Dim, panels: Dim, steps: Dim) -> tuple[Dim, Dim, Dim]:
