@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from rich.console import Console
 
-from refrt import InferenceSession, _feeds
+from refrt import InferenceSession, _feeds, _forks
 from refrt.cli.output import plain
 from refrt.errors import InvalidInputError, listed, quoted
 from refrt_conformance.arbiter.precision import Standard
@@ -81,7 +81,7 @@ class Checker:
             self.out.print(plain(line), style="red" if found.problem else "green", soft_wrap=True)
         return {"name": name, "passed": found.problem is None, "problem": found.problem, "decided": found.is_decided}
 
-    @functools.cached_property
+    @_forks.cached_property
     def _program_of(self) -> "Callable[..., Program]":
         """Builds the float64 program when the first data set needs it, and keeps it for the others."""
         from refrt_conformance.arbiter.program import Program

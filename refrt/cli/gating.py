@@ -6,7 +6,6 @@ gate.admit(versions, scope)  # Before the work, so that a file that does not fit
 gate.publish(gate.judge(scope, versions, results, seconds))
 """
 
-import functools
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,6 +14,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 from rich.console import Console
 
+from refrt import _forks
 from refrt.cli.output import FINDING, console, plain, write_json, write_report
 from refrt.errors import InvalidInputError, UnsupportedError, listed
 
@@ -58,11 +58,11 @@ class Gate:
     def read(self) -> list[Path | None]:
         return [None if self.update else self.expect]
 
-    @functools.cached_property
+    @_forks.cached_property
     def out(self) -> Console:
         return console(*self.written)
 
-    @functools.cached_property
+    @_forks.cached_property
     def _known(self) -> "Expectations | None":
         from refrt_conformance.expectations import Expectations
 

@@ -18,7 +18,7 @@ from refrt.compiler.traces import Launch
 from refrt.ops import families
 from refrt.providers.jit import provider, runner
 from refrt.providers.jit.codegen import compiler
-from refrt.providers.jit.codegen.command_loop import CommandLoop, Worker
+from refrt.providers.jit.codegen.command_loop import CommandLoop, Guest, Worker
 from refrt.providers.jit.codegen.target import Target, host_targets
 from refrt.providers.jit.kernels.frame import Kernel
 from refrt.providers.jit.kernels.micro import Arithmetic, Micro
@@ -163,9 +163,10 @@ def test_every_kind_of_kernel_compiles_for_aarch64(monkeypatch):
         step.program.machine.target = AARCH64
         inputs = [feeds[value.name] for value in step.partition.inputs]
         assert isinstance(step.program.prepare(inputs, None), Launch)
-    cross_compile(None, [CommandLoop(), Worker(), Micro.choose(AARCH64, Arithmetic.HALF_WEIGHTS, 16)])
+    cross_compile(None, [CommandLoop(), Worker(), Guest(), Micro.choose(AARCH64, Arithmetic.HALF_WEIGHTS, 16)])
     kinds = {kind for base in (compiler.Routine, Kernel, Micro) for kind in base.__subclasses__()} - {Kernel}
-    assert {type(routine) for routine in objects} == kinds
+    only_for_x86 = {"ByteMicro", "LevelMicro", "Quantize"}  # An Arm CPU takes other kernels for those products.
+    assert {kind.__name__ for kind in kinds - {type(routine) for routine in objects}} == only_for_x86
     assert all(code[:4] == b"\x7fELF" and code[18] == 183 for code in objects.values())
 
 
