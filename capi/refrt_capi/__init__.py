@@ -3,7 +3,8 @@
     session = refrt.load("model.onnx", providers=["plugin:/path/to/libplugin.so"])
 
 `abi` has the mechanics of the boundary, `api` the functions that plugins call, `host` the provider that drives a
-plugin, and `check` the tests of a plugin's conduct. Only the names below are public.
+plugin, and `check` the tests of a plugin's conduct. `plugin` is the other direction: refrt within onnxruntime. Only the
+names below are public.
 """
 
 from refrt._stub import library_path
