@@ -35,7 +35,12 @@ def with_t5(folder):
 
 
 # What a page asks of its reader before its first command. The others start in an empty folder.
-SETUPS = {"test-a-plugin": in_a_clone, "gate-a-runtime": in_the_node_example, "validate-an-export": with_t5}
+SETUPS = {
+    "run-an-existing-program": in_the_node_example,
+    "test-a-plugin": in_a_clone,
+    "gate-a-runtime": in_the_node_example,
+    "validate-an-export": with_t5,
+}
 
 
 @pytest.mark.parametrize("guide", GUIDES)
