@@ -138,5 +138,10 @@ def _place(path: Path, code: bytes) -> Path:
 @functools.cache
 def _temporary_folder() -> Path:
     folder, owner = tempfile.mkdtemp(prefix="refrt-stub-"), os.getpid()
-    atexit.register(lambda: os.getpid() == owner and shutil.rmtree(folder, ignore_errors=True))
+
+    @atexit.register
+    def remove() -> None:
+        if os.getpid() == owner:  # A forked child inherits this.
+            shutil.rmtree(folder, ignore_errors=True)
+
     return Path(folder)

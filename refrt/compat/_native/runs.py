@@ -37,15 +37,17 @@ def run(
     """Fill the outputs that have a tensor, and return new values for the others."""
     if not outputs:
         raise SlotError("at least one output must be asked for")
-    engine, buffers = session.engine, {name: value and _view(value) for name, value in outputs.items()}
-    copied = [(name, value) for name, value in outputs.items() if value is not None and value not in _views]
-    for name, value in copied:
-        if not isinstance(value, Value):
-            raise SlotError(f"only a tensor can receive an output, so pass NULL for {quoted(name)}")
-    feeds = {name: _view(value) for name, value in inputs.items()}
-    results = run_into(engine, feeds, buffers, options and options.settings)
-    for name, value in copied:
-        values.overwrite(value, buffers[name].numpy())  # type: ignore[arg-type, union-attr]  # Checked above.
+    buffers = {name: None if value is None else _view(value) for name, value in outputs.items()}
+    copied = []
+    for name, value in outputs.items():
+        if (buffer := buffers[name]) is not None and value not in _views:
+            if not isinstance(value, Value):
+                raise SlotError(f"only a tensor can receive an output, so pass NULL for {quoted(name)}")
+            copied.append((value, buffer))
+    engine, feeds = session.engine, {name: _view(value) for name, value in inputs.items()}
+    results = run_into(engine, feeds, buffers, None if options is None else options.settings)
+    for value, buffer in copied:
+        values.overwrite(value, buffer.numpy())
     return {name: containers.from_python(y, parse_type(engine.outputs[name].type)) for name, y in results.items()}
 
 
