@@ -5,7 +5,6 @@ strict: true
 use_directory_urls: false  # So that the pages can be opened as files.
 hooks: [tools/site_pages.py]
 
-not_in_nav: docs/api/*
 validation:
   nav:
     omitted_files: warn
@@ -39,5 +38,6 @@ plugins:
             separate_signature: true
             show_bases: false
             show_if_no_docstring: true
+            show_labels: false
             show_signature_annotations: true
             show_source: false

@@ -11,7 +11,8 @@ from mkdocs.config.defaults import MkDocsConfig
 from mkdocs.structure.files import File, Files
 
 ROOT = Path(__file__).resolve().parent.parent
-HOME = "README.md"
+HOME, API = "README.md", "docs/api/README.md"
+ROW = re.compile(r"(?m)^\| \[(.+?)\]\((\S+\.md)\)")
 
 
 def linked_from(page: str, found: set[str]) -> set[str]:
@@ -24,8 +25,9 @@ def linked_from(page: str, found: set[str]) -> set[str]:
     return found
 
 
-def listed_in(text: str) -> list[dict[str, str]]:
-    return [{title: path} for title, path in re.findall(r"(?m)^\| \[(.+?)\]\((\S+\.md)\)", text)]
+def listed_in(rows: str) -> list[dict[str, str | list[str]]]:
+    packages = [f"docs/api/{path}" for _, path in ROW.findall((ROOT / API).read_text(encoding="utf-8"))]
+    return [{title: [API, *packages] if path == API else path} for title, path in ROW.findall(rows)]
 
 
 def on_config(config: MkDocsConfig) -> None:
