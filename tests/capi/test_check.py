@@ -136,6 +136,18 @@ def test_an_error_of_one_node_is_not_blamed_on_fusion(builder, known_claims):
     assert (finding["model"].count(" = "), finding["causes"]) == (1, [])
 
 
+def test_handles_that_lie_far_apart_are_not_taken_for_addresses(builder, known_claims):
+    """Each of this plugin's handles leads to a header, so one with an offset leads nowhere."""
+    plain = "(void*)((uintptr_t)address & ~DEVICE_BIT)"
+    handles = builder.build(
+        "handles",
+        *("device.c", "} Block;", "void *data, *spare; } Block;"),
+        *("device.c", "block->size = size;", "block->size = size; block->data = block + 1;"),
+        *("device.c", plain, f"(uintptr_t)address & DEVICE_BIT ? ((Block*){plain})[-1].data : (void*)address"),
+    )
+    assert check(handles, "Sub_14_float32_plain").status == 0
+
+
 def test_a_plugin_that_claims_nothing_fails_whatever_is_expected(builder, tmp_path):
     idle = builder.build("idle", "ep.c", "if (!status) status = claim(", "if (0) status = claim(")
     for arguments in ([], ["--contract-only"], ["--expect", "known.toml", "--update"]):
