@@ -17,8 +17,8 @@ def settings() -> dict[str, Any]:
 
     A native process may have no hook, since it needs no PYTHONPATH in order to be served.
     """
-    kept = (hook.settings for hook in import_hooks())
-    return dict(next(kept, None) or json.loads(os.environ.get("REFRT_EXEC") or "{}"))
+    hooks = import_hooks()
+    return dict(hooks[0].settings if hooks else json.loads(os.environ.get("REFRT_EXEC") or "{}"))
 
 
 def note(event: str, **details: object) -> None:
