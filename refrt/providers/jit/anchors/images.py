@@ -99,10 +99,12 @@ def launch_convolution(conv: Convolution, launcher: Launcher, sink: Sink) -> Non
     joined = kernel[-1] if groups == 1 and windows[-1].dilation == 1 else 1
     pixel = 1 if planar else channels
     order = range(x.rank) if planar else conv.order
-    micro = launcher.micro_for(x, conv.weights, pixel * joined, filters // groups)
-    if micro.arithmetic is Arithmetic.FLOAT:
-        micro = DotMicro.find(launcher.commands.target, pixel * joined, filters // groups) or micro
-    image = launcher.left_operand(x, order, pixel * joined, micro.arithmetic)
+    target, inner, columns = launcher.commands.target, pixel * joined, filters // groups
+    if x.is_float:  # Each weight serves many pixels, so those of 16 bits are widened once, when they are packed.
+        micro = DotMicro.find(target, inner, columns) or Micro.choose(target, Arithmetic.FLOAT, columns)
+    else:
+        micro = launcher.micro_for(x, conv.weights, inner, columns)
+    image = launcher.left_operand(x, order, inner, micro.arithmetic)
     if joined > 1 and image.strides[-1] != pixel:
         image = launcher.operands.copy(x, order)
     steps = list(zip(windows, image.strides[2:], strict=True))
