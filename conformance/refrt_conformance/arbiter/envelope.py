@@ -28,6 +28,8 @@ from refrt_conformance.distance import distances, l2_norm, usual
 
 MAX_LANES = 24
 """Disturbed runs before a difference counts as a fault."""
+_GENTLE_LANES = 16
+"""Further ones for a graph that quantizes, which move few ties."""
 _MARGIN = 4.0
 _POLE_FACTOR, _CHAOTIC_SHARE = 16, 1 / 3
 _VISIBLE_UNITS, _VISIBLE_NARROW_UNITS = 1024, 16
@@ -45,6 +47,8 @@ class Envelope:
 
     def rule(self, outputs: Sequence[Any], lanes: int = MAX_LANES) -> Ruling:
         """Disturbed runs are added only while something is wrong."""
+        if lanes == MAX_LANES and any(node.op_type == "QuantizeLinear" for node in self._run.program.graph):
+            lanes += _GENTLE_LANES
         with np.errstate(all="ignore"):
             while True:
                 ruling = Ruling()
@@ -58,7 +62,7 @@ class Envelope:
         for lane in range(self._lanes, lanes):
             self._lanes += 1
             try:
-                results = self._run.again(NoisyStep(self._run, self._standard, lane))
+                results = self._run.again(NoisyStep(self._run, self._standard, lane, gentle=lane >= MAX_LANES))
             except RefrtError:  # The disturbance has left an operator's domain, so this lane says nothing.
                 continue
             with np.errstate(all="ignore"):

@@ -26,6 +26,9 @@ _COMMON = 1 / 4
 """The part of a disturbance that all elements share, as the errors of an approximation or of equal sums do."""
 _NEAR_TIE = 1 / 16
 """Of a step. A fused quantized kernel rounds its bias and its factor, which moves its ties."""
+_GENTLE = 1 / 256
+"""Of that. Moving many ties averages the rounding of levels out, which takes all such runs to one side of the exact
+one. A backend that moves only a few ties stays beside the exact run, so some lanes must too."""
 _EIGHT_BITS = 2.0**-7
 _QUANTIZED = frozenset(map(np.dtype, ("int8", "uint8", "int16")))
 _PRODUCTS = ("Conv", "ConvTranspose", "Gemm", "MatMul")
@@ -37,7 +40,8 @@ _UNSIGNED_ZEROS = frozenset(
 class NoisyStep:
     """The step of one lane. Lanes come in pairs with opposite draws, so that one of two crosses any near threshold."""
 
-    def __init__(self, run: LiteralRun, standard: Standard, lane: int) -> None:
+    def __init__(self, run: LiteralRun, standard: Standard, lane: int, gentle: bool = False) -> None:
+        self._near_tie = _NEAR_TIE * (_GENTLE if gentle else 1)
         self._run, self._standard = run, standard
         self._random, self._sign = np.random.default_rng(lane // 2), -1 if lane % 2 else 1
         # In every other pair, values overflow and vanish as in the model's types, and zeros change their sign.
@@ -82,7 +86,7 @@ class NoisyStep:
             return inputs
         x = widened(inputs[0])
         if node.op_type == "QuantizeLinear" and _is_fusable(node) and inputs[1].size:
-            inputs[0] = np.asarray(x + _NEAR_TIE * np.abs(widened(inputs[1])).min() * self._draw(x.shape))
+            inputs[0] = np.asarray(x + self._near_tie * np.abs(widened(inputs[1])).min() * self._draw(x.shape))
         elif self._standard.coarse and _has_quantized_weights(node):
             inputs[0] = np.asarray(x + _EIGHT_BITS * typical(x) * self._draw(x.shape))
         return inputs
