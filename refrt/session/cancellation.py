@@ -28,6 +28,7 @@ class CancellationToken:
 
     @property
     def cancelled(self) -> bool:
+        """Whether `cancel` has been called since the last `reset`."""
         return bool(self._flag.value)
 
     @cancelled.setter
