@@ -138,6 +138,7 @@ def test_every_kind_of_kernel_compiles_for_aarch64(monkeypatch):
         (network(), {"x": random(3, 300)}),
         node_model("Conv", [random(1, 32, 99, 99), random(32, 32, 3, 3)], constant=[1]),
         node_model("Conv", [image, random(32, 1, 3, 3)], constant=[1], group=32),
+        node_model("Conv", [image, random(1, 32, 3, 3)], constant=[1]),
         node_model("MatMulInteger", [levels, random(9, 5, dtype=np.int8)], constant=[1]),
         node_model("Gather", [image, np.array([1, 2])], axis=3),
         node_model("CumSum", [image, np.array(1)], constant=[1]),
