@@ -34,7 +34,7 @@ _MAX_OPERATORS = 20
 def count_table(evidence: Sequence[Evidence]) -> list[str]:
     """A Markdown table. Witnesses are listed from the strongest, so the middle column counts each case once."""
     strongest = collections.Counter(found.confirmed_by[:1] for found in evidence)
-    lines = ["| Witness | Confirms | Of those, not confirmed above | Contradicts |", "|---|--:|--:|--:|"]
+    lines = ["| Witness | Confirms | Of those, confirmed by no witness above | Contradicts |", "|---|--:|--:|--:|"]
     for witness in Witness:
         confirms = sum(witness in found.confirmed_by for found in evidence)
         contradicts = sum(witness in found.contradicted_by for found in evidence)
