@@ -29,9 +29,11 @@ X, SIGNAL, BOXES, SCORES = noise(2, 3), noise(2, 9), noise(1, 4, 4), noise(1, 1,
 @pytest.mark.parametrize("providers", [["reference"], None])
 @pytest.mark.parametrize("first_constant", [1, 9], ids=["constants", "feeds"])
 def test_a_lenient_node_means_its_strict_form(name, lenient, strict, attributes, providers, first_constant):
-    model, feeds = node_model(name, lenient, constant=range(first_constant, len(lenient)), **attributes)
-    results = refrt.load(model, providers=providers).run(feeds).values()
-    for actual, expected in zip(results, run_op(name, *strict, **{"outputs": 1} | attributes), strict=True):
+    def results(inputs):
+        model, feeds = node_model(name, inputs, constant=range(first_constant, len(inputs)), **attributes)
+        return refrt.load(model, providers=providers).run(feeds).values()
+
+    for actual, expected in zip(results(lenient), results(strict), strict=True):
         assert_exact(actual, expected)
 
 
