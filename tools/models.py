@@ -119,14 +119,14 @@ def resnet50_float16(exported: Path):
 
 @_cached
 def resnet50_qdq(exported: Path):
-    """ResNet-50 after onnxruntime's static quantizer with its defaults: QDQ, with int8 weights and activations."""
-    from onnxruntime.quantization import quantize_static
+    """ResNet-50 after onnxruntime's static quantizer, with the unsigned activations on which it runs quickest."""
+    from onnxruntime.quantization import QuantType, quantize_static
 
     images = (resnet50_feeds(seed=seed) for seed in range(1, 5))
     reader = SimpleNamespace(get_next=lambda: next(images, None))
     with tempfile.TemporaryDirectory() as folder:
         source = shutil.copy(exported / "resnet50.onnx", folder)  # The quantizer writes beside its input.
-        quantize_static(source, file := Path(folder, "quantized.onnx"), reader)
+        quantize_static(source, file := Path(folder, "quantized.onnx"), reader, activation_type=QuantType.QUInt8)
         return file.read_bytes()
 
 
