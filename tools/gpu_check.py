@@ -122,6 +122,7 @@ def measure(network, seconds, turn):
 
     import refrt
     from refrt.providers.cuda.trials import FINDINGS
+    from refrt_conformance.distance import relative_error
 
     (session, run), torch = on_refrt(network), torch_with_gpu()
     eager = torch and as_torch(network, "cuda")
@@ -134,7 +135,7 @@ def measure(network, seconds, turn):
         print(f"  {count:4} x {finding.kind}, {finding.family}: {finding.outcome}")
     first = network.model.graph.output[0].name
     expected = eager().cpu().numpy() if torch else refrt.load(network.model, device="cpu").run(network.feeds)[first]
-    error = np.linalg.norm(found.astype("f8") - expected) / np.linalg.norm(expected.astype("f8"))
+    error = relative_error(found, expected.astype(np.float64))
     print(f"  relative distance from {'PyTorch' if torch else 'the CPU'}: {error:.1e}")
     if not error < TOLERANCES[found.dtype.name] or session.counters.reference_fallbacks:
         raise SystemExit("refrt's result is wrong, or was computed on the CPU.")

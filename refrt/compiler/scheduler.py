@@ -7,7 +7,7 @@ from refrt.compiler.backend import Backend, Scoring
 from refrt.compiler.fusion import Group, find_users, form_groups
 from refrt.compiler.ir.anchors import Scattered, ValueProduct
 from refrt.compiler.ir.assembly import Assembled, Symbolic
-from refrt.compiler.ir.formula import Sink, Term
+from refrt.compiler.ir.formula import FormulaTerm, Sink
 from refrt.compiler.ir.sizes import Dim, same, shapes_match
 from refrt.compiler.ir.tensors import (
     Apply,
@@ -171,7 +171,7 @@ class _FormulaWriter:
 
     def __init__(self, scheduler: Scheduler, group: Group) -> None:
         self._scheduler, self._group = scheduler, group
-        self._terms: list[Term] = []
+        self._terms: list[FormulaTerm] = []
         self._operands: list[View] = []
         self._numbers: dict[Tensor, int] = {}
 
@@ -179,7 +179,7 @@ class _FormulaWriter:
         self._term(self._group.root)
         return Sink(tuple(self._terms), tuple(self._operands), out.broadcast(self._group.shape))
 
-    def _add(self, term: Term) -> int:
+    def _add(self, term: FormulaTerm) -> int:
         self._terms.append(term)
         return len(self._terms) - 1
 
@@ -188,31 +188,31 @@ class _FormulaWriter:
         return len(self._operands) - 1
 
     def _size(self, size: Dim) -> int:
-        return self._add(Term("load", "int64", detail=self._operand(View(None, dtypes.INT64, (), (), size))))
+        return self._add(FormulaTerm("load", "int64", detail=self._operand(View(None, dtypes.INT64, (), (), size))))
 
     def _term(self, tensor: Tensor) -> int:
         if tensor not in self._numbers:
             self._numbers[tensor] = self._add(self._spell(tensor))
         return self._numbers[tensor]
 
-    def _spell(self, tensor: Tensor) -> Term:
+    def _spell(self, tensor: Tensor) -> FormulaTerm:
         dtype = tensor.dtype.name
         if isinstance(tensor, Number) and tensor.text:
-            return Term("number", dtype, detail=tensor.text)
+            return FormulaTerm("number", dtype, detail=tensor.text)
         if tensor not in self._group.members:
-            return Term("load", dtype, detail=self._operand(self._scheduler.view(tensor)))
+            return FormulaTerm("load", dtype, detail=self._operand(self._scheduler.view(tensor)))
         if isinstance(tensor, Apply | Reduce):
-            return Term(tensor.op, dtype, tuple(map(self._term, tensor.inputs)))
-        return self._take(tensor) if isinstance(tensor, Take) else Term("given", dtype)
+            return FormulaTerm(tensor.op, dtype, tuple(map(self._term, tensor.inputs)))
+        return self._take(tensor) if isinstance(tensor, Take) else FormulaTerm("given", dtype)
 
-    def _take(self, tensor: Take) -> Term:
+    def _take(self, tensor: Take) -> FormulaTerm:
         table = self._scheduler.stored(tensor.inputs[0])
         shift = None
         for axis, indices in zip(tensor.axes, tensor.inputs[1:], strict=True):
-            index = self._add(Term("index", "int64", (self._term(indices), self._size(table.shape[axis]))))
-            part = self._add(Term("mul", "int64", (index, self._size(table.strides[axis]))))
-            shift = part if shift is None else self._add(Term("add", "int64", (shift, part)))
+            index = self._add(FormulaTerm("index", "int64", (self._term(indices), self._size(table.shape[axis]))))
+            part = self._add(FormulaTerm("mul", "int64", (index, self._size(table.strides[axis]))))
+            shift = part if shift is None else self._add(FormulaTerm("add", "int64", (shift, part)))
         assert shift is not None
         strides = tuple(0 if axis is None else table.strides[axis] for axis in tensor.kept)
         operand = self._operand(replace(table, shape=tensor.shape, strides=strides))
-        return Term("take", tensor.dtype.name, (shift,), operand)
+        return FormulaTerm("take", tensor.dtype.name, (shift,), operand)

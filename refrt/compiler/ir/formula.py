@@ -10,7 +10,7 @@ from refrt.compiler.ir.sizes import same
 from refrt.compiler.ir.views import View
 
 
-class Term(NamedTuple):
+class FormulaTerm(NamedTuple):
     """One step of a formula. Its arguments are earlier terms, by position; the last term is the result.
 
     Beside arithmetic and `REDUCTIONS` there are: "number" (`detail`, as text, so that NaN equals itself), "load" (of
@@ -24,7 +24,7 @@ class Term(NamedTuple):
     detail: int | str = 0
 
 
-Formula = tuple[Term, ...]
+Formula = tuple[FormulaTerm, ...]
 REDUCTIONS = {"sum": "add", "largest": "max", "smallest": "min", "peak": "at_least"}
 """The operation that each one repeats. "peak" may overlook a NaN."""
 ELEMENTARY = ("exp", "expm1", "log", "log1p", "sigmoid", "tanh", "erf", "normal_cdf", "sin", "cos", "atan")
@@ -39,7 +39,7 @@ class Sink(NamedTuple):
 
     @classmethod
     def plain(cls, out: View) -> "Sink":
-        return cls((Term("given", out.dtype.name),), (), out)
+        return cls((FormulaTerm("given", out.dtype.name),), (), out)
 
     @property
     def views(self) -> list[View]:
@@ -48,7 +48,7 @@ class Sink(NamedTuple):
     def reading_given(self) -> Formula:
         """The formula, with what was "given" loaded from one more operand after the others."""
         position = len(self.operands)
-        return tuple(Term("load", t.dtype, detail=position) if t.op == "given" else t for t in self.formula)
+        return tuple(FormulaTerm("load", t.dtype, detail=position) if t.op == "given" else t for t in self.formula)
 
     def reading(self, given: View) -> "Sink":
         """The sink of a kernel of its own, for results that were stored as they came."""

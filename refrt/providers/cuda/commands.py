@@ -17,7 +17,7 @@ _WORKSPACE_BYTES = 32 << 20
 
 
 @dataclass(frozen=True)
-class Call(Code):
+class LibraryCall(Code):
     """Its arguments are views, one for each of `roles`. Among them are "out" and "workspace"."""
 
     library: str
@@ -28,7 +28,7 @@ class Call(Code):
 
 @dataclass(frozen=True)
 class Way:
-    """Once one of a `family` has passed its trial, the later ones are not tried. It has at most one `Call`."""
+    """Once one of a `family` has passed its trial, the later ones are not tried. It has at most one `LibraryCall`."""
 
     family: str
     commands: Sequence[Command]
@@ -70,7 +70,7 @@ class CudaCommands(CommandList):
         for view in views.values():
             assert view.buffer is not None and view.buffer.external is None
             view.buffer.is_fixed = True
-        self.launch(Call(library, kind, tuple(views), tuple(options.items())), 1, list(views.values()))
+        self.launch(LibraryCall(library, kind, tuple(views), tuple(options.items())), 1, list(views.values()))
 
 
 def leaves(commands: Sequence[Command]) -> Iterator[Command]:

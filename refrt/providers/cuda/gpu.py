@@ -13,7 +13,7 @@ from refrt._cache import LruCache
 from refrt._version import __version__
 from refrt.compiler import disk_cache
 from refrt.compiler.commands import Command
-from refrt.providers.cuda.commands import Call
+from refrt.providers.cuda.commands import LibraryCall
 from refrt.providers.cuda.kernels.prelude import OPTIONS, PRELUDE
 from refrt.providers.cuda.kernels.writer import Kernel
 from refrt.providers.cuda.schedule import Frame
@@ -74,7 +74,7 @@ class Gpu:
                 parameters = tuple(map(np.int64, (frame.arena, *map(frame.parameter, command.arguments))))
                 launcher((frame.grid(command.tasks),), (command.kernel.threads,), parameters)
             else:
-                assert isinstance(command.kernel, Call)
+                assert isinstance(command.kernel, LibraryCall)
                 with self.lock:
                     launcher(
                         dict(zip(command.kernel.roles, map(frame.address, command.arguments), strict=True)), stream

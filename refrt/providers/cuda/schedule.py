@@ -12,7 +12,7 @@ from refrt.compiler.backend import Built
 from refrt.compiler.commands import Argument, Code, Command
 from refrt.compiler.ir.sizes import Dim, Size
 from refrt.compiler.ir.views import Buffer, View
-from refrt.providers.cuda.commands import Call, Choice, leaves
+from refrt.providers.cuda.commands import Choice, LibraryCall, leaves
 from refrt.providers.cuda.kernels.writer import Kernel
 from refrt.providers.cuda.weights import Weight
 from refrt.values.arrays import Array
@@ -62,7 +62,9 @@ class Schedule:
         for command in commands:
             if isinstance(command.kernel, Choice):
                 self._describe([*command.arguments, *command.kernel.inputs.values(), command.kernel.out])
-        self._held = _positions([s for c in every if isinstance(c.kernel, Call) for s in self._describe(c.arguments)])
+        self._held = _positions(
+            [s for c in every if isinstance(c.kernel, LibraryCall) for s in self._describe(c.arguments)]
+        )
         self._base_of_word = np.array(self._bases, np.intp)
         self.table_bytes = -(-8 * len(self._words) // ALIGNMENT) * ALIGNMENT
 

@@ -20,7 +20,7 @@ from refrt import _forks
 from refrt._cache import LruCache
 from refrt.compiler.ir.views import Buffer, View
 from refrt.providers.cuda import device
-from refrt.providers.cuda.commands import CUBLAS, CUDNN, Call, Choice, Way
+from refrt.providers.cuda.commands import CUBLAS, CUDNN, Choice, LibraryCall, Way
 from refrt.providers.cuda.gpu import Gpu, Ready, gpu_at
 from refrt.providers.cuda.libraries import Candidate, Plan
 from refrt.providers.cuda.samples import agrees, extent, samples
@@ -75,9 +75,9 @@ def _first_line(error: Exception) -> str:
     return (str(error).strip() or type(error).__name__).splitlines()[0][:160]
 
 
-def _call_in(way: Way, frame: Frame) -> tuple[Call, dict[str, Layout]] | None:
+def _call_in(way: Way, frame: Frame) -> tuple[LibraryCall, dict[str, Layout]] | None:
     for command in way.commands:
-        if isinstance(command.kernel, Call):
+        if isinstance(command.kernel, LibraryCall):
             return command.kernel, dict(zip(command.kernel.roles, map(frame.layout, command.arguments), strict=True))
     return None
 

@@ -16,7 +16,7 @@ _ZERO = ctypes.c_int64()
 _NEVER = ctypes.addressof(_ZERO)
 
 
-class Runner:
+class LoopRunner:
     """The loop, and a pool of `threads` threads with the caller's among them. Sessions share runners."""
 
     def __init__(self, target: Target, threads: int) -> None:
@@ -57,13 +57,13 @@ class Runner:
             return self._pool
 
 
-_runners: dict[tuple[Target, int], Runner] = {}
+_runners: dict[tuple[Target, int], LoopRunner] = {}
 
 
-def runner_for(target: Target, threads: int) -> Runner:
+def runner_for(target: Target, threads: int) -> LoopRunner:
     with compiler.LOCK:
         if (target, threads) not in _runners:
-            _runners[target, threads] = Runner(target, threads)
+            _runners[target, threads] = LoopRunner(target, threads)
         return _runners[target, threads]
 
 

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import refrt
-from refrt.providers.jit.runner import Runner
+from refrt.providers.jit.runner import LoopRunner
 from tests.support import parse_model
 
 X = np.eye(4, dtype=np.float32)
@@ -14,7 +14,7 @@ CHAIN = "g (float[4, 4] x) => (float[4, 4] y) { a = MatMul(x, x) b = MatMul(a, x
 
 
 def test_a_cancelled_run_stops_before_its_next_kernel(monkeypatch):
-    session, token, calls, run = refrt.load(parse_model(CHAIN)), refrt.CancellationToken(), [], Runner.run
+    session, token, calls, run = refrt.load(parse_model(CHAIN)), refrt.CancellationToken(), [], LoopRunner.run
     session.run({"x": X})
     y = np.full_like(X, 7)
 
@@ -24,7 +24,7 @@ def test_a_cancelled_run_stops_before_its_next_kernel(monkeypatch):
         assert ctypes.c_int64.from_address(stop).value == token.cancelled
         return run(runner, commands, count, arrays, lent, stop)
 
-    monkeypatch.setattr(Runner, "run", watched)
+    monkeypatch.setattr(LoopRunner, "run", watched)
     bindings = [session.bind(output="y", buffer=y)]
     with pytest.raises(refrt.RunCancelledError):
         session.run({"x": X}, bindings=bindings, cancel=token)

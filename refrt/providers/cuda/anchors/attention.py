@@ -2,7 +2,7 @@
 
 from refrt.compiler.backend import Scoring
 from refrt.compiler.ir.anchors import Truncated, ValueProduct
-from refrt.compiler.ir.formula import Sink, Term
+from refrt.compiler.ir.formula import FormulaTerm, Sink
 from refrt.compiler.ir.sizes import Dim, Size, ceil_div, hint, pinned, product, same
 from refrt.compiler.ir.tensors import HALVES, Tensor
 from refrt.compiler.ir.views import View
@@ -61,9 +61,11 @@ def _multiply(launcher: Launcher, left: View, anchor: ScaledProduct, sink: Sink)
     if anchor.counts is not None:
         right = _truncated(launcher, right, launcher.operands.view(anchor.counts))
     if anchor.factor != 1:
-        factor = Term("number", "float32", detail=repr(anchor.factor))
+        factor = FormulaTerm("number", "float32", detail=repr(anchor.factor))
         sink = sink._replace(
-            formula=with_given(sink.formula, [Term("given", "float32"), factor, Term("mul", "float32", (0, 1))])
+            formula=with_given(
+                sink.formula, [FormulaTerm("given", "float32"), factor, FormulaTerm("mul", "float32", (0, 1))]
+            )
         )
     right = right.permuted([*range(right.rank - 2), right.rank - 1, right.rank - 2])
     multiply(launcher, left, right, sink, with_library=left.shape[-2] > _GROWING_ROWS)
@@ -72,10 +74,10 @@ def _multiply(launcher: Launcher, left: View, anchor: ScaledProduct, sink: Sink)
 def _truncated(launcher: Launcher, whole: View, counts: View) -> View:
     out, name = launcher.commands.allocate(whole.dtype, whole.shape), whole.dtype.name
     formula = (
-        *(Term("load", dtype, detail=position) for position, dtype in enumerate((name, "int64", "int64"))),
-        Term("less", "bool", (1, 2)),
-        Term("number", name, detail="0"),
-        Term("where", name, (3, 0, 4)),
+        *(FormulaTerm("load", dtype, detail=position) for position, dtype in enumerate((name, "int64", "int64"))),
+        FormulaTerm("less", "bool", (1, 2)),
+        FormulaTerm("number", name, detail="0"),
+        FormulaTerm("where", name, (3, 0, 4)),
     )
     operands = whole, View(None, INT64, (whole.shape[-2], 1), (1, 0)), counts
     launch_elementwise(launcher.commands, Sink(formula, tuple(view.broadcast(out.shape) for view in operands), out))

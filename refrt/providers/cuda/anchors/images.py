@@ -8,7 +8,7 @@ from dataclasses import replace
 import numpy as np
 
 from refrt.compiler.ir.anchors import Convolution, PerChannel
-from refrt.compiler.ir.formula import Sink, Term
+from refrt.compiler.ir.formula import FormulaTerm, Sink
 from refrt.compiler.ir.sizes import pinned, product, round_up, same
 from refrt.compiler.ir.tensors import Constant, Tensor
 from refrt.compiler.ir.views import View
@@ -78,13 +78,13 @@ def _operands(conv: Convolution, launcher: Launcher) -> tuple[View, Constant]:
 def _with_zero_channels(launcher: Launcher, image: View, channels: int) -> View:
     out, name = launcher.commands.allocate(image.dtype, (*image.shape[:-1], channels)), image.dtype.name
     formula = (
-        *(Term("load", "int64", detail=position) for position in range(3)),
-        Term("less", "bool", (0, 1)),
-        Term("number", "int64", detail="0"),
-        Term("where", "int64", (3, 2, 4)),
-        Term("take", name, (5,), 3),
-        Term("number", name, detail="0"),
-        Term("where", name, (3, 6, 7)),
+        *(FormulaTerm("load", "int64", detail=position) for position in range(3)),
+        FormulaTerm("less", "bool", (0, 1)),
+        FormulaTerm("number", "int64", detail="0"),
+        FormulaTerm("where", "int64", (3, 2, 4)),
+        FormulaTerm("take", name, (5,), 3),
+        FormulaTerm("number", name, detail="0"),
+        FormulaTerm("where", name, (3, 6, 7)),
     )
     channel, count = View(None, INT64, (channels,), (1,)), View(None, INT64, (), (), pinned(image.shape[-1]))
     distance, pixels = replace(channel, strides=image.strides[-1:]), image.with_axes(image.rank - 1, (channels,), (0,))

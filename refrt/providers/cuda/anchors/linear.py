@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
-from refrt.compiler.ir.formula import Sink, Term
+from refrt.compiler.ir.formula import FormulaTerm, Sink
 from refrt.compiler.ir.sizes import Dim, Size, product
 from refrt.compiler.ir.views import View
 from refrt.providers.cuda.anchors import launcher as launching
@@ -81,7 +81,11 @@ def _offer_library(
             caller({role: view and launcher.for_library(view) for role, view in added.items()}, result, relu)
             if epilogue.relu and relu is None:
                 name = out.dtype.name
-                formula = Term("load", name), Term("number", name, detail="0"), Term("at_least", name, (0, 1))
+                formula = (
+                    FormulaTerm("load", name),
+                    FormulaTerm("number", name, detail="0"),
+                    FormulaTerm("at_least", name, (0, 1)),
+                )
                 launch_elementwise(commands, Sink(formula, (result,), out))
             elif result is not out:
                 launch_copy(commands, result, out)

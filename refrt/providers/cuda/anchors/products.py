@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 
 from refrt.compiler.ir.anchors import BlockProduct, WeightProduct
-from refrt.compiler.ir.formula import Sink, Term
+from refrt.compiler.ir.formula import FormulaTerm, Sink
 from refrt.compiler.ir.sizes import product, same
 from refrt.compiler.ir.tensors import Anchor, Constant, Tensor
 from refrt.compiler.ir.views import View, coalesce
@@ -86,8 +86,13 @@ def _launch_thin(launcher: Launcher, left: View, right: View, sink: Sink) -> Non
     shape, first = (*sink.out.shape, left.shape[-1]), len(sink.operands)
     for _ in range(len(shape) - right.rank):
         right = right.with_unit_axis(right.rank - 2)
-    loads = [Term("load", "float64", detail=first + side) for side in range(2)]
-    sums = [*loads, Term("mul", "float64", (0, 1)), Term("sum", "float64", (2,)), Term("cast", "float32", (3,))]
+    loads = [FormulaTerm("load", "float64", detail=first + side) for side in range(2)]
+    sums = [
+        *loads,
+        FormulaTerm("mul", "float64", (0, 1)),
+        FormulaTerm("sum", "float64", (2,)),
+        FormulaTerm("cast", "float32", (3,)),
+    ]
     *operands, out = (view.with_unit_axis(view.rank).broadcast(shape) for view in sink.views)
     operands += [view.broadcast(shape) for view in (left.with_unit_axis(left.rank - 1), right)]
     launch_rows(launcher.commands, Sink(with_given(sink.formula, sums), tuple(operands), out), len(shape) - 1)

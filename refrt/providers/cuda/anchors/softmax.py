@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from refrt.compiler.ir.formula import REDUCTIONS, Formula, Sink, Term
+from refrt.compiler.ir.formula import REDUCTIONS, Formula, FormulaTerm, Sink
 from refrt.compiler.ir.sizes import same
 from refrt.compiler.ir.views import View
 from refrt.providers.cuda.anchors.epilogues import without_casts
@@ -49,7 +49,7 @@ class _Matcher:
         self._formula, self._operands, self._dtype = formula, operands, dtype
         self.bound: dict[str, int] = {}
 
-    def bare(self, index: int) -> Term:
+    def bare(self, index: int) -> FormulaTerm:
         return self._formula[without_casts(self._formula, index, self._dtype)]
 
     def view(self, index: int) -> View | None:

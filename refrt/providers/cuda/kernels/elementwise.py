@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from refrt.compiler.commands import CommandList
-from refrt.compiler.ir.formula import Sink, Term
+from refrt.compiler.ir.formula import FormulaTerm, Sink
 from refrt.compiler.ir.sizes import ceil_div, product, same, typical
 from refrt.compiler.ir.views import View, coalesce
 from refrt.providers.cuda.kernels.formulas import Evaluation, store
@@ -15,7 +15,7 @@ _MOST_TILES = 4
 
 
 def launch_copy(commands: CommandList, source: View, target: View) -> None:
-    launch_elementwise(commands, Sink((Term("load", source.dtype.name),), (source,), target), "copy")
+    launch_elementwise(commands, Sink((FormulaTerm("load", source.dtype.name),), (source,), target), "copy")
 
 
 def launch_elementwise(commands: CommandList, sink: Sink, kind: str = "elementwise") -> None:

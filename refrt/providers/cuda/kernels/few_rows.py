@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from refrt.compiler.commands import CommandList
-from refrt.compiler.ir.formula import Sink, Term
+from refrt.compiler.ir.formula import FormulaTerm, Sink
 from refrt.compiler.ir.sizes import Dim, ceil_div, hint, larger, product, same
 from refrt.compiler.ir.views import View
 from refrt.ops.sums import FLOAT32_TERMS
@@ -130,5 +130,5 @@ def launch_dequantize(commands: CommandList, weights: BlockColumns, out: View) -
         const Index column = {column}, k = {step} * {width};
         float weights[{width}];
         {weights.load(writer, width)}
-        {store(writer, Sink((Term("given", "float32"),), (), out), ["column", "k"], width, "weights[j]")}"""
+        {store(writer, Sink((FormulaTerm("given", "float32"),), (), out), ["column", "k"], width, "weights[j]")}"""
     writer.launch(commands, "dequantize", ceil_div(total, THREADS), body)

@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 
 import numpy as np
 
-from refrt.compiler.ir.formula import ELEMENTARY, Formula, Sink, Term
+from refrt.compiler.ir.formula import ELEMENTARY, Formula, FormulaTerm, Sink
 from refrt.compiler.ir.views import View
 from refrt.providers.cuda.kernels.prelude import C_TYPES
 from refrt.providers.cuda.kernels.writer import Writer, c_type, moved, packs, unrolled
@@ -137,7 +137,7 @@ class Evaluation:
             stored = f"{unrolled('j', width)} set({self._writer.target(out, moved(at, -1, 'j'))}, result.at[j]);"
         return f"{{\nPack<{c_type(out)}, {width}> result;\n{computed}\n{stored}\n}}"
 
-    def _computed(self, term: Term, names: Sequence[str]) -> str:
+    def _computed(self, term: FormulaTerm, names: Sequence[str]) -> str:
         if term.op == "number":
             return literal(float(term.detail), term.dtype)
         source = self._formula[term.arguments[0]].dtype
@@ -173,7 +173,7 @@ def store(writer: Writer, sink: Sink, at: Sequence[str], width: int = 1, given: 
     return Evaluation(writer, sink.formula, sink.operands).store(sink.out, at, width, given)
 
 
-def with_given(formula: Formula, start: Sequence[Term]) -> Formula:
+def with_given(formula: Formula, start: Sequence[FormulaTerm]) -> Formula:
     """The formula applied to the result of `start`."""
     terms, places = list(start), list[int]()
     for term in formula:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from refrt.compiler.commands import CommandList
-from refrt.compiler.ir.formula import Sink, Term
+from refrt.compiler.ir.formula import FormulaTerm, Sink
 from refrt.compiler.ir.sizes import Dim, Shape, ceil_div, hint, larger, product, round_up, same
 from refrt.compiler.ir.views import View
 from refrt.ops.sums import FLOAT32_TERMS
@@ -63,10 +63,10 @@ def launch_in_parts(commands: CommandList, matrices: Matrices, sink: Sink, count
     """Each part of the sums goes to memory, and a second kernel adds them up."""
     parts = commands.allocate(FLOAT32, (count, *sink.out.shape))
     _launch(commands, matrices, Sink.plain(parts))
-    terms = [Term("load", "float32", detail=len(sink.operands))]
+    terms = [FormulaTerm("load", "float32", detail=len(sink.operands))]
     for part in range(1, count):
-        terms += [Term("load", "float32", detail=len(sink.operands) + part)]
-        terms += [Term("add", "float32", (len(terms) - 2, len(terms) - 1))]
+        terms += [FormulaTerm("load", "float32", detail=len(sink.operands) + part)]
+        terms += [FormulaTerm("add", "float32", (len(terms) - 2, len(terms) - 1))]
     each = [parts.sliced(0, part, 1).permuted(range(1, parts.rank)) for part in range(count)]
     launch_elementwise(commands, Sink(with_given(sink.formula, terms), (*sink.operands, *each), sink.out))
 

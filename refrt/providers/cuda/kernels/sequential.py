@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from refrt.compiler.commands import CommandList
-from refrt.compiler.ir.formula import Sink, Term
+from refrt.compiler.ir.formula import FormulaTerm, Sink
 from refrt.compiler.ir.sizes import Dim, ceil_div, product, typical
 from refrt.compiler.ir.views import View
 from refrt.providers.cuda.kernels.elementwise import launch_elementwise
@@ -100,7 +100,7 @@ def launch_scatter(commands: CommandList, scatter: Scatter, target: View, op: st
 
 def _launch_last_wins(commands: CommandList, scatter: Scatter, target: View) -> None:
     updates, last = scatter.updates, commands.allocate(INT64, target.shape)
-    launch_elementwise(commands, Sink((Term("number", "int64", detail="0"),), (), last))
+    launch_elementwise(commands, Sink((FormulaTerm("number", "int64", detail="0"),), (), last))
     for is_vote in True, False:
         writer = Writer(product(updates.shape))
         coordinates, at = writer.unravel("index", updates.shape, "i")

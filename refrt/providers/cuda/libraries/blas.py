@@ -10,7 +10,7 @@ import cupy
 import numpy as np
 from nvmath.bindings import cublasLt as lt
 
-from refrt.providers.cuda.commands import Call
+from refrt.providers.cuda.commands import LibraryCall
 from refrt.providers.cuda.libraries import Candidate, Plan
 from refrt.providers.cuda.schedule import Layout
 from refrt.values.dtypes import BFLOAT16, FLOAT16, FLOAT32
@@ -114,7 +114,7 @@ def _set(setter: Callable[[int, int, int, int], None], descriptor: int, attribut
     setter(descriptor, attribute, cell.ctypes.data, cell.itemsize)
 
 
-def candidates(call: Call, layouts: Mapping[str, Layout]) -> Sequence[Candidate]:
+def candidates(call: LibraryCall, layouts: Mapping[str, Layout]) -> Sequence[Candidate]:
     product = _Product(dict(call.options), layouts)
     found = product.algorithms()
     return [functools.partial(product.plan, found[number : number + 1].copy()) for number in range(len(found))]

@@ -9,7 +9,7 @@ from typing import Any
 import cupy
 from cuda import pathfinder
 
-from refrt.providers.cuda.commands import Call
+from refrt.providers.cuda.commands import LibraryCall
 from refrt.providers.cuda.libraries import Candidate, Plan
 from refrt.providers.cuda.schedule import Layout
 from refrt.values.dtypes import BFLOAT16, FLOAT16, FLOAT32
@@ -77,7 +77,7 @@ def _by_head(layout: Layout) -> tuple[list[int], list[int]]:
     return list(layout.shape), [*strides, 1]
 
 
-def described(call: Call, layouts: Mapping[str, Layout], handle: int) -> Any:
+def described(call: LibraryCall, layouts: Mapping[str, Layout], handle: int) -> Any:
     """The call as a graph. A tensor's uid is its place among the roles, counted from 1."""
     cudnn = _cudnn()
     wide, rank = cudnn.data_type.FLOAT, len(layouts["out"].shape)
@@ -101,7 +101,7 @@ def described(call: Call, layouts: Mapping[str, Layout], handle: int) -> Any:
     return graph
 
 
-def candidates(call: Call, layouts: Mapping[str, Layout]) -> Sequence[Candidate]:
+def candidates(call: LibraryCall, layouts: Mapping[str, Layout]) -> Sequence[Candidate]:
     cudnn, handle = _cudnn(), _handle(cupy.cuda.Device().id)
     graph = described(call, layouts, handle)
     graph.validate()

@@ -3,7 +3,7 @@
 import numpy as np
 
 from refrt.compiler.ir.anchors import Truncated, ValueProduct
-from refrt.compiler.ir.formula import Sink, Term
+from refrt.compiler.ir.formula import FormulaTerm, Sink
 from refrt.compiler.ir.sizes import Dim
 from refrt.compiler.ir.views import View, constant_view
 from refrt.providers.jit.anchors.launcher import Launcher, unwidened
@@ -65,7 +65,7 @@ def _scaled(left: Sink, product: DirectProduct) -> Sink:
     if product.factor == 1:
         return left
     last, factor = len(left.formula) - 1, constant_view(product.factor).broadcast(left.out.shape)
-    terms = Term("load", "float32", detail=len(left.operands)), Term("mul", "float32", (last, last + 1))
+    terms = FormulaTerm("load", "float32", detail=len(left.operands)), FormulaTerm("mul", "float32", (last, last + 1))
     return Sink((*left.formula, *terms), (*left.operands, factor), left.out)
 
 
@@ -74,7 +74,7 @@ def _left_side(product: DirectProduct, launcher: Launcher) -> View:
     if product.factor == 1:
         return launcher.operands.dense(left, range(left.rank))
     out = launcher.commands.allocate(FLOAT32, left.shape)
-    copy = Sink((Term("load", "float32"),), (launcher.operands.view(left),), out)
+    copy = Sink((FormulaTerm("load", "float32"),), (launcher.operands.view(left),), out)
     launch_elementwise(launcher.commands, _scaled(copy, product))
     return out
 
@@ -84,13 +84,13 @@ def _right_side(product: DirectProduct, launcher: Launcher) -> View:
     if product.counts is None:
         return right
     formula = (
-        Term("load", right.dtype.name),
-        Term("cast", "float32", (0,)),
-        Term("load", "int64", detail=1),
-        Term("load", "int64", detail=2),
-        Term("less", "bool", (2, 3)),
-        Term("number", "float32", detail="0"),
-        Term("where", "float32", (4, 1, 5)),
+        FormulaTerm("load", right.dtype.name),
+        FormulaTerm("cast", "float32", (0,)),
+        FormulaTerm("load", "int64", detail=1),
+        FormulaTerm("load", "int64", detail=2),
+        FormulaTerm("less", "bool", (2, 3)),
+        FormulaTerm("number", "float32", detail="0"),
+        FormulaTerm("where", "float32", (4, 1, 5)),
     )
     rows = View(None, INT64, (right.shape[-2], 1), (1, 0))
     operands = right, rows, launcher.operands.view(product.counts)

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from refrt.compiler.ir.formula import ELEMENTARY, Formula, Sink, Term
+from refrt.compiler.ir.formula import ELEMENTARY, Formula, FormulaTerm, Sink
 from refrt.compiler.ir.sizes import Dim, ceil_div, larger, product, round_up, same, typical
 from refrt.compiler.ir.views import View, coalesce
 from refrt.providers.jit.codegen.builder import Val
@@ -56,8 +56,8 @@ def launch_elementwise(commands: CpuCommands, sink: Sink) -> None:
 def launch_copy(commands: CpuCommands, source: View, target: View) -> None:
     """It casts to the target's type."""
     if not launch_transpose(commands, source, target):
-        cast = [Term("cast", target.dtype.name, (0,))] * (source.dtype != target.dtype)
-        launch_elementwise(commands, Sink((Term("load", source.dtype.name), *cast), (source,), target))
+        cast = [FormulaTerm("cast", target.dtype.name, (0,))] * (source.dtype != target.dtype)
+        launch_elementwise(commands, Sink((FormulaTerm("load", source.dtype.name), *cast), (source,), target))
 
 
 def _weight(formula: Formula) -> int:

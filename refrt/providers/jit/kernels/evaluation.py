@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from refrt.compiler.ir.formula import ELEMENTARY, Formula, Term
+from refrt.compiler.ir.formula import ELEMENTARY, Formula, FormulaTerm
 from refrt.providers.jit.codegen import vector_math
 from refrt.providers.jit.codegen.builder import FLOAT_KINDS, KIND_BYTES, Val
 from refrt.providers.jit.kernels.frame import KINDS, Cursor, Frame, Status
@@ -29,7 +29,7 @@ class Evaluation:
             self.values[index] = self._known(index) or self._compute(self._formula[index])
         return self.values[index]
 
-    def _compute(self, term: Term) -> Val:
+    def _compute(self, term: FormulaTerm) -> Val:
         if term.op == "fit" and (rounded := self._formula[term.arguments[0]]).op == "roundeven":
             x = self[rounded.arguments[0]]
             if x.kind == "float" and x.lanes and x.f.target.is_x86:  # One instruction rounds and converts.

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
-from refrt.compiler.ir.formula import ELEMENTARY, Formula, Sink, Term, varying
+from refrt.compiler.ir.formula import ELEMENTARY, Formula, FormulaTerm, Sink, varying
 from refrt.compiler.ir.sizes import Dim, ceil_div, larger, product, round_up, same, smaller
 from refrt.compiler.ir.views import View, coalesce
 from refrt.providers.jit.codegen.builder import KIND_BYTES, Val, Variable
@@ -246,7 +246,7 @@ def pack_at_run_time(commands: CpuCommands, micro: Micro, right: View) -> View:
     rest = columns - whole * micro.width
     if not isinstance(rest, int) or rest < micro.width:  # Stale bits could be denormal numbers, which are slow.
         zeros = Sink(
-            (Term("number", packed.dtype.name, detail="0"),), (), last.sliced(rank + 1, rest, micro.width - rest)
+            (FormulaTerm("number", packed.dtype.name, detail="0"),), (), last.sliced(rank + 1, rest, micro.width - rest)
         )
         launch_elementwise(commands, zeros)
     launch_copy(commands, right.sliced(rank + 1, whole * micro.width, rest), last.sliced(rank + 1, 0, rest))
