@@ -25,14 +25,19 @@ _TOLERANCES = {
 }
 """From the coarsest type to the finest. Values are of the order of 1, and a runtime may round after every step."""
 
+_LONG_SUMS = {"Conv", "ConvTranspose", "Gemm", "MatMul"}
+"""Their float32 results depend on the order in which the machine's BLAS adds, so they are rounded from float64."""
+
 _FIRST_IR_WITH_CONSTANTS = 4
 _STANDARD_OPSET_BESIDE_OTHERS = 17
 
 
 def build_case(cell: Cell, variant: str) -> Content:
     model, feeds = build_model(cell, variant)
-    session = refrt.load(model, providers=["reference"], optimization="none")
-    expected = list(session.run(feeds).values())
+    in_double = cell.operator in _LONG_SUMS and cell.dtype == dtypes.FLOAT32
+    precision = "float64" if in_double else "model"
+    session = refrt.load(model, providers=["reference"], optimization="none", precision=precision)
+    expected = [y.astype(cell.dtype) if in_double else y for y in session.run(feeds).values()]
     _declare_outputs(model, cell, expected)
     tolerance = variants_for(cell)[variant].tolerance or _tolerance([*feeds.values(), *expected])
     return Content(model, [DataSet(feeds, expected)], tolerance)
