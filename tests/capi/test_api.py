@@ -76,7 +76,7 @@ def test_each_version_of_a_struct_has_its_known_length():
 def test_every_slot_takes_or_fills_all_its_parameters():
     for place, (_, readers) in slots._definitions.items():
         struct, name = place.split(".")
-        parameters = (table.STRUCTS | table.FUNCTION_TABLES)[struct][name].parameters
+        parameters = (table.STRUCTS | table.FUNCTION_TABLES | {"callback": table.CALLBACKS})[struct][name].parameters
         assert len(readers) <= len(parameters), place
         assert all(c.erased(kind).endswith("*") for kind in parameters[len(readers) :]), place
 

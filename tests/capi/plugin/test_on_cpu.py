@@ -13,7 +13,7 @@ import pytest
 from onnx import numpy_helper
 
 import refrt
-from refrt.providers.jit.runner import Runner
+from refrt.providers.jit.runner import LoopRunner
 from refrt_capi.abi import handles
 from refrt_capi.check.holdings import leaks
 from refrt_capi.plugin import tensors
@@ -44,13 +44,13 @@ def plugin(own_library):
 @pytest.fixture
 def runs(monkeypatch):
     """The arrays of each run of generated code."""
-    seen, run = [], Runner.run
+    seen, run = [], LoopRunner.run
 
     def noted(self, commands, count, arrays, lent=None):
         seen.append([array.ctypes.data for array in arrays])
         return run(self, commands, count, arrays, lent)
 
-    monkeypatch.setattr(Runner, "run", noted)
+    monkeypatch.setattr(LoopRunner, "run", noted)
     return seen
 
 
@@ -333,6 +333,6 @@ def test_nothing_leaks():
     try:
         assert not leaks("run", lambda: session.run(None, feeds), None, 100)
         assert not leaks("failed run", failed, None, 30)
-        assert not leaks("session", lambda: session_of(LAYER).run(None, feeds), None, 10)
+        assert not leaks("session", lambda: session_of(LAYER).run(None, feeds), None, 60)
     finally:
         gc.unfreeze()

@@ -78,7 +78,7 @@ def _path(node):
     """The CuPy name that an expression spells, or None."""
     if isinstance(node, ast.Attribute):
         return (parent := _path(node.value)) and f"{parent}.{node.attr}"
-    if isinstance(node, ast.LibraryCall) and isinstance(node.func, ast.Name):
+    if isinstance(node, ast.Call) and isinstance(node.func, ast.Name):
         return {"namespace": "cupy", "special": "cupyx.scipy.special"}.get(node.func.id)
     return "cupy" if isinstance(node, ast.Name) and node.id in ("xp", "cupy") else None
 
@@ -88,7 +88,7 @@ def source_misfits():
     files = [*(ROOT / "refrt" / "ops").rglob("*.py"), *(ROOT / "refrt" / "providers" / "cuda").rglob("*.py")]
     for file in files:
         for node in ast.walk(ast.parse(file.read_text())):
-            is_call = isinstance(node, ast.LibraryCall) and isinstance(node.func, ast.Attribute)
+            is_call = isinstance(node, ast.Call) and isinstance(node.func, ast.Attribute)
             if path := _path(node.func if is_call else node):
                 try:
                     target = real(path)

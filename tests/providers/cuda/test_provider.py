@@ -103,7 +103,7 @@ def test_replays_follow_new_feeds_and_new_shapes(cupy):
         gc.collect(0)
         given = feeds(length)
         assert relative_error(run.replay(given)["y"], expected(given)) < 1e-5
-    assert (run.launches, run.invalidations) == (5, 2)
+    assert (run.launches, run.invalidations) == (7, 0)  # A compiled region holds for any size.
 
 
 def test_a_refusal_is_a_seam_around_its_own_node(cupy):
