@@ -26,7 +26,7 @@ from refrt.providers.jit.machine import Machine
 from tests.providers.jit.test_classical import ensemble, ml, svm_classifier
 from tests.providers.jit.test_products import ATTENTION, attention_feeds
 from tests.providers.jit.twins import TARGETS, load, random
-from tests.support import node_model, parse_model
+from tests.support import ROOT, node_model, parse_model
 
 AARCH64 = Target("neon", "aarch64-unknown-linux-gnu", "generic", "+neon", lanes=4, registers=32)
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
@@ -103,6 +103,27 @@ print(counts["compiled"], y.sum().round(3))"""
     compiled, total = output.stdout.split()
     assert float(total) == 3
     return int(compiled)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it relies on where Linux puts new mappings")
+def test_a_kernel_is_linked_beside_a_large_mapping():
+    """One free page lies above 4 GiB of address space, and all others below it."""
+    script = """
+import ctypes, mmap, numpy as np, refrt
+from tests.support import ROOT, parse_model
+def run(operator):
+    model = parse_model(f"g (float[n] x) => (y) {{ y = {operator}(x) }}")
+    return refrt.load(model, providers=["jit"]).run({"x": np.ones(64, np.float32)})["y"]
+def address(block):
+    return ctypes.addressof(ctypes.c_char.from_buffer(block))
+run("Exp")
+large, pages = mmap.mmap(-1, 4 << 30), [mmap.mmap(-1, mmap.PAGESIZE)]
+while address(pages[-1]) > address(large) and len(pages) < 30_000:
+    pages.append(mmap.mmap(-1, mmap.PAGESIZE))
+pages[0].close()
+print(run("Tanh")[0])"""
+    output = subprocess.run([sys.executable, "-c", script], cwd=ROOT, capture_output=True, text=True, check=True)
+    assert float(output.stdout) == pytest.approx(np.tanh(1))
 
 
 def test_a_warm_cache_compiles_nothing_and_a_damaged_one_only_what_is_damaged(tmp_path):

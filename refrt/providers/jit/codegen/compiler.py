@@ -80,10 +80,11 @@ def install(key: str, code: bytes) -> None:
     """Link object code that was compiled for this very machine."""
     with LOCK:
         if key not in _linked:
-            engine = _engine()
-            engine.add_object_file(llvm.ObjectFileRef.from_data(code))
-            engine.finalize_object()
-            _linked[key] = engine.get_function_address(f"refrt_{key}"), code
+            name = f"refrt_{key}"
+            builder = llvm.JITLibraryBuilder().add_object_img(code).add_current_process().export_symbol(name)
+            library = builder.link(_linker(), name)
+            _keep(library)
+            _linked[key] = library[name], code
 
 
 def object_code(key: str) -> bytes:
@@ -104,8 +105,17 @@ def compile_objects(routines: Iterable[Routine], target: Target, threads: int = 
 
 
 @functools.cache
-def _engine() -> llvm.ExecutionEngine:
+def _linker() -> llvm.LLJIT:
+    """JITLink keeps an object's code and constants in one mapping.
+
+    LLVM's older linker maps them apart, and aborts if they lie over 2 GiB from each other, as beside large weights.
+    """
     machine = assembler.llvm_target(llvm.get_process_triple()).create_target_machine()
-    engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), machine)
-    ctypes.pythonapi.Py_IncRef(ctypes.py_object(engine))  # Workers may still run its code while Python shuts down.
-    return engine
+    linker = llvm.create_lljit_compiler(machine, use_jit_link=True)
+    _keep(linker)
+    return linker
+
+
+def _keep(owner: object) -> None:
+    """Never free it, since workers may still run its code while Python shuts down."""
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(owner))
