@@ -16,6 +16,7 @@ from refrt.compat._options import GraphOptimizationLevel, SessionOptions, dimens
 from refrt.compat._providers import choose
 from refrt.compat._saving import Destination, saving, with_sizes
 from refrt.compat._translation import compile_arguments
+from refrt.compat._weights import completed
 from refrt.errors import quoted
 from refrt.session.ep_context.writer import side_files
 
@@ -55,6 +56,7 @@ class ModelCompiler:
         choices = choose(None, None, providers_of(sess_options))
         self._has_plugin = any(choice.is_plugin for choice in choices)
         self._arguments = compile_arguments(sess_options, choices, GraphOptimizationLevel(graph_optimization_level))
+        self._whole = completed(self._model, sess_options)
         self._dimensions = dict(dimensions_of(sess_options))
         self._embed = bool(embed_compiled_data_into_model)
         self._weights_file = external_initializers_file_path or None
@@ -92,7 +94,7 @@ class ModelCompiler:
         return Path(self._model).with_name(f"{Path(self._model).stem}_ctx.onnx")
 
     def _compile(self, target: Path) -> None:
-        model = _with_sizes(self._model, self._dimensions) if self._dimensions else self._model
+        model = _with_sizes(self._whole, self._dimensions) if self._dimensions else self._whole
         if self._has_plugin:
             config = refrt.EpContextDumpConfig(True, target, int(self._embed))
             # Either no plugin saves a partition, or nothing runs some node. The second load fails for that again.
@@ -106,8 +108,10 @@ class ModelCompiler:
                 session.save_optimized_model(target)
 
 
-def _with_sizes(model: str | bytes, dimensions: Mapping[str, int]) -> ir.Model:
+def _with_sizes(model: str | bytes | ir.Model, dimensions: Mapping[str, int]) -> ir.Model:
     """The model with these named dimensions fixed, as many compilers need them."""
+    if isinstance(model, ir.Model):
+        return with_sizes(model, dimensions)
     source = open_source(model)
     with as_failure(InvalidGraph):
         return with_sizes(source.build(), dimensions)

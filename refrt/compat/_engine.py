@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import onnx_ir as ir
 
 import refrt
 from refrt._files import write_atomically
@@ -24,6 +25,7 @@ from refrt.compat._providers import Choice
 from refrt.compat._saving import saving
 from refrt.compat._translation import load_arguments, optimized_destination, plugin_run_options
 from refrt.compat._value import OrtValue, content_of
+from refrt.compat._weights import completed
 from refrt.errors import InvalidInputError, InvalidModelError, RefrtError, UnsupportedError, listed, quoted
 from refrt.ops.random import unseeded_stream
 from refrt.session.ep_context.writer import context_path
@@ -66,7 +68,8 @@ class Engine:
         profiler: Profiler | None = None,
     ) -> None:
         """`profiler` is that of an engine which this one replaces."""
-        self.session = session = _load(model, options, load_arguments(options, choices, disabled_optimizers))
+        arguments, whole = load_arguments(options, choices, disabled_optimizers), completed(model, options)
+        self.session = session = _load(model, whole, options, arguments)
         self.choices = choices
         self.profiler = profiler or Profiler(options)
         self.inputs = {meta.name: meta for meta in (*session.inputs, *session.overridable_initializers)}
@@ -82,7 +85,7 @@ class Engine:
             if meta.shape == () or any(size in self._fixed_sizes for size in meta.shape or ())
         )
         self._random = seeded_stream()
-        self._recorder = observe(model, session)
+        self._recorder = observe(model, whole, session)
 
     @property
     def is_recording(self) -> bool:
@@ -168,11 +171,13 @@ class Engine:
         return _errors.translated(error)
 
 
-def _load(model: str | bytes, options: SessionOptions, arguments: dict[str, Any]) -> refrt.InferenceSession:
+def _load(
+    model: str | bytes, whole: str | bytes | ir.Model, options: SessionOptions, arguments: dict[str, Any]
+) -> refrt.InferenceSession:
     destination, context = optimized_destination(options), arguments["ep_context"]
     if destination is None:
-        return load(model, arguments)
+        return load(whole, arguments)
     with _errors.as_translated():
         others = [context_path(context, Path(model) if isinstance(model, str) else None)] if context else []
     with saving(model, destination, dimensions_of(options), *others) as path:
-        return load(model, {**arguments, "optimized_model_path": path})
+        return load(whole, {**arguments, "optimized_model_path": path})

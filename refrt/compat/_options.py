@@ -4,12 +4,17 @@ import copy
 import enum
 import operator
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any, NoReturn
+
+import numpy as np
 
 import refrt
 from refrt.compat._errors import InvalidArgument, MisuseError, failure, refusal
 from refrt.compat._providers import AddedProviders, OrtEpDevice
+from refrt.compat._value import OrtValue
 from refrt.errors import quoted
+from refrt.values.arrays import Array
 
 
 class GraphOptimizationLevel(enum.IntEnum):
@@ -71,6 +76,32 @@ def _converted(value: Any, default: object) -> Any:
     return type(default)(operator.index(value))  # type: ignore[call-arg]  # It is int, or an enumeration.
 
 
+@dataclass
+class SuppliedWeights:
+    shared: dict[str, Array] = field(default_factory=dict)
+    """These may be meant for other models too."""
+    external: dict[str, Array] = field(default_factory=dict)
+    files: dict[str, bytes] = field(default_factory=dict)
+
+    def __bool__(self) -> bool:
+        return bool(self.shared or self.external or self.files)
+
+
+def _add_once(table: dict[str, Any], names: Sequence[str], items: Sequence[Any]) -> None:
+    if len(names) != len(items):
+        raise failure(InvalidArgument, f"there are {len(names)} names for {len(items)} items.\nGive one for each.")
+    for name, item in zip(names, items, strict=True):
+        if name in table:
+            raise failure(InvalidArgument, f"{quoted(name)} has already been added.\nAdd it once.")
+        table[name] = item
+
+
+def _tensor_in(value: OrtValue) -> Array:
+    if not isinstance(value, OrtValue) or not value.is_tensor():
+        raise failure(InvalidArgument, "an initializer is an OrtValue that holds a tensor.\nMake one from an array.")
+    return np.asarray(value.numpy())
+
+
 class SessionOptions(_Settings):
     """The settings of a session, under onnxruntime's names. Those that only tune its own machinery change nothing."""
 
@@ -97,6 +128,7 @@ class SessionOptions(_Settings):
         super().__init__()
         self._dimensions: dict[str, int] = {}
         self._added = AddedProviders()
+        self._weights = SuppliedWeights()
 
     def add_session_config_entry(self, key: str, value: str) -> None:
         """Set one of onnxruntime's config entries, or one of a plugin."""
@@ -132,13 +164,22 @@ class SessionOptions(_Settings):
         """Refused. Write the operator with `refrt.op`, or as a plugin."""
         raise refusal("libraries of custom operators", "Write the operator with @refrt.op, or as a plugin provider.")
 
-    def add_initializer(self, name: str, value: object) -> NoReturn:
-        """Refused. Make the value an input of the model, and feed it."""
-        raise refusal("initializers from outside the model", "Make it an input of the model, and feed it.")
+    def add_initializer(self, name: str, value: OrtValue) -> None:
+        """Replace the initializer of this name, in each model that has one."""
+        _add_once(self._weights.shared, [name], [_tensor_in(value)])
 
-    def add_external_initializers(self, names: Sequence[str], values: Sequence[object]) -> NoReturn:
-        """Refused. Load the model from a file that has its data beside it."""
-        raise refusal("external data from memory", "Load the model from a file that has its data beside it.")
+    def add_external_initializers(self, names: Sequence[str], values: Sequence[OrtValue]) -> None:
+        """Supply initializers whose data is not in the model."""
+        _add_once(self._weights.external, names, [*map(_tensor_in, values)])
+
+    def add_external_initializers_from_files_in_memory(
+        self, names: Sequence[str], buffers: Sequence[Any], lengths: Sequence[int]
+    ) -> None:
+        """Supply the content of the files that the model names for its external data."""
+        views = [memoryview(buffer).cast("B") for buffer in buffers]
+        if len(lengths) != len(views) or any(not 0 <= n <= len(view) for n, view in zip(lengths, views, strict=True)):
+            raise failure(InvalidArgument, "the lengths do not fit the buffers.\nGive each one's size in bytes.")
+        _add_once(self._weights.files, names, [bytes(view[:n]) for n, view in zip(lengths, views, strict=True)])
 
     def set_provider_selection_policy(self, policy: object) -> NoReturn:
         """Refused. Choose the devices with `add_provider_for_devices`."""
@@ -194,6 +235,10 @@ def providers_of(options: SessionOptions) -> AddedProviders:
     return options._added
 
 
+def weights_of(options: SessionOptions) -> SuppliedWeights:
+    return options._weights
+
+
 def token_of(options: RunOptions) -> refrt.CancellationToken:
     return options._token
 
@@ -202,4 +247,5 @@ def cloned(options: SessionOptions) -> SessionOptions:
     clone = copy.copy(options)
     clone._entries, clone._dimensions = dict(options._entries), dict(options._dimensions)
     clone._added = AddedProviders(list(options._added.devices), list(options._added.named))
+    clone._weights = SuppliedWeights(*map(dict, vars(options._weights).values()))
     return clone

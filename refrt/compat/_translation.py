@@ -11,6 +11,7 @@ from refrt.compat._errors import Fail, InvalidArgument, failure, refusal
 from refrt.compat._options import GraphOptimizationLevel, RunOptions, SessionOptions, entries_of
 from refrt.compat._providers import CUDA, GPU_MEMORY, TF32, Choice
 from refrt.compat._saving import Destination
+from refrt.compat._weights import FOLDER
 from refrt.errors import quoted
 from refrt.passes.pipeline import PASSES
 from refrt.session.ep_context.writer import EpContextDumpConfig
@@ -27,7 +28,7 @@ _WEIGHTS_THRESHOLD = "session.optimized_model_external_initializers_min_size_in_
 _STRICT_SHAPES = "session.strict_shape_type_inference"
 _HONORED = (
     *(_NO_FALLBACK, _NO_QDQ_FUSION, _DISABLED, _CONTEXT_ENABLE, _CONTEXT_PATH, _CONTEXT_EMBED),
-    *(*_FORMATS, _WEIGHTS_NAME, _WEIGHTS_THRESHOLD, _STRICT_SHAPES),
+    *(*_FORMATS, _WEIGHTS_NAME, _WEIGHTS_THRESHOLD, _STRICT_SHAPES, FOLDER),
 )
 # Entries that tune onnxruntime's threads, memory, kernels and rewrites. None of them changes what a model means.
 _NEUTRAL = (

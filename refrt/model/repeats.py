@@ -29,7 +29,7 @@ def weights_and_nodes(
     graph: GraphProto, tensors: TensorReader, within: str
 ) -> tuple[dict[str, ir.TensorProtocol], list[NodeProto]]:
     """A Constant node whose name is defined elsewhere too counts as an initializer. Nameless weights are dropped."""
-    named = [(tensor.name, tensors.dense(tensor)) for tensor in graph.initializer]
+    named = [(tensor.name, tensors.initializer(tensor)) for tensor in graph.initializer]
     named += [(tensor.values.name, tensors.sparse(tensor)) for tensor in graph.sparse_initializer]
     counts = Counter(name for name, _ in named) + Counter(info.name for info in graph.input)
     counts.update(node.output[0] for node in graph.node if _holds_tensor(node))

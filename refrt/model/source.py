@@ -4,7 +4,7 @@ import functools
 import io
 import os
 import stat
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import BinaryIO, TypeAlias, TypeVar
 
@@ -21,6 +21,7 @@ from refrt.model.storage import ALIGNMENT, ExternalData, OpenFile, borrowed, pri
 from refrt.model.tensors import HeldBytes, TensorReader
 from refrt.model.types import read_metadata
 from refrt.model.write import hold_weights
+from refrt.values.arrays import Array
 
 _T = TypeVar("_T")
 ModelLike: TypeAlias = str | os.PathLike[str] | bytes | bytearray | memoryview | onnx.ModelProto | ir.Model
@@ -59,6 +60,10 @@ class ModelSource:
 
     def build(self) -> ir.Model:
         return build_model(self._proto, self._tensors)
+
+    def build_with(self, initializers: Mapping[str, Array], external: ExternalData) -> ir.Model:
+        """A graph with copies of these initializers in place of its own, and with its external data from elsewhere."""
+        return build_model(self._proto, self._tensors.supplied_with(initializers, external))
 
     def close(self) -> None:
         """Let go of the weights and their files. The graphs that it has built can no longer read the large ones."""

@@ -12,7 +12,7 @@ import os
 import shutil
 import tempfile
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path, PurePosixPath, PureWindowsPath
 from typing import BinaryIO, overload
 
@@ -134,8 +134,10 @@ def _drop_pages(mapping: mmap.mmap, start: int, size: int) -> None:
 class ExternalData:
     """The files that hold a model's external data, each mapped once. `lasting` makes them outlive any change."""
 
-    def __init__(self, model_path: Path | None, lasting: bool = False) -> None:
+    def __init__(self, model_path: Path | None, lasting: bool = False, held: Mapping[str, bytes] | None = None) -> None:
+        """`held` has the content of files that are in memory, by their names."""
         self._model_path, self._lasting = model_path, lasting
+        self._held = {os.path.normpath(name): content for name, content in (held or {}).items()}
         self._maps: dict[str, Array] = {}
 
     def view(self, location: str, offset: int, length: int) -> Array:
@@ -150,6 +152,8 @@ class ExternalData:
         return content[offset : offset + length]
 
     def _map(self, location: str) -> Array:
+        if (content := self._held.get(os.path.normpath(location))) is not None:
+            return np.frombuffer(content, np.uint8)
         path = file_beside(self._model_path, location)
         try:
             if path.stat().st_size >= _MIN_MAPPED_BYTES:

@@ -3,7 +3,7 @@
 import math
 import os
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -16,7 +16,7 @@ from refrt.errors import InvalidInputError, InvalidModelError, quoted
 from refrt.model.storage import ExternalData, borrowed
 from refrt.model.wire import HELD_KEY, LARGE
 from refrt.values import dtypes
-from refrt.values.arrays import Array, read_only
+from refrt.values.arrays import Array, describe, read_only
 from refrt.values.dtypes import DType
 
 _MAX_ELEMENTS = 1 << 58  # NumPy cannot index more, even in an empty array.
@@ -78,6 +78,7 @@ class TensorReader:
     def __init__(self, held: Sequence[HeldBytes | ir.TensorProtocol], external: ExternalData) -> None:
         self._held = {str(index): item for index, item in enumerate(held)}
         self._external = external
+        self._given: Mapping[str, Array] = {}
         self._shared: dict[tuple[object, ...], ir.TensorProtocol] = {}
         self._read_from: weakref.WeakSet[HeldBytes] = weakref.WeakSet()
 
@@ -85,6 +86,23 @@ class TensorReader:
         """Cut its large tensors off from their content, whichever graphs still hold them."""
         for held in list(self._read_from):
             held.release()
+
+    def supplied_with(self, given: Mapping[str, Array], external: ExternalData) -> "TensorReader":
+        """A reader of the same model, which takes these initializers by name, and other external data."""
+        reader = TensorReader(list(self._held.values()), external)
+        reader._given = given
+        return reader
+
+    def initializer(self, proto: TensorProto) -> ir.TensorProtocol:
+        if (given := self._given.get(proto.name)) is None:
+            return self.dense(proto)
+        dtype = dtypes.from_code(proto.data_type)
+        if (given.dtype, given.shape) != (dtype, tuple(proto.dims)):
+            raise InvalidInputError(
+                f"initializer {quoted(proto.name)} is {dtypes.display_name(dtype)}{list(proto.dims)}, "
+                f"but its replacement is {describe(given)}.\nGive one of the same type and shape."
+            )
+        return from_array(read_only(given.copy()), proto.name)
 
     def dense(self, proto: TensorProto) -> ir.TensorProtocol:
         try:

@@ -1,6 +1,7 @@
 """The C API as an application calls it. Most tests also run on the real library, which shows that they are right."""
 
 import contextlib
+import copy
 import json
 import queue
 from concurrent.futures import ThreadPoolExecutor
@@ -292,11 +293,41 @@ def test_options_take_effect_or_are_refused(ours, tmp_path):
     ours("AddSessionConfigEntry", options, "session.load_model_format", "ORT")
     with fails("NOT_IMPLEMENTED", "model format"):
         ours("CreateSessionFromArray", env, content, len(content), options)
-    with fails("NOT_IMPLEMENTED", "OrtApi.AddInitializer"):
-        ours("AddInitializer", options, "w", ours.tensor(W))
+    with fails("NOT_IMPLEMENTED", "OrtApi.EnableOrtCustomOps"):
+        ours("EnableOrtCustomOps", options)
     gpu = ours("CreateMemoryInfo", "Cuda", 0, 0, 0)
     with fails("NOT_IMPLEMENTED", "Cuda"):
         ours.run(session, {"x": ours("CreateTensorWithDataAsOrtValue", gpu, 16, 24, [2, 3], 2, FLOAT)}, {"y": None})
+
+
+@pytest.mark.parametrize(
+    "way", ["AddInitializer", "AddExternalInitializers", "AddExternalInitializersFromFilesInMemory"]
+)
+def test_weights_come_from_the_options(api, way):
+    model, options, other = copy.deepcopy(ADD), api("CreateSessionOptions"), W * 3
+    if way == "AddInitializer":
+        api(way, options, "w", api.tensor(other))
+    else:
+        onnx.external_data_helper.set_external_data(model.graph.initializer[0], "w.bin")
+        model.graph.initializer[0].ClearField("raw_data")
+        if way == "AddExternalInitializers":
+            api(way, options, ["w"], [api.tensor(other)], 1)
+        else:
+            api(way, options, ["w.bin"], [other.ctypes.data], [other.nbytes], 1)
+    session = api.session(model, api("CloneSessionOptions", options))
+    assert read(api, *api.run(session, {"x": api.tensor(X)}, {"y": None})) == (X + other).tolist()
+
+
+def test_a_value_info_outlives_its_type_info(api):
+    editor, fields = api("GetModelEditorApi"), table.FUNCTION_TABLES["OrtModelEditorApi"]
+    address = c.ffi.cast("uintptr_t*", editor)[list(fields).index("CreateValueInfo")]
+    create = c.ffi.cast(c.function_type(fields["CreateValueInfo"]), address)
+    kind, name, made = api("SessionGetInputTypeInfo", api.session(ADD), 0), c.ffi.new("char[]", b"x"), c.addresses(1)
+    assert not create(c.address_of(name), kind, made)
+    api("ReleaseTypeInfo", kind)
+    assert c.read_text(api("GetValueInfoName", made[0])) == "x"
+    assert type_of(api, api("GetValueInfoTypeInfo", made[0])) == (FLOAT, ["n", 3])
+    api("ReleaseValueInfo", made[0])
 
 
 def test_every_version_up_to_ours_is_served(ours, capsys):

@@ -1,10 +1,11 @@
-"""All that the host has of `OrtModelEditorApi`: the EPContext nodes that a plugin makes."""
+"""All that the host has of `OrtModelEditorApi`: the EPContext nodes that a plugin makes, and lone value infos."""
 
 from refrt_capi.abi import c, handles
-from refrt_capi.abi.slots import slot
+from refrt_capi.abi.slots import releases, slot
 from refrt_capi.api.attributes import OpAttr, with_defaults
 from refrt_capi.api.schemas import MAX_OPSET, find_schema
-from refrt_capi.api.views import Node
+from refrt_capi.api.types import TypeInfo
+from refrt_capi.api.views import Node, ValueInfo
 
 
 class NewNode(Node):
@@ -37,3 +38,18 @@ def CreateNode(
     read = [c.read_text(inputs[index]) for index in range(input_count)]
     written = [c.read_text(outputs[index]) for index in range(output_count)]
     return NewNode(domain, operator, name, read, written, given).give()
+
+
+class LoneValueInfo(ValueInfo):
+    """A name and a type that belong to no graph. The C++ API describes a session's inputs and outputs so."""
+
+    def __init__(self, name: str, type_info: TypeInfo) -> None:
+        self.name, self.type_info = name, type_info
+
+
+@slot
+def CreateValueInfo(name: str, type_info: TypeInfo) -> LoneValueInfo:
+    return LoneValueInfo(name, type_info.copy()).give()
+
+
+releases(ValueInfo)

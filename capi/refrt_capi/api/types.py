@@ -61,11 +61,15 @@ class TypeInfo(Handle):
     """Of the four views, the one that fits the type is set."""
 
     def __init__(self, kind: Any, shape: _Dimensions | None) -> None:
+        self._described = kind, shape
         self.kind = _KINDS.get(type(kind), UNKNOWN)
         self.tensor = TensorTypeAndShapeInfo(element_code(kind.dtype), shape) if self.kind == TENSOR else None
         self.sequence = SequenceTypeInfo(kind, shape) if isinstance(kind, ir.SequenceType) else None
         self.optional = OptionalTypeInfo(kind, shape) if isinstance(kind, ir.OptionalType) else None
         self.map = MapTypeInfo(kind, None) if isinstance(kind, MapType) else None
+
+    def copy(self) -> "TypeInfo":
+        return TypeInfo(*self._described)
 
 
 def type_info(value: ir.Value) -> TypeInfo:

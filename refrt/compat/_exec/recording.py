@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+import onnx_ir as ir
 
 from refrt import _feeds
 from refrt._files import signals, write_atomically
@@ -24,20 +25,23 @@ if TYPE_CHECKING:
     from refrt import InferenceSession
 
 
-def observe(model: str | bytes, session: "InferenceSession") -> "Recorder | None":
-    """Tell `refrt exec` of a new session, and give its recorder if calls are being recorded."""
+def observe(model: str | bytes, whole: str | bytes | ir.Model, session: "InferenceSession") -> "Recorder | None":
+    """Tell `refrt exec` of a new session, and give its recorder if calls are being recorded.
+
+    `whole` is the model with the weights that the program has supplied apart from it.
+    """
     path = model if isinstance(model, str) else None
     journal.note("session", model=path, file=path and os.path.abspath(path))
     settings = journal.settings()
     if not settings.get("record"):
         return None
-    return Recorder(model, session, Path(settings["record"]), settings["record_limit"])
+    return Recorder(whole, session, Path(settings["record"]), settings["record_limit"])
 
 
 class Recorder:
     """Folders are filled under a hidden name and then renamed, so threads and processes can share one case."""
 
-    def __init__(self, model: str | bytes, session: "InferenceSession", root: Path, limit: int) -> None:
+    def __init__(self, model: str | bytes | ir.Model, session: "InferenceSession", root: Path, limit: int) -> None:
         self._inputs, self._outputs = session.inputs, session.outputs
         self._root, self._limit = root, limit
         self._next = 0
@@ -61,11 +65,11 @@ class Recorder:
                     journal.note("recorded", case=str(self._case))
                     break
 
-    def _save_model(self, model: str | bytes) -> Path:
-        content = model if isinstance(model, bytes) else read_file(model)
-        stem = "model" if isinstance(model, bytes) else re.sub(r"[^\w-]+", "_", Path(model).stem)[:60]
+    def _save_model(self, model: str | bytes | ir.Model) -> Path:
+        content = read_file(model) if isinstance(model, str) else model
+        stem = re.sub(r"[^\w-]+", "_", Path(model).stem)[:60] if isinstance(model, str) else "model"
         with self._draft() as draft:
-            if stands_alone(content):
+            if isinstance(content, bytes) and stands_alone(content):
                 write_atomically(draft / "model.onnx", content)
             else:
                 save_model(load_model(model, None).source.build(), draft / "model.onnx")

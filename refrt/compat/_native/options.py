@@ -3,8 +3,11 @@
 from refrt.compat import _options
 from refrt.compat._native.defining import slot, without_effect
 from refrt.compat._options import ExecutionMode, GraphOptimizationLevel, cloned, entries_of
+from refrt.compat._value import OrtValue
+from refrt_capi.abi import c, handles, slots
 from refrt_capi.abi.handles import SlotError
 from refrt_capi.api import options as shared
+from refrt_capi.api.values import Value, to_array
 
 
 class SessionOptions(shared.SessionOptions):
@@ -90,6 +93,34 @@ def DisableProfiling(options: SessionOptions) -> None:
 @slot
 def AddFreeDimensionOverrideByName(options: SessionOptions, name: str, size: int) -> None:
     options.settings.add_free_dimension_override_by_name(name, size)
+
+
+def _initializer(value: Value) -> OrtValue:
+    if not value.info.device.on_host:
+        raise SlotError("an initializer must be in the CPU's memory")
+    return OrtValue(to_array(value))
+
+
+@slot
+def AddInitializer(options: SessionOptions, name: str, value: Value) -> None:
+    options.settings.add_initializer(name, _initializer(value))
+
+
+@slot
+def AddExternalInitializers(options: SessionOptions, names: c.Pointer, values: c.Pointer, count: int) -> None:
+    given = (handles.resolve(n, Value, "OrtApi.AddExternalInitializers") for n in slots.read_addresses(values, count))
+    options.settings.add_external_initializers(slots.read_texts(names, count), [*map(_initializer, given)])
+
+
+@slot
+def AddExternalInitializersFromFilesInMemory(
+    options: SessionOptions, names: c.Pointer, contents: c.Pointer, lengths: c.Pointer, count: int
+) -> None:
+    sizes, addresses = slots.read_addresses(lengths, count), slots.read_addresses(contents, count)
+    if not all(addresses):
+        raise SlotError("got NULL for a file's content")
+    buffers = [c.ffi.buffer(c.ffi.cast("char*", at), size) for at, size in zip(addresses, sizes, strict=True)]
+    options.settings.add_external_initializers_from_files_in_memory(slots.read_texts(names, count), buffers, sizes)
 
 
 @slot
