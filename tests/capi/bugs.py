@@ -221,10 +221,19 @@ OF_CONDUCT = {
         *("program.c", "typedef struct {\n  OrtNodeComputeInfo", "int closed;\ntypedef struct {\n  OrtNodeComputeInfo"),
         *before_each_run('if (closed) return fail("the session\'s device is shut down");'),
     ),
+    "cyclic_claim": bug(
+        "graph_float32_split",
+        "makes a cycle",
+        "ep.c",
+        "if (!status) status = claim(",
+        "bool fusable; for (size_t i = 0, k = 0; i < count; i++) if (!is_fusable(nodes[i], &fusable) && fusable) {"
+        "const OrtNode* first = nodes[k]; nodes[k++] = nodes[i]; nodes[i] = first; } status = claim(",
+    ),
+    "no_kernel": bug("graph_float32_split", "it has no kernel", "ep.c", "if (kernel) TRY(", "if (!own) TRY("),
     "wears_out": bug(
         "Sub_14_float32_repeats",
         "right runs of one session",
-        *before_each_run("Program* p = state; if (p->length == 1 && ++p->outputs[9] == 256) p->code[0].op = OP_MUL;"),
+        *before_each_run("Program* p = state; if (p->length == 1 && ++p->outputs[9] == 1024) p->code[0].op = OP_MUL;"),
     ),
     "swallows_error": bug(
         "Sub_14_float32_refusal",
@@ -339,6 +348,13 @@ OF_THE_CONTRACT = {
         "device.c",
         "i < count; i++) {\n    const void* source",
         "i < 1; i++) {\n const void* source",
+    ),
+    "no_copy_within": bug(
+        "data transfer",
+        "within the device",
+        "device.c",
+        "    device_copy(stream, target, source, size);",
+        "if (!((uintptr_t)source & (uintptr_t)target & DEVICE_BIT)) device_copy(stream, target, source, size);",
     ),
     "no_flush": bug("streams", "Flush returns before", "streams.c", "while (stream->first) pthread", "if (0) pthread"),
     "no_host_wait": bug("streams", "WaitOnHost returns before", "streams.c", "await_notification(&notification);", ""),

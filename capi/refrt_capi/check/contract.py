@@ -165,6 +165,12 @@ def _transfer(subject: Subject, provider: PluginProvider) -> Iterator[str]:
         if not np.array_equal(memory.download(tensor), array):
             yield f"{describe(array)} comes back changed from a copy to the device and back"
             return
+    if memory.transfer.call("CanCopy", memory.pool.info.device, memory.pool.info.device):
+        for array, tensor in zip(arrays, tensors, strict=True):
+            memory.copy_into(twin := memory.upload(np.zeros_like(array)), tensor)
+            if not np.array_equal(memory.download(twin), array):
+                yield f"{describe(array)} is changed by a copy within the device, which CanCopy offers"
+                return
     yield from _batched_transfer(memory, [array for array in arrays if array.dtype == dtypes.FLOAT32][:3])
 
 

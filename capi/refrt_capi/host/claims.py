@@ -1,6 +1,6 @@
 """Turns a plugin's answer to `GetCapability` into groups of nodes that the host can give it."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 
 import onnx_ir as ir
@@ -9,8 +9,10 @@ from refrt.errors import quoted
 from refrt.model import graphs
 from refrt.model.types import type_string
 from refrt.providers.protocol import Claim
+from refrt.session.planning.placement import cut
 from refrt.values import dtypes
 from refrt.values.dtypes import DType
+from refrt_capi.abi import trace
 from refrt_capi.api import containers, values
 from refrt_capi.api.kernels import EpGraphSupportInfo, Fusion, KernelDef
 from refrt_capi.api.views import Node, values_read
@@ -25,6 +27,7 @@ class PluginClaim(Claim):
         """For each node that is to be compiled."""
         self._on_device = on_device
         self._free = {node: position for position, node in enumerate(offered)}
+        _report_cycles(support.fusions)
         for fusion in support.fusions:
             self._add_fusion(fusion, split)
         for view in support.singles:
@@ -53,6 +56,7 @@ class PluginClaim(Claim):
         if node not in self._free or graphs.subgraphs(node):
             return
         if kernel is None:
+            trace.violation(f"GetCapability added a single {graphs.operator_name(node)} for which it has no kernel")
             self.declined[node] = "the plugin claims it, but its registry has no kernel for it"
         elif self._with_passable_border([node]):
             self.groups.append([node])
@@ -83,6 +87,21 @@ class PluginClaim(Claim):
 
     def _can_hold(self, dtype: DType | None) -> bool:
         return dtype is not None and values.can_cross(dtype) and not (self._on_device and dtype == dtypes.STRING)
+
+
+def _report_cycles(fusions: Sequence[Fusion]) -> None:
+    """refrt cuts such a group into pieces, but onnxruntime drops the whole claim or fails to load."""
+    owners = {view.node: number for number, fusion in reversed([*enumerate(fusions)]) for view in fusion.nodes}
+    if len(owners) < 2 or (graph := next(iter(owners)).graph) is None:
+        return
+    groups: dict[int | ir.Node, list[ir.Node]] = defaultdict(list)
+    for node in graph:
+        groups[owners.get(node, node)].append(node)
+    if max(Counter(number for number, _ in cut(graph, [*groups.values()])).values()) > 1:
+        trace.violation(
+            "GetCapability fused nodes between which a path leads through other nodes, which makes a cycle; "
+            "onnxruntime refuses that"
+        )
 
 
 def _chains(group: Sequence[ir.Node]) -> list[list[ir.Node]]:

@@ -34,7 +34,7 @@ from refrt_conformance.results import Status
 
 _RUNS, _SESSIONS = 16, 5
 """In one window of a count of leaks."""
-_REPEATS, _REPEAT_SECONDS = 300, 3
+_REPEATS, _REPEAT_SECONDS = 1100, 3
 """The seconds are the processor's, so that a busy machine makes no fewer runs."""
 _THREADS, _THREAD_ROUNDS, _PAUSE_SECONDS = 4, 2, 1e-4
 _FOREIGN_DOMAIN = "org.example"
