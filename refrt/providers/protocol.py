@@ -17,7 +17,7 @@ from refrt.ops.subgraphs import Subgraph
 from refrt.passes.nodes import Semantics
 from refrt.providers.context import MemoryBudget, RunContext
 from refrt.providers.streams import Stream
-from refrt.values.arrays import Value
+from refrt.values.arrays import Array, Value
 from refrt.values.device import HOST, Memory
 
 
@@ -115,6 +115,8 @@ class Program(ABC):
     """For a device's program, the positions of the values that are on the host all the same."""
     takes_any_size = False
     """Whether `run` relaunches what it has recorded with new sizes filled in. Those are then no seam in a capture."""
+    as_objects: Callable[[Array], Any] | None = None
+    """For a node that only spells one tensor as Python's objects: the function that does so, for the caller to keep."""
 
     @abstractmethod
     def run(

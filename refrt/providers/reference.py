@@ -1,12 +1,14 @@
 """The reference provider: each node is one call of its function in `refrt.ops`, on NumPy."""
 
 from collections.abc import Sequence
+from typing import Any, cast
 
 import onnx_ir as ir
 
 from refrt.errors import RefrtError
 from refrt.model import graphs
 from refrt.ops.failures import located
+from refrt.ops.registry import is_builtin
 from refrt.ops.signature import resolve
 from refrt.passes.nodes import Semantics
 from refrt.providers.context import RunContext
@@ -56,6 +58,8 @@ class NodeProgram(Program):
         self._kept = [output_position[value] for value in partition.outputs]
         plans = {name: partition.context.plan_subgraph(body) for name, body in graphs.subgraphs(node).items()}
         self._joins_along = node.attributes.get_int("axis", 1) if semantics.is_standard(node, "Concat") else None
+        if node.op_type == "ZipMap" and is_builtin(self._kernel.operator):
+            self.as_objects = cast("Any", self._kernel.bound).maps
         self._bodies = [(name, plan, [position[value] for value in plan.captures]) for name, plan in plans.items()]
 
     def run(

@@ -247,3 +247,18 @@ def test_onnxruntimes_order_of_arguments_is_answered_with_ours(names):
 def test_pickling_a_session_says_what_to_do_instead():
     with pytest.raises(TypeError, match=r"cannot be pickled.*\n.*call refrt\.load there"):
         pickle.dumps(refrt.load(chain(), providers=["reference"]))
+
+
+@pytest.mark.parametrize("provider", ["jit", "reference"])
+@pytest.mark.parametrize("outputs", [None, ["maps"], ["p", "maps"], ["maps", "x"], ["label"]])
+def test_repeated_runs_of_a_classifier_give_new_maps_like_the_first(provider, outputs):
+    graph = """g (float[n, 2] x) => (label, maps) {
+        p = Softmax(x)  label = ArgMax<axis=1>(p)  maps = ai.onnx.ml.ZipMap<classlabels_int64s=[7, 3]>(p) }"""
+    model = parse_model(graph, imports='"ai.onnx.ml": 3')
+    session = refrt.load(model, providers=[provider])
+    for rows in (1, 1, 3, 3, 1, 0, 0):
+        feeds = {"x": np.arange(2 * rows, dtype=np.float32).reshape(rows, 2) ** 2}
+        first, repeated = refrt.load(model, providers=[provider]).run(feeds, outputs), session.run(feeds, outputs)
+        assert repr(repeated) == repr(first)
+        for row in repeated.get("maps", ()):
+            row.clear()

@@ -152,6 +152,11 @@ class ZipMap:
         self._blank = dict.fromkeys(self._keys, 0.0)
 
     def __call__(self, x: Array) -> TensorSequence:
+        return TensorSequence(self.maps(x))
+
+    def maps(self, x: Array) -> list[dict[Any, float]]:
+        if x.shape == (1, len(self._keys)):
+            return [dict(zip(self._keys, *x.tolist(), strict=False))]
         if x.ndim not in (1, 2) or x.shape[-1] != len(self._keys):
             raise InvalidInputError(f"the input must have shape [N, {len(self._keys)}].")
         columns = x.reshape(-1, len(self._keys)).T.tolist()
@@ -159,7 +164,7 @@ class ZipMap:
         for key, column in zip(self._keys, columns, strict=True):
             for row, value in zip(maps, column, strict=True):
                 row[key] = value
-        return TensorSequence(maps)
+        return maps
 
 
 @ml_op("DictVectorizer")

@@ -18,10 +18,11 @@ from refrt.session.calls.results import hand_over
 from refrt.session.cancellation import Check
 from refrt.session.execution.executor import Executor
 from refrt.session.execution.observer import Observer
+from refrt.session.execution.plan import without_spelling
 from refrt.session.options import provider_options
 from refrt.session.planning.cache import PlanCache
 from refrt.session.profile import Profile, phase, record_events
-from refrt.values.arrays import Value, read_only
+from refrt.values.arrays import Array, Value, read_only
 
 _MAX_ROUTES = 1024
 _Run = Callable[[Sequence[Value], RunContext], Sequence[Value]]
@@ -33,6 +34,8 @@ class _Route(NamedTuple):
     run: _Run
     inputs: tuple[str, ...]
     outputs: tuple[tuple[str, int], ...]
+    spelled: tuple[str, Callable[[Array], Any]] | None
+    """An output that `run` gives as a tensor, and what turns that into the maps of a classifier."""
 
 
 class SessionRunner:
@@ -124,7 +127,7 @@ class SessionRunner:
                 return None
             key += name, x.dtype, x.shape
         try:
-            run, input_names, picks = self._routes[tuple(key)]
+            run, input_names, picks, spelled = self._routes[tuple(key)]
         except (KeyError, TypeError):
             return None
         inputs = [feeds[name] for name in input_names]
@@ -143,8 +146,12 @@ class SessionRunner:
         for name, position in picks:  # What `hand_over` would leave as it is needs no call of it.
             y = owned[name] = results[position]
             if type(y) is not ndarray or y.base is not None or not y.flags.carray or id(y) in taken:
-                return dict(zip(dict(picks), hand_over([results[at] for _, at in picks], inputs), strict=True))
+                owned = dict(zip(dict(picks), hand_over([results[at] for _, at in picks], inputs), strict=True))
+                break
             taken.add(id(y))
+        if spelled is not None:
+            name, as_objects = spelled
+            owned[name] = as_objects(owned[name])
         return owned
 
     def run(self, request: Request, remember: bool = False) -> dict[str, Any]:
@@ -198,12 +205,18 @@ class SessionRunner:
             if type(x) is not ndarray or not self._interface.checkers[name].takes_unchanged(x.dtype):
                 return
             key += name, x.dtype, x.shape
-        run = planned.executor.shortest_path(len(planned.input_names))
+        executor, steps, spelled = planned.executor, planned.steps, None
+        if shorter := without_spelling(executor.plan):
+            *steps, last = steps
+            executor, name = executor.with_plan(shorter[0]), planned.output_names[shorter[1]]
+            spelled = (name, last.program.as_objects) if name in call.names and last.program.as_objects else None
+        run = executor.shortest_path(len(planned.input_names))
+        run = _guarded(run) if any(step.on_reference for step in steps) else run
         positions = {name: position for position, name in enumerate(planned.output_names)}
         picks = tuple((name, positions[name]) for name in dict.fromkeys(call.names))
         if len(self._routes) >= _MAX_ROUTES:
             self._routes.clear()
-        self._routes[tuple(key)] = _Route(_guarded(run) if planned.uses_numpy else run, planned.input_names, picks)
+        self._routes[tuple(key)] = _Route(run, planned.input_names, picks, spelled)
 
 
 def _guarded(run: _Run) -> _Run:

@@ -50,6 +50,18 @@ class Plan:
     outputs: tuple[int, ...]
 
 
+def without_spelling(plan: Plan) -> tuple[Plan, int] | None:
+    """If the last step only spells an output `as_objects`: the plan that gives its tensor instead, and its position."""
+    last = plan.steps[-1] if plan.steps else None
+    if last is None or last.program.as_objects is None or len(last.inputs) != 1 or len(last.outputs) != 1:
+        return None
+    if plan.outputs.count(*last.outputs) != 1:
+        return None
+    position = plan.outputs.index(*last.outputs)
+    outputs = *plan.outputs[:position], *last.inputs, *plan.outputs[position + 1 :]
+    return Plan(plan.steps[:-1], plan.slots, outputs), position
+
+
 def split_at_borders(steps: Sequence[Step]) -> tuple[list[Step], list[Step], list[Step]]:
     """The uploads of feeds, the steps between, and the downloads of results."""
     written = {slot for step in steps for slot in step.outputs}
