@@ -25,6 +25,15 @@ def test_four_bits_for_any_number_of_rows_in_several_passes():
     check(model, *({"x0": random(rows, 2080)} for rows in (1, 2, 3, 4, 271)))
 
 
+@pytest.mark.parametrize(("bits", "block_size", "dtype"), [(8, 64, np.float32), (2, 16, np.float16)])
+def test_many_rows_unpack_the_weights_first_and_compile_nothing_more(bits, block_size, dtype):
+    model = block_product(300, 77, bits, block_size, zero_points=True, dtype=dtype)
+    session = check(model, *({"x0": random(rows, 300, dtype=dtype)} for rows in (23, 24, 50)), targets=TARGETS[:1])
+    few = load(model)
+    few.run({"x0": random(2, 300, dtype=dtype)})
+    assert session.counters.compilations == few.counters.compilations
+
+
 @pytest.mark.parametrize(("bits", "block_size", "dtype"), [(8, 256, np.float32), (2, 16, np.float16)])
 def test_a_last_block_that_is_short(bits, block_size, dtype):
     a = random(5, 300, dtype=dtype)

@@ -6,17 +6,21 @@ import numpy as np
 
 from refrt.compiler.ir.anchors import BlockProduct
 from refrt.compiler.ir.formula import Sink
-from refrt.compiler.ir.sizes import product, round_up
+from refrt.compiler.ir.sizes import product, round_up, same, smaller
 from refrt.compiler.ir.tensors import Anchor, Tensor
 from refrt.compiler.ir.views import View, constant_view, dense_strides
 from refrt.compiler.weights import Weights
 from refrt.providers.jit.anchors.launcher import Launcher, unwidened
 from refrt.providers.jit.codegen.target import Target
-from refrt.providers.jit.kernels.blockwise import BlockMicro
+from refrt.providers.jit.kernels.blockwise import BlockMicro, unpacked
 from refrt.providers.jit.kernels.byte_blocks import LARGEST_SCALE, ByteMicro, Records, launch_quantize
+from refrt.providers.jit.kernels.micro import Arithmetic, Micro
 from refrt.providers.jit.kernels.product import launch_product
 from refrt.values.arrays import Array
 from refrt.values.dtypes import BFLOAT16, FLOAT16, FLOAT32
+
+_MANY_ROWS = 24
+_MOST_UNPACKED = 1 << 22  # In weights. More would not stay in the cache.
 
 
 class QuantizedRows(Anchor):
@@ -75,12 +79,24 @@ def launch_in_bytes(product: ByteProduct, launcher: Launcher, sink: Sink) -> Non
     launch_product(launcher.commands, product.micro, left, _panels(plain, product.micro, launcher), sink, 0)
 
 
-def launch_in_floats(product: BlockProduct, launcher: Launcher, sink: Sink) -> None:
-    left, (columns, blocks, _) = product.left, product.codes.sizes
-    micro = BlockMicro.of(launcher.commands.target, columns, product.bits, product.block_size)
-    first_block = launcher.operands.dense(left, range(left.rank)).sliced(left.rank - 1, 0, micro.block_size)
-    taps = range(0, blocks * micro.block_size, micro.block_size)
-    launch_product(launcher.commands, micro, first_block, _panels(product, micro, launcher), sink, 0, taps)
+def launch_in_floats(anchor: BlockProduct, launcher: Launcher, sink: Sink) -> None:
+    """A few rows unpack the weights in registers. Many rows share floats that are unpacked first, if those are few.
+
+    Both ways are scheduled, and the sizes give one of them no task, so that a new number of rows compiles nothing.
+    """
+    commands, (columns, blocks, _) = launcher.commands, anchor.codes.sizes
+    micro = BlockMicro.of(commands.target, columns, anchor.bits, anchor.block_size)
+    left, panels = launcher.operands.dense(anchor.left, range(anchor.left.rank)), _panels(anchor, micro, launcher)
+    inner = blocks * micro.block_size
+    many = smaller(product(left.shape[:-1]) // _MANY_ROWS, 1) if columns * inner <= _MOST_UNPACKED else 0
+    if not same(many, 0):
+        floats = unpacked(commands, micro, panels, micro.panel_count(columns) * blocks, many)
+        launch_product(
+            commands, Micro.choose(commands.target, Arithmetic.FLOAT, columns), left, floats, sink, 0, times=many
+        )
+    if not same(many, 1):
+        first_block, taps = left.sliced(left.rank - 1, 0, micro.block_size), range(0, inner, micro.block_size)
+        launch_product(commands, micro, first_block, panels, sink, 0, taps, 1 - many)
 
 
 def _panels(product: BlockProduct, micro: BlockMicro | ByteMicro, launcher: Launcher) -> View:

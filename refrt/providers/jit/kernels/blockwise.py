@@ -1,18 +1,23 @@
 """The core of a product with weights of a few bits, which are quantized in blocks along the inner axis.
 
 A block is one tap of the product. In a panel it is a float32 scale and a zero point byte for each column, followed by
-16-bit words, each of which holds one column's codes for several steps. The weights never exist as floats in memory.
+16-bit words, each of which holds one column's codes for several steps.
 """
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
 
+from refrt.compiler.ir.sizes import Dim
+from refrt.compiler.ir.views import View
 from refrt.providers.jit.codegen.builder import Function, Val, Variable
 from refrt.providers.jit.codegen.target import Target
-from refrt.providers.jit.commands import aligned_empty
+from refrt.providers.jit.commands import CpuCommands, aligned_empty
+from refrt.providers.jit.kernels.frame import Frame, Kernel, divide_work
 from refrt.providers.jit.kernels.micro import Arithmetic, Micro
 from refrt.values.arrays import Array
+from refrt.values.dtypes import FLOAT32
 
 WORD_BITS = 16
 _HEAD_BYTES = 5
@@ -74,7 +79,18 @@ class BlockMicro(Micro):
                 f.store(place, earlier + f.load(sums.at(row * self.width + column, "float"), "float", self.lanes))
 
     def _block_sums(self, block: Val, starts: list[Val]) -> list[list[Variable]]:
-        """Each row times the block's codes less their zero points.
+        """Each row times the block's codes less their zero points."""
+        f = block.f
+        sums = [[Variable(f.constant(0, "float", self.lanes)) for _ in range(self.vectors)] for _ in starts]
+        for step, weights in self.centred_codes(block):
+            for start, row_sums in zip(starts, sums, strict=True):
+                element = f.load(start.at(step, "float"), "float")
+                for weight, total in zip(weights, row_sums, strict=True):
+                    total.set(f.math("fma", element, weight, total.get()))
+        return sums
+
+    def centred_codes(self, block: Val) -> Iterator[tuple[Val, list[Val]]]:
+        """Emit a loop over the block's steps, and give each with its vectors of codes less their zero points.
 
         A code stays where it is in its word, and gets the exponent under which its lowest bit counts 1. That float is
         a power of two plus the code, so one subtraction centres it exactly.
@@ -84,7 +100,6 @@ class BlockMicro(Micro):
         zero_points = [
             f.load(block.at(4 * self.width + column), "i8", self.lanes).convert("uitofp", "float") for column in columns
         ]
-        sums = [[Variable(f.constant(0, "float", self.lanes)) for _ in columns] for _ in starts]
         with f.loop(0, self.block_size // len(shifts)) as number:
             line = block.at((number * 2 + _HEAD_BYTES) * self.width)
             for part in range(0, 2 * self.width, 64):
@@ -97,8 +112,31 @@ class BlockMicro(Micro):
                     (word & mask | exponent).convert("bitcast", "float") - (zero_point + 2.0**power)
                     for word, zero_point in zip(words, zero_points, strict=True)
                 ]
-                for start, row_sums in zip(starts, sums, strict=True):
-                    element = f.load(start.at(number * len(shifts) + step, "float"), "float")
-                    for weight, total in zip(weights, row_sums, strict=True):
-                        total.set(f.math("fma", element, weight, total.get()))
-        return sums
+                yield number * len(shifts) + step, weights
+
+
+@dataclass(frozen=True)
+class Unpack(Kernel):
+    """Writes the blocks of a panel as the floats that a plain product reads."""
+
+    micro: BlockMicro
+
+    def run_task(self, frame: Frame) -> None:
+        f, micro = frame.f, self.micro
+        (per_task, blocks), source, target = frame.integers(2), frame.pointer(), frame.pointer()
+        columns = range(0, micro.width, micro.lanes)
+        with f.loop(*frame.share(frame.task, per_task, blocks)) as number:
+            block = source.at(number * (micro.step_bytes * micro.block_size))
+            scales = [f.load(block.at(column, "float"), "float", micro.lanes) for column in columns]
+            for step, codes in micro.centred_codes(block):
+                line = target.at((number * micro.block_size + step) * micro.width, "float")
+                for column, code, scale in zip(columns, codes, scales, strict=True):
+                    f.store(line.at(column, "float"), code * scale)
+
+
+def unpacked(commands: CpuCommands, micro: BlockMicro, panels: View, blocks: int, times: Dim) -> View:
+    """The start of the panels as floats, which are written in each run. `times` is 1, or 0 to write nothing."""
+    floats = commands.allocate(FLOAT32, (times * blocks, micro.block_size * micro.width))
+    tasks, per_task = divide_work(blocks, micro.block_size * micro.width, commands.threads)
+    commands.launch(Unpack(micro), times * tasks, [per_task, blocks, panels, floats])
+    return floats.permuted([])

@@ -155,11 +155,12 @@ def launch_product(
     sink: Sink,
     batch_rank: int,
     taps: Sequence[Dim] = (0,),
+    times: Dim = 1,
 ) -> None:
     """Multiply `left`, [batch..., rows..., inner], by `panels`, [batch...], into [batch..., rows..., columns].
 
     `left` is dense along its last axis, which it repeats at each of the offsets `taps`. An element of `panels` is the
-    start of one packed matrix.
+    start of one packed matrix. `times` is 1, or 0 for the sizes that another command serves.
     """
     *_, inner = left.shape
     *shape, columns = sink.out.shape
@@ -195,7 +196,7 @@ def launch_product(
             ragged,
             carries,
         ),
-        batches * row_blocks * panel_blocks,
+        times * batches * row_blocks * panel_blocks,
         [
             *(micro, row_blocks, block_rows, rows, panel_blocks, block_panels, panel_count, columns),
             *(len(taps), steps, pass_taps, pass_steps, *batch_sizes, *row_sizes),
