@@ -8,6 +8,7 @@ It imports no more than such a script would.
 
 import os
 import pickle
+import signal
 import sys
 
 
@@ -33,14 +34,25 @@ def print_memory(file, field):
 
 def main(engine, model, feeds, threads, options, runs, forks):
     run = {"refrt": load_in_refrt, "onnxruntime": load_in_onnxruntime}[engine](model, threads, options)
-    if forks and os.fork():
-        sys.exit(os.waitstatus_to_exitcode(os.wait()[1]))
-    for _ in range(runs):
-        run(feeds)
-    if forks:
-        print_memory("smaps_rollup", "Private_Dirty:")
-        os._exit(0)
-    print_memory("status", "VmHWM:")
+    if not forks:
+        for _ in range(runs):
+            run(feeds)
+        print_memory("status", "VmHWM:")
+        return
+
+    def worker(afterwards):
+        if not (process := os.fork()):
+            for _ in range(runs):
+                run(feeds)
+            afterwards()
+            os._exit(0)
+        return os.waitpid(process, os.WUNTRACED)
+
+    # A page of a mapped file counts as a process's own until another maps it, so a first worker stays alive.
+    first, _ = worker(lambda: os.kill(os.getpid(), signal.SIGSTOP))
+    _, status = worker(lambda: print_memory("smaps_rollup", "Private_Dirty:"))
+    os.kill(first, signal.SIGKILL)
+    sys.exit(os.waitstatus_to_exitcode(status))
 
 
 if __name__ == "__main__":
