@@ -1,4 +1,7 @@
-"""Short Fourier transforms, as products with a matrix of sines. Longer ones are quicker by the reference's FFT."""
+"""Short Fourier transforms, as products with a matrix of sines. Longer ones are quicker by the reference's FFT.
+
+They are summed in float64. In float32 a small bin is noise or exactly zero, and the phase of that is NaN.
+"""
 
 import math
 
@@ -7,13 +10,12 @@ import onnx_ir as ir
 
 from refrt.compiler.ir.sizes import Dims, pinned
 from refrt.compiler.ir.tensors import Constant, Tensor, need
-from refrt.compiler.lowering.products import multiply
-from refrt.compiler.lowering.table import Attributes, Declines, Site, axis_of, lowers
+from refrt.compiler.lowering.table import Attributes, Declines, axis_of, lowers
 from refrt.model import graphs
 from refrt.values.arrays import Array
-from refrt.values.dtypes import FLOAT32
+from refrt.values.dtypes import FLOAT32, FLOAT64
 
-_LONGEST = 1024
+_LONGEST = 64
 
 
 def _unless_short(length_at: int, window_at: int | None = None) -> Declines:
@@ -37,27 +39,27 @@ def _waves(length: int, samples: int, parts: int, bins: int, inverse: bool) -> A
     return np.stack([waves, 1j * waves][:parts], 1).reshape(-1, bins)
 
 
-def _transformed(x: Tensor, length: int, bins: int, inverse: bool, real: bool, site: Site) -> Tensor:
+def _transformed(x: Tensor, length: int, bins: int, inverse: bool, real: bool) -> Tensor:
     """From [..., samples, parts] to [..., bins, parts]. A `real` result takes the other samples as their mirror."""
     outer, sizes = x.shape[:-2], (pinned(x.shape[-2]), pinned(x.shape[-1]))
 
     def matrix() -> Array:
         waves = _waves(length, *sizes, bins, inverse)
         if not real:
-            return waves.astype(np.complex64).view(np.float32)
+            return waves.view(np.float64)
         is_mirrored = np.repeat(2 * np.arange(sizes[0]) % length != 0, sizes[1])
-        weights: Array = (waves.real * (1 + is_mirrored[:, None])).astype(np.float32)
+        weights: Array = waves.real * (1 + is_mirrored[:, None])
         return weights
 
     key = "fourier", length, sizes, bins, inverse, real
-    weights = Constant((math.prod(sizes), bins * (2 - real)), FLOAT32, matrix, key)
-    return multiply(x.reshape([*outer, math.prod(sizes)]), weights, site).reshape([*outer, bins, 2 - real])
+    shape = (*outer, math.prod(sizes), bins * (2 - real))
+    weights = Constant(shape[-2:], FLOAT64, matrix, key).broadcast_to(shape)
+    samples = x.cast(FLOAT64).reshape([*shape[:-1], 1]).broadcast_to(shape)
+    return (samples * weights).reduce("sum", [len(outer)]).cast(FLOAT32).reshape([*outer, bins, 2 - real])
 
 
 @lowers("DFT", sizes=["dft_length", "axis"], declines=_unless_short(1))
-def dft(
-    x: Tensor, dft_length: Dims, axis: Dims | int | None = None, *, inverse: int, onesided: int, site: Site
-) -> Tensor:
+def dft(x: Tensor, dft_length: Dims, axis: Dims | int | None = None, *, inverse: int, onesided: int) -> Tensor:
     axes = [-2] if axis is None else [axis] if isinstance(axis, int) else axis
     need(len(dft_length) == len(axes) == 1, "the length or the axis is no scalar")
     length, named = pinned(dft_length[0]), axes[0]
@@ -67,9 +69,7 @@ def dft(
     half, swap = length // 2 + 1, list(range(x.rank))
     swap[along], swap[-2] = swap[-2], swap[along]
     signal = x.slice(along, 0, min(x.shape[along], half if real else length)).transpose(swap)
-    return _transformed(signal, length, half if onesided and not real else length, bool(inverse), real, site).transpose(
-        swap
-    )
+    return _transformed(signal, length, half if onesided and not real else length, bool(inverse), real).transpose(swap)
 
 
 @lowers("STFT", sizes=["frame_step", "frame_length"], declines=_unless_short(3, window_at=2))
@@ -80,7 +80,6 @@ def stft(
     frame_length: Dims | None = None,
     *,
     onesided: int,
-    site: Site,
 ) -> Tensor:
     signal = signal.reshape([*signal.shape, 1]) if signal.rank == 2 else signal
     lengths = frame_length or (window.shape if window else ())
@@ -90,5 +89,5 @@ def stft(
     need(0 < length <= signal.shape[1] and (window is None or window.shape == (length,)), "the frames do not fit")
     shape = (signal.shape[0], (signal.shape[1] - length) // step + 1, length, signal.shape[2])
     frames = signal.moved(shape, lambda view: view.with_axes(1, shape[1:3], (view.strides[1] * step, view.strides[1])))
-    frames = frames if window is None else frames * window.reshape([length, 1])
-    return _transformed(frames, length, length // 2 + 1 if onesided else length, False, False, site)
+    frames = frames if window is None else frames.cast(FLOAT64) * window.cast(FLOAT64).reshape([length, 1])
+    return _transformed(frames, length, length // 2 + 1 if onesided else length, False, False)

@@ -21,8 +21,19 @@ def test_the_axis_as_an_attribute():
 @pytest.mark.parametrize(("shape", "onesided"), [((2, 1000, 1), 1), ((2, 1000), 0), ((1, 400, 2), 0)])
 def test_stft(shape, onesided):
     options = {"onesided": onesided, "targets": TARGETS[:1]}
-    check_node("STFT", random(*shape), np.array(160), np.hanning(400).astype(np.float32), constant=[1, 2], **options)
+    check_node("STFT", random(*shape), np.array(24), np.hanning(60).astype(np.float32), constant=[1, 2], **options)
     check_node("STFT", random(*shape), np.array(7), None, np.array(20), constant=[1, 3], **options)
+
+
+def test_a_tiny_bin_keeps_its_digits():
+    """Vocoders take atan(imaginary / real), which is NaN where both have become 0."""
+    signal = np.float32(0.3 + 1e-6 * np.sin(np.arange(4000) / 50)).reshape(1, -1, 1)
+    window = np.hanning(21)[:20].astype(np.float32)
+    model, feeds = node_model("STFT", [signal, np.array(5), window], constant=[1, 2])
+    session = load(model)
+    assert [placement.provider for placement in session.placements] == ["jit"]
+    exact = np.fft.rfft(np.lib.stride_tricks.sliding_window_view(np.float64(signal).ravel(), 20)[::5] * window)
+    np.testing.assert_allclose(session.run(feeds)["y0"].view(np.complex64)[0, ..., 0], exact, rtol=1e-3)
 
 
 def test_a_long_transform_is_left_to_the_fft():
