@@ -34,6 +34,8 @@ _MARGIN = 4.0
 _POLE_FACTOR, _CHAOTIC_SHARE = 16, 1 / 3
 _VISIBLE_UNITS, _VISIBLE_NARROW_UNITS = 1024, 16
 _MIN_FOR_A_MEDIAN = 64
+_APART = 64
+"""An element that moves so many times as far as is usual belongs to another part of its tensor."""
 
 
 class Envelope:
@@ -182,12 +184,23 @@ class _Band:
         self._usual_error = max(self._usual_error, usual(distance))
 
     def allowed(self) -> Array:
-        # A few runs may happen to leave one element alone, so each also gets what is usual in its tensor.
-        reach = self._reach + (usual(self._reach) if self._is_float or self._is_quantized else 0.0)
-        if self._literal.dtype in (dtypes.FLOAT32, dtypes.FLOAT64):
-            reach = reach + unit(self._literal.dtype) * self.magnitude
         with np.errstate(over="ignore"):
+            reach = self._reach + (self._usual_reach() if self._is_float or self._is_quantized else 0.0)
+            if self._literal.dtype in (dtypes.FLOAT32, dtypes.FLOAT64):
+                reach = reach + unit(self._literal.dtype) * self.magnitude
             return np.asarray(_MARGIN * reach)
+
+    def _usual_reach(self) -> Array | float:
+        """A few runs may happen to leave one element alone, so each also gets what is usual in its tensor.
+
+        Most of a cache is only copied, which says nothing of its new rows. Those get what is usual among themselves,
+        up to a few times their own reach.
+        """
+        overall = usual(self._reach)
+        apart = self._reach > _APART * overall
+        if not self._is_float or np.count_nonzero(apart) < _MIN_FOR_A_MEDIAN:
+            return overall
+        return np.where(apart, np.minimum(usual(self._reach[apart]), _MARGIN * self._reach), overall)
 
     def strays(self, tensor: Array) -> Array:
         if self._labels:

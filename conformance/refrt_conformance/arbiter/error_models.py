@@ -197,7 +197,11 @@ class Composite(ErrorModel):
         if shifted is not None:
             inputs[shifted] = inputs[shifted] + error * draw(inputs[shifted].shape)
         if level := call.attributes.get("accuracy_level"):
-            inputs[0] = inputs[0] + _granted(call, level) * draw(inputs[0].shape)
+            granted = _granted(call, level)
+            if level == 4 and draw(()) > 1 / 2:  # Real rounding is not random: small activations all fall toward 0.
+                levels = np.divide(inputs[0], 2 * granted, out=np.zeros(granted.shape), where=granted > 0)
+                inputs[0], granted = 2 * granted * np.rint(levels), granted / 2
+            inputs[0] = inputs[0] + granted * draw(inputs[0].shape)
         return [np.asarray(x) if isinstance(x, np.generic) else x for x in inputs]
 
 

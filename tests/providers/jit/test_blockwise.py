@@ -1,5 +1,6 @@
 import ml_dtypes
 import numpy as np
+import onnx
 import pytest
 
 import refrt
@@ -102,6 +103,31 @@ def test_the_judge_grants_the_rounding_to_bytes_and_no_more(fault):
     arbiter, session = Arbiter(Trial(model, [{"x0": a}])), load(model)
     assert arbiter.rule(0, [session.run({"x0": a})["y0"]]).deviations == []
     assert arbiter.rule(0, [session.run({"x0": fault(a)})["y0"]]).deviations != []
+
+
+def test_the_judge_grants_that_small_activations_beside_a_large_one_all_become_zero():
+    a = np.tile(np.float32([127, *[0.45] * 31]), (1, 128))
+    inputs = [a, np.full((5, 128, 16), 0xFF, np.uint8), np.ones(5 * 128, np.float32)]
+    options = {"K": 4096, "N": 5, "block_size": 32, "accuracy_level": 4, "constant": [1, 2]}
+    model, feeds = node_model("MatMulNBits", inputs, domain="com.microsoft", opset=1, **options)
+    rounded = np.full((1, 5), 127 * 7 * 128, np.float32)
+    assert Arbiter(Trial(model, [feeds])).rule(0, [rounded]).deviations == []
+    assert Arbiter(Trial(model, [feeds])).rule(0, [rounded / 4]).deviations != []
+
+
+def test_the_judge_holds_the_new_row_of_a_cache_apart_from_the_old_ones():
+    model = block_product(32, 500, 4, 32, zero_points=False, accuracy_level=4)
+    model.graph.input.append(onnx.helper.make_tensor_value_info("past", onnx.TensorProto.FLOAT, [3, 500]))
+    model.graph.node.append(onnx.helper.make_node("Concat", ["past", "y0"], ["present"], axis=0))
+    model.graph.output[0].CopyFrom(onnx.helper.make_empty_tensor_value_info("present"))
+    model.opset_import.append(onnx.helper.make_opsetid("", 21))
+    feeds = {"x0": random(1, 32), "past": random(3, 500)}
+    arbiter, present = Arbiter(Trial(model, [feeds])), load(model).run(feeds)["present"]
+    assert arbiter.rule(0, [present], lanes=6).deviations == []  # So few runs leave some element almost alone.
+    for row, error in ((0, 1e-5), (3, present[3].std() / 2)):
+        spoiled = present.copy()
+        spoiled[row, 7] += error
+        assert arbiter.rule(0, [spoiled]).deviations != []
 
 
 @pytest.mark.parametrize(
