@@ -63,7 +63,7 @@ class HostGraph:
         if info in self._values:
             return self._values[info]
         value = self._new_value(info)
-        if self._host.ValueInfo_IsConstantInitializer(info):
+        if value.type is not None and self._host.ValueInfo_IsConstantInitializer(info):
             tensor = value.const_value = self._constants.tensor(self._host.ValueInfo_GetInitializerValue(info))
             value.type, value.shape = ir.TensorType(tensor.dtype), ir.Shape(tensor.shape.numpy())
             self._initializers.append(value)

@@ -28,6 +28,7 @@ from refrt_conformance.arbiter.error_models import (
     Voting,
     typical,
 )
+from refrt_conformance.arbiter.precision import limits
 from refrt_conformance.comparison import widened
 
 # Magnitudes, from the size of the result.
@@ -84,7 +85,9 @@ def _of_levels(call: Call, size: Array) -> Array:
 
 
 def _of_gate(call: Call, size: Array) -> Array:
-    return size + np.abs(call.x * widened(call.inputs[1])) / 2
+    """The gated value is rounded before the product, coarsely if it is subnormal."""
+    least = float(limits(call.inputs[0].dtype).smallest_normal)
+    return np.asarray(size + (np.abs(call.x) / 2 + least) * np.abs(widened(call.inputs[1])))
 
 
 def _of_spectrum(call: Call, size: Array) -> Array:

@@ -258,8 +258,9 @@ class Node:
             grown = [self._alike((n,)) if self.is_elementwise else self._stretched([(axes, n)]) for n in (4, 6, 9)]
             if len({name for name, _ in axes}) > 1:
                 odd = self.drawn(grown[1]) | {axes[0][0]: self.drawn(grown[0])[axes[0][0]]}
-                if self.trial([odd]) is None:
-                    yield self.trial([self.drawn(grown[0]), odd, self.drawn(grown[2])], checked=False)
+                before, after = self.drawn(grown[0]), self.drawn(grown[2])
+                if self.trial([odd]) is None and self.trial([before, after]) is not None:
+                    yield self.trial([before, odd, after], checked=False)
 
     def specimens(self, size: int) -> Iterator[Trial | None]:
         """For the harder uses: with weights and fixed shapes, and with shapes that change."""

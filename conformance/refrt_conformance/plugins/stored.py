@@ -12,6 +12,8 @@ from refrt_conformance.case import Case, Content, DataSet, Suite
 from refrt_conformance.plugins.hosting import proto_of
 from refrt_conformance.plugins.jobs import USES, Job
 from refrt_conformance.randomness import with_inner_nodes
+from refrt_conformance.results import Status
+from refrt_conformance.runner import judge_case
 
 _USE_KEY = "refrt.ep_check.v1"
 """In a finding's model, it names the use that failed."""
@@ -48,9 +50,13 @@ def onnx_cases(suite: Suite, operators: Collection[str], by_the_judge: bool) -> 
         needed = {node.op_type for node in with_inner_nodes(case.load().model.graph.node)}
         return not needed.isdisjoint(operators) and needed <= {*operators, *_FOLDED}
 
-    cases = filter(fits, suite.cases)
-    return [dataclasses.replace(c, load=functools.partial(_judged, c)) if by_the_judge else c for c in cases]
+    return [
+        dataclasses.replace(c, load=functools.partial(_content, c, by_the_judge)) for c in filter(fits, suite.cases)
+    ]
 
 
-def _judged(case: Case) -> Content:
-    return dataclasses.replace(case.load(), states_tolerance=False)
+def _content(case: Case, by_the_judge: bool) -> Content:
+    """A few cases expect what their own graph cannot give, so that the reference kernels fail them too."""
+    if by_the_judge or judge_case("refrt:reference", case)[0] == Status.WRONG:
+        return dataclasses.replace(case.load(), states_tolerance=False)
+    return case.load()

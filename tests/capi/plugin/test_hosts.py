@@ -1,5 +1,6 @@
 """refrt's plugin in other hosts: a C program, a Python that ends with all still open, and refrt itself."""
 
+import json
 import subprocess
 import sys
 from pathlib import Path
@@ -70,3 +71,15 @@ def test_an_old_host_is_told_what_it_lacks(own_library, monkeypatch):
     monkeypatch.setattr(table, "NEWEST_API", 23)
     with pytest.raises(ProviderError, match="wants version 24"):
         refrt.load(MODEL, providers=[f"plugin:{own_library}"])
+
+
+def test_ep_check_passes_it_on_cases_that_no_plugin_should_be_blamed_for(own_library, tmp_path):
+    """A type that the C API lacks, a subnormal gate, indices that do not suit every size, and a faulty case of onnx."""
+    cases = "QuantizeLinear_28_float32_to_float6_e2m3fn", "SwiGLU_28_float32_all_values", "ScatterND_29_float32_refusal"
+    cases += ("test_logsoftmax_small_log_probability_float32_axis_0_expanded_ver18",)
+    operators = "QuantizeLinear SwiGLU ScatterND ReduceMax Sub Exp ReduceSum Log".split()  # noqa: SIM905
+    chosen = [*(f"--operator={name}" for name in operators), *(f"-k{case}" for case in cases)]
+    command = [sys.executable, "-m", "refrt", "ep", "check", own_library, "--option=take_all=1", *chosen, "--json=-"]
+    ended = subprocess.run(command, capture_output=True, text=True, cwd=tmp_path)
+    assert ended.returncode == 0, ended.stderr
+    assert {case["name"] for case in json.loads(ended.stdout)["cases"]} >= set(cases)
