@@ -11,7 +11,7 @@ import sys
 from pathlib import Path
 
 import models
-from benchmark import MAX_ERROR, header, ms, row
+from benchmark import MAX_ERROR, duration, header, row
 
 import refrt_capi
 from refrt._feeds import generate_feeds
@@ -41,9 +41,9 @@ def main():
         ours, theirs = both = measure(path, [feeds], engines, threads=arguments.threads, rounds=arguments.rounds)
         distance = max(distances(ours, theirs).values())
         right &= distance <= MAX_ERROR
-        starts = " / ".join(ms(timing.load + timing.first_run) for timing in both)
+        starts = " / ".join(duration(timing.load + timing.first_run) for timing in both)
         peaks = " / ".join(f"{timing.peak_memory / 2**20:.0f} MiB" for timing in both)
-        times = ms(ours.median), ms(theirs.median), f"{ours.median / theirs.median:.2f}"
+        times = duration(ours.median), duration(theirs.median), f"{ours.median / theirs.median:.2f}"
         row(name, *times, starts, peaks, f"{distance:.0e}")
     return 0 if right else 1
 
