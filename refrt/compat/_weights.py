@@ -4,7 +4,7 @@ from pathlib import Path
 
 import onnx_ir as ir
 
-from refrt.compat._errors import InvalidArgument, as_translated, failure
+from refrt.compat._errors import InvalidArgument, as_translated, failure, refusal
 from refrt.compat._loading import open_source
 from refrt.compat._options import SessionOptions, entries_of, weights_of
 from refrt.errors import listed
@@ -26,4 +26,7 @@ def completed(model: str | bytes, options: SessionOptions) -> str | bytes | ir.M
     known = {name for graph in graphs.all_graphs(built.graph) for name in graph.initializers}
     if unknown := weights.external.keys() - known:
         raise failure(InvalidArgument, f"the model has no initializer {listed(sorted(unknown))}.\nCheck the names.")
+    constants = {node.outputs[0].name for node in built.graph.all_nodes() if node.op_type == "Constant"}
+    if fixed := weights.shared.keys() & constants - known:  # onnxruntime takes those nodes for initializers.
+        raise refusal(f"replacing the Constant node {listed(sorted(fixed))}", "Make it an initializer.")
     return built

@@ -55,6 +55,14 @@ def test_an_external_initializer_must_fit(ort, name, array):
         run(ort, model("w.bin" if name == "w" else None), options)
 
 
+def test_a_constant_node_is_not_passed_over_in_silence():
+    proto = parse_model("g (float[2] x) => (float[2] y) { w = Constant<value_floats=[3.0, 4.0]>()  y = Mul(x, w) }")
+    options = refrt.compat.SessionOptions()
+    options.add_initializer("w", refrt.compat.OrtValue.ortvalue_from_numpy(OTHER))
+    with pytest.raises(refrt.RefrtError, match="Constant node"):
+        run(refrt.compat, proto.SerializeToString(), options)
+
+
 def test_the_folder_confines_the_data(tmp_path):
     (tmp_path / "w.bin").write_bytes(OTHER.tobytes())
     options = refrt.compat.SessionOptions()
