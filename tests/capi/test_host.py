@@ -270,7 +270,8 @@ def test_a_thousand_sessions_leak_nothing(library, tmp_path, request):
         exact = len(handles.owned), len(handles._live), len(os.listdir("/proc/self/fd"))
         return exact, len(os.listdir("/proc/self/task")), sys.getallocatedblocks(), mallinfo().in_use
 
-    before, *_, after = counts = [holdings(50), *(holdings(250) for _ in range(4))]
+    # One table always grows once within the first 300 cycles.
+    before, *_, after = counts = [holdings(300), *(holdings(250) for _ in range(4))]
     assert after[0] == before[0]
     assert after[1] <= before[1]
     assert after[2] - before[2] < 1000

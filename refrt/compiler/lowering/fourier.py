@@ -52,8 +52,9 @@ def _transformed(x: Tensor, length: int, bins: int, inverse: bool, real: bool) -
         return weights
 
     key = "fourier", length, sizes, bins, inverse, real
-    shape = (*outer, math.prod(sizes), bins * (2 - real))
-    weights = Constant(shape[-2:], FLOAT64, matrix, key).broadcast_to(shape)
+    inner = math.prod(sizes), bins * (2 - real)
+    shape = (*outer, *inner)
+    weights = Constant(inner, FLOAT64, matrix, key).broadcast_to(shape)
     samples = x.cast(FLOAT64).reshape([*shape[:-1], 1]).broadcast_to(shape)
     return (samples * weights).reduce("sum", [len(outer)]).cast(FLOAT32).reshape([*outer, bins, 2 - real])
 

@@ -154,6 +154,8 @@ def test_every_kind_of_kernel_compiles_for_aarch64(monkeypatch):
         return dict.fromkeys(routines, ("", 0))
 
     image, levels = random(1, 32, 6, 6), random(3, 9, dtype=np.uint8)
+    blocks = random(5, 1, 16, dtype=np.uint8), random(5)
+    four_bits = {"domain": "com.microsoft", "opset": 1, "constant": [1, 2], "K": 32, "N": 5, "block_size": 32}
     cases = [
         (parse_model(ATTENTION, scale=np.float32(0.25), lowest=np.float32(-1e4)), attention_feeds(1, 3, 3)),
         (network(), {"x": random(3, 300)}),
@@ -165,16 +167,7 @@ def test_every_kind_of_kernel_compiles_for_aarch64(monkeypatch):
         node_model("CumSum", [image, np.array(1)], constant=[1]),
         node_model("ScatterElements", [image, np.zeros((1, 1, 1, 1), np.int64), random(1, 1, 1, 1)]),
         node_model("GRU", [random(2, 1, 3), random(1, 12, 3), random(1, 12, 4)], constant=[1, 2], hidden_size=4),
-        node_model(
-            "MatMulNBits",
-            [random(1, 32), random(5, 1, 16, dtype=np.uint8), random(5)],
-            domain="com.microsoft",
-            opset=1,
-            constant=[1, 2],
-            K=32,
-            N=5,
-            block_size=32,
-        ),
+        *(node_model("MatMulNBits", [random(rows, 32), *blocks], **four_bits) for rows in (1, 24)),
         node_model("TopK", [random(2, 9), np.array([3])], outputs=2),
         ml("TreeEnsemble", random(70, 4), **ensemble(0, np.float32)),
         ml("SVMClassifier", random(2, 5), outputs=2, **svm_classifier([2, 2], calibrated=True)),

@@ -134,7 +134,7 @@ class Unpack(Kernel):
                     f.store(line.at(column, "float"), code * scale)
 
 
-def unpacked(commands: CpuCommands, micro: BlockMicro, panels: View, blocks: int, times: Dim) -> View:
+def unpacked(commands: CpuCommands, micro: BlockMicro, panels: View, blocks: Dim, times: Dim) -> View:
     """The start of the panels as floats, which are written in each run. `times` is 1, or 0 to write nothing."""
     floats = commands.allocate(FLOAT32, (times * blocks, micro.block_size * micro.width))
     tasks, per_task = divide_work(blocks, micro.block_size * micro.width, commands.threads)
