@@ -275,5 +275,7 @@ def test_a_thousand_sessions_leak_nothing(library, tmp_path, request):
     assert after[0] == before[0]
     assert after[1] <= before[1]
     assert after[2] - before[2] < 1000
-    # The smallest block, once a cycle, would reach these bounds. One of Python's own tables may grow in any one round.
-    assert sorted(np.diff([count[3] for count in counts]))[-2] < 32 * 250
+    # Python's own tables may grow in any one round, and one of 9 KB is rebuilt in two sizes by turns. The smallest
+    # block, once a cycle, would add 24 KB in the other three rounds.
+    growth = sorted(np.diff([count[3] for count in counts]))
+    assert sum(growth[:-1]) < 14_000, growth

@@ -62,5 +62,6 @@ int main(int count, char** arguments) {
   }
   int status;
   wait(&status);
+  if (getenv("LINGER")) sleep(1);
   printf("%.5s %g %d\n", api->GetBuildInfoString(), result, WEXITSTATUS(status));
 }

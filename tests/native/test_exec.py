@@ -101,7 +101,8 @@ def test_a_python_program_lends_its_interpreter_and_may_call_after_its_end(execu
 
 @pytest.mark.parametrize("line", ["./loads mödel.onnx ./renamed.so", "LD_AUDIT= ./rpath mödel.onnx"])
 def test_a_process_on_the_real_library_is_reported(execute, line):
-    lines, remarks, report = execute(line)
+    """It lingers, since a process that ends between two looks is missed."""
+    lines, remarks, report = execute(f"LINGER=1 {line}")
     assert (lines, report["processes"]) == ([REAL], 0)
     assert "loaded the real onnxruntime" in remarks and "refrt ran nothing" in remarks
 
